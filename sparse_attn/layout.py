@@ -1,0 +1,17 @@
+"""Number formats and byte layouts that the reference, the kernels and the caches share."""
+
+import torch
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+AMAX_FLOOR = 1e-4  # keeps the scale of a block of zeros positive
+
+LATENT_DIM = 512
+ROPE_DIM = 64
+KEY_DIM = LATENT_DIM + ROPE_DIM
+
+# A packed token: 512 FP8 latents, a float32 scale for each 128 of them, 64 bfloat16 RoPE values.
+SCALE_BLOCK = 128
+SCALES_AT = LATENT_DIM
+ROPE_AT = SCALES_AT + 4 * (LATENT_DIM // SCALE_BLOCK)
+PACKED_BYTES = ROPE_AT + 2 * ROPE_DIM

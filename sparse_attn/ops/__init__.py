@@ -1,0 +1,18 @@
+"""The public ops: each checks its arguments, then runs a kernel or its twin in ``sparse_attn.reference``."""
+
+from sparse_attn.ops._dispatch import resolve_backend
+from sparse_attn.ops.attention import merge_attention, sparse_mla
+from sparse_attn.ops.quantization import act_quant, pack_kv, unpack_kv
+from sparse_attn.ops.selection import index_scores, select_tokens, topk
+
+__all__ = [
+    "act_quant",
+    "index_scores",
+    "merge_attention",
+    "pack_kv",
+    "resolve_backend",
+    "select_tokens",
+    "sparse_mla",
+    "topk",
+    "unpack_kv",
+]

@@ -1,0 +1,65 @@
+"""Argument checks that the ops share. None reads a tensor's values, so none waits for the GPU."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from sparse_attn.ops._dispatch import USE_REFERENCE
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
+MAX_ROWS = 1 << 30  # of queries, keys or picks: indices are int32, and kernels round counts up
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    shape: Sequence[int | str],
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """Check dtype, device and shape. In ``shape`` a name matches any size, a leading "..." any axes."""
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    axes = shape[1:] if shape[0] == "..." else shape
+    sizes = tensor.shape[-len(axes) :] if shape[0] == "..." else tensor.shape
+    if len(sizes) != len(axes) or any(
+        not isinstance(axis, str) and axis != size for axis, size in zip(axes, sizes, strict=True)
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} must be on {device} like the other arguments, got {tensor.device}")
+
+
+def check_count(name: str, value: int, least: int = 1, most: int = MAX_ROWS) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt) or not least <= value <= most:
+        raise ValueError(f"{name} must be an integer from {least} to {most}, got {value!r}")
+
+
+def check_windows(starts: Tensor | None, ends: Tensor | None, rows: Tensor) -> None:
+    for name, bound in (("starts", starts), ("ends", ends)):
+        if bound is not None:
+            check_tensor(name, bound, [rows.shape[0]], [torch.int32], rows.device)
+
+
+def check_served(name: str, value: object, served: Collection[object]) -> None:
+    """Refuse what the reference can do and no kernel can."""
+    if value not in served:
+        raise ValueError(
+            f"the kernels serve {name} {' or '.join(map(str, served))}, got {value}; {USE_REFERENCE}"
+        )
+
+
+def check_cache_rows(name: str, cache: Tensor) -> None:
+    """A cache is read in place, never copied, so its rows must suit 16-byte loads."""
+    size = cache.element_size()
+    dense_rows = cache.stride(-1) == 1 and (cache.shape[-2] <= 1 or cache.stride(-2) == cache.shape[-1])
+    aligned_pages = cache.ndim == 2 or cache.shape[0] <= 1 or cache.stride(0) * size % 16 == 0
+    if cache.numel() and not (dense_rows and aligned_pages):
+        raise ValueError(
+            f"{name} must have contiguous rows, in pages a multiple of 16 bytes apart, "
+            f"got strides {cache.stride()}; pass {name}.contiguous()"
+        )

@@ -1,0 +1,63 @@
+"""Choosing a backend, and registering kernel launchers with ``torch.library``."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+BACKENDS = ("auto", "hopper", "portable", "reference")
+USE_REFERENCE = 'pass backend="reference" for the slow PyTorch path'
+
+_LIBRARY = torch.library.Library("sparse_attn", "DEF")
+
+
+def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
+    """Return what runs on ``device``: ``"hopper"``, ``"portable"`` or ``"reference"``."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
+    device = torch.device(device)
+    if backend == "reference" or (backend == "auto" and device.type in ("cpu", "meta")):
+        return "reference"
+    if device.type != "cuda":
+        raise ValueError(f"backend={backend!r} needs CUDA tensors, got {device}; {USE_REFERENCE}")
+    card = torch.cuda.get_device_properties(device)
+    if card.major < 8 or (backend == "hopper" and card.major != 9):
+        needed = "9.0" if backend == "hopper" else "8.0 or more"
+        raise ValueError(
+            f"backend={backend!r} needs compute capability {needed}, "
+            f"got {card.major}.{card.minor} ({card.name}); {USE_REFERENCE}"
+        )
+    return "hopper" if card.major == 9 and backend != "portable" else "portable"
+
+
+def kernel_op(module: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turn a function that allocates an op's results into that op.
+
+    The decorated function gives the name, the schema and the fake kernel. The launcher of the same
+    name in ``sparse_attn.<module>`` fills the results, which it takes as its last arguments. It is
+    imported at first use, so that importing the package loads no compiler.
+    """
+
+    def register(allocate: Callable[..., Any]) -> Callable[..., Any]:
+        name = allocate.__name__.lstrip("_")
+
+        def launch(*args: Any) -> Any:
+            results = allocate(*args)
+            tensors = results if isinstance(results, tuple) else (results,)
+            if tensors[0].numel():  # an empty grid is a launch error
+                with torch.cuda.device(tensors[0].device):
+                    getattr(importlib.import_module(f"sparse_attn.{module}"), name)(*args, *tensors)
+            return results
+
+        def refuse_backward(*_: Any) -> NoReturn:
+            raise NotImplementedError(f"the {name} kernel has no backward pass; {USE_REFERENCE}")
+
+        _LIBRARY.define(name + torch.library.infer_schema(allocate, mutates_args=()))
+        _LIBRARY.impl(name, launch, "CUDA")
+        op = getattr(torch.ops.sparse_attn, name).default
+        torch.library.register_fake(op, allocate, lib=_LIBRARY)
+        torch.library.register_autograd(op, refuse_backward, lib=_LIBRARY)
+        return op
+
+    return register

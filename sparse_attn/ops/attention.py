@@ -1,0 +1,93 @@
+"""Attention over selected latents, and the merge of partial attention results."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sparse_attn import reference
+from sparse_attn.layout import KEY_DIM, LATENT_DIM, PACKED_BYTES
+from sparse_attn.ops._checks import BYTES, FLOATS, check_cache_rows, check_count, check_served, check_tensor
+from sparse_attn.ops._dispatch import kernel_op, resolve_backend
+
+MAX_SPLITS = 1024
+
+
+def sparse_mla(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    *,
+    value_dim: int = 512,
+    logit_cap: float = 0.0,
+    splits: int | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """Attend ``q`` [T, H, 576] to the rows of ``kv`` that int32 ``indices`` [T, k] list.
+
+    ``kv`` is [N, 576], or [N, 656] from ``pack_kv``, or either in pages. A row is a key, and its first
+    ``value_dim`` channels are the value. An index outside [0, N) is skipped. A positive ``logit_cap``
+    bounds the scaled logits with tanh. ``splits`` spreads each query's keys over that many thread
+    blocks; the default suits the batch.
+
+    Returns the output [T, H, value_dim] and the natural-log LSE [T, H]: 0 and -inf with no valid index.
+    """
+    check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
+    _check_kv(kv, q)
+    check_tensor("indices", indices, [q.shape[0], "k"], [torch.int32], q.device)
+    check_count("k", indices.shape[1], 0)
+    check_count("value_dim", value_dim, 1, q.shape[2])
+    if splits is not None:
+        check_count("splits", splits, 1, MAX_SPLITS)
+    if not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, got {scale}")
+    if not 0 <= logit_cap < math.inf:
+        raise ValueError(f"logit_cap must be finite and positive, or 0 for none, got {logit_cap}")
+    backend = resolve_backend(q.device, backend)
+    if backend == "reference":
+        return reference.sparse_mla(q, kv, indices, scale, value_dim=value_dim, logit_cap=logit_cap)
+    check_served("q of dtype", q.dtype, [torch.bfloat16])
+    check_served("key and value widths", (q.shape[2], value_dim), [(KEY_DIM, LATENT_DIM)])
+    check_cache_rows("kv", kv)
+    return _sparse_mla(q, kv, indices, float(scale), float(logit_cap), splits, backend == "hopper")
+
+
+def merge_attention(outs: Tensor, lses: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
+    """Merge ``outs`` [P, T, H, D] and ``lses`` [P, T, H], from P disjoint sets of keys, into one of each."""
+    check_tensor("outs", outs, ["parts", "tokens", "heads", "width"], FLOATS)
+    check_tensor("lses", lses, outs.shape[:-1], [torch.float32, torch.float64], outs.device)
+    check_count("the number of parts", outs.shape[0], 1, MAX_SPLITS)
+    check_count("the width of outs", outs.shape[3])
+    if resolve_backend(outs.device, backend) == "reference":
+        return reference.merge_attention(outs, lses)
+    check_served("outs of dtype", outs.dtype, [torch.bfloat16, torch.float16, torch.float32])
+    check_served("lses of dtype", lses.dtype, [torch.float32])
+    return _merge_attention(outs, lses)
+
+
+def _check_kv(kv: Tensor, q: Tensor) -> None:
+    rows = ["pages", "page_size"] if getattr(kv, "ndim", 2) == 3 else ["keys"]
+    check_tensor("kv", kv, [*rows, "width"], [q.dtype, *BYTES], q.device)
+    check_count("the number of keys", math.prod(kv.shape[:-1]), 0)
+    packed = kv.dtype in BYTES
+    if packed and kv.shape[-1] != PACKED_BYTES:
+        raise ValueError(
+            f"a packed kv must have {PACKED_BYTES} bytes a token, got {kv.shape[-1]}; "
+            f"make it with pack_kv, or pass {q.dtype} latents"
+        )
+    width = KEY_DIM if packed else kv.shape[-1]
+    if q.shape[2] != width:
+        raise ValueError(f"q must be as wide as the keys in kv ({width}), got {list(q.shape)}")
+
+
+@kernel_op("tilelang_kernels.sparse_mla")
+def _sparse_mla(
+    q: Tensor, kv: Tensor, indices: Tensor, scale: float, logit_cap: float, splits: int | None, hopper: bool
+) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:2], LATENT_DIM), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+@kernel_op("tilelang_kernels.merge_attention")
+def _merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    return outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])

@@ -1,0 +1,164 @@
+"""Choosing the tokens that a query attends to: index scores, exact top-k, and the two together.
+
+Query ``t`` sees columns ``starts[t] <= s < ends[t]``. With paged keys [pages, page_size, D] and a
+``page_table`` [B, P], each run of T / B queries reads one row of the table, and its column ``s`` is
+token ``s % page_size`` of page ``row[s // page_size]``.
+"""
+
+import torch
+from torch import Tensor
+
+from sparse_attn import reference
+from sparse_attn.layout import FP8
+from sparse_attn.ops._checks import check_cache_rows, check_count, check_served, check_tensor, check_windows
+from sparse_attn.ops._dispatch import kernel_op, resolve_backend
+
+MAX_COLUMNS = 1 << 24
+MAX_INDEX_HEADS = 128
+_KERNEL_WIDTHS = (32, 64, 128)
+
+
+def index_scores(
+    q: Tensor,
+    keys: Tensor,
+    key_scale: Tensor,
+    weights: Tensor,
+    *,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    page_table: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Return float32 [T, N]: ``key_scale[s] * sum_h weights[t, h] * relu(q[t, h] . keys[s])``.
+
+    ``q`` [T, H, D] and ``keys`` [N, D] are FP8; ``key_scale`` [N] and ``weights`` [T, H] are float32.
+    Columns outside a query's window are -inf.
+    """
+    backend = _check_indexer(q, keys, key_scale, weights, starts, ends, page_table, backend)
+    if backend == "reference":
+        return reference.index_scores(
+            q, keys, key_scale, weights, starts=starts, ends=ends, page_table=page_table
+        )
+    return _index_scores(q, keys, key_scale, weights, starts, ends, page_table, backend == "hopper")
+
+
+def topk(
+    scores: Tensor, k: int, *, starts: Tensor | None = None, ends: Tensor | None = None, backend: str = "auto"
+) -> Tensor:
+    """Return int32 [T, k]: the columns of the ``k`` best float32 ``scores`` [T, N] in each row's window.
+
+    The result is exact and the same on every run. The lowest column wins a tie, NaN ranks below -inf,
+    and -1 pads the row of a window with fewer than ``k`` columns.
+    """
+    check_tensor("scores", scores, ["rows", "columns"], [torch.float32])
+    check_count("the number of columns", scores.shape[1], 0, MAX_COLUMNS)
+    check_count("k", k, 0, MAX_COLUMNS)
+    check_windows(starts, ends, scores)
+    if resolve_backend(scores.device, backend) == "reference":
+        return reference.topk(scores.detach(), k, starts=starts, ends=ends)
+    return _topk(scores.detach(), k, starts, ends)
+
+
+def select_tokens(
+    q: Tensor,
+    keys: Tensor,
+    key_scale: Tensor,
+    weights: Tensor,
+    k: int,
+    *,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    page_table: Tensor | None = None,
+    slots: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """Return ``topk(index_scores(...), k)`` without ever holding the whole score matrix.
+
+    With ``slots``, each column is looked up in ``page_table`` and returned as
+    ``page * page_size + offset``, which is what ``sparse_mla`` takes.
+    """
+    backend = _check_indexer(q, keys, key_scale, weights, starts, ends, page_table, backend)
+    check_count("k", k, 0, MAX_COLUMNS)
+    q, keys, key_scale, weights = q.detach(), keys.detach(), key_scale.detach(), weights.detach()
+    if backend == "reference":
+        return reference.select_tokens(
+            q, keys, key_scale, weights, k, starts=starts, ends=ends, page_table=page_table, slots=slots
+        )
+    return _select_tokens(
+        q, keys, key_scale, weights, k, starts, ends, page_table, slots, backend == "hopper"
+    )
+
+
+def _check_indexer(
+    q: Tensor,
+    keys: Tensor,
+    key_scale: Tensor,
+    weights: Tensor,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    page_table: Tensor | None,
+    backend: str,
+) -> str:
+    """Check what both scoring ops take, and return the backend to run."""
+    check_tensor("q", q, ["tokens", "heads", "width"], [FP8])
+    tokens, heads, width = q.shape
+    paged = page_table is not None or getattr(keys, "ndim", 2) == 3
+    check_tensor("keys", keys, ["pages", "page_size", width] if paged else ["keys", width], [FP8], q.device)
+    check_tensor("key_scale", key_scale, keys.shape[:-1], [torch.float32], q.device)
+    check_tensor("weights", weights, [tokens, heads], [torch.float32], q.device)
+    check_windows(starts, ends, q)
+    if page_table is not None:
+        shape = ["pages"] if getattr(page_table, "ndim", 2) == 1 else ["sequences", "pages"]
+        check_tensor("page_table", page_table, shape, [torch.int32], q.device)
+        sequences = page_table.shape[0] if page_table.ndim == 2 else 1
+        if tokens and (not sequences or tokens % sequences):
+            raise ValueError(
+                f"each row of page_table must serve equally many queries, got {sequences} rows for {tokens}"
+            )
+    check_count("the number of index heads", heads, 1, MAX_INDEX_HEADS)
+    check_count("the number of keys", key_scale.numel(), 0)
+    check_count("the number of columns", _columns(key_scale, page_table), 0, MAX_COLUMNS)
+    backend = resolve_backend(q.device, backend)
+    if backend != "reference":
+        check_served("index heads of width", width, _KERNEL_WIDTHS)
+        check_cache_rows("keys", keys)
+    return backend
+
+
+def _columns(key_scale: Tensor, page_table: Tensor | None) -> int:
+    return key_scale.numel() if page_table is None else page_table.shape[-1] * key_scale.shape[1]
+
+
+@kernel_op("tilelang_kernels.selection")
+def _index_scores(
+    q: Tensor,
+    keys: Tensor,
+    key_scale: Tensor,
+    weights: Tensor,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    page_table: Tensor | None,
+    hopper: bool,
+) -> Tensor:
+    return weights.new_empty(q.shape[0], _columns(key_scale, page_table))
+
+
+@kernel_op("tilelang_kernels.selection")
+def _topk(scores: Tensor, k: int, starts: Tensor | None, ends: Tensor | None) -> Tensor:
+    return scores.new_empty(scores.shape[0], k, dtype=torch.int32)
+
+
+@kernel_op("tilelang_kernels.selection")
+def _select_tokens(
+    q: Tensor,
+    keys: Tensor,
+    key_scale: Tensor,
+    weights: Tensor,
+    k: int,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    page_table: Tensor | None,
+    slots: bool,
+    hopper: bool,
+) -> Tensor:
+    return q.new_empty(q.shape[0], k, dtype=torch.int32)

@@ -1,0 +1,20 @@
+"""Every op in plain PyTorch: the specification, the CPU path and the kernels' oracle.
+
+These take any width and floating dtype, work in chunks of bounded size, and check nothing:
+the functions of the same name in ``sparse_attn.ops`` do.
+"""
+
+from sparse_attn.reference.attention import merge_attention, sparse_mla
+from sparse_attn.reference.quantization import act_quant, pack_kv, unpack_kv
+from sparse_attn.reference.selection import index_scores, select_tokens, topk
+
+__all__ = [
+    "act_quant",
+    "index_scores",
+    "merge_attention",
+    "pack_kv",
+    "select_tokens",
+    "sparse_mla",
+    "topk",
+    "unpack_kv",
+]

@@ -1,0 +1,66 @@
+"""Attention over selected latents, and the merge of partial attention results."""
+
+import torch
+from einops import einsum
+from torch import Tensor
+
+from sparse_attn.reference._chunks import row_chunks
+from sparse_attn.reference.quantization import unpack_kv
+
+
+def sparse_mla(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    *,
+    value_dim: int = 512,
+    logit_cap: float = 0.0,
+    splits: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attend each query to its listed keys; a value is the first ``value_dim`` channels of its key.
+
+    ``splits`` only schedules a kernel's work, so it changes nothing here.
+    """
+    exact = torch.promote_types(q.dtype, torch.float32)
+    out = q.new_zeros(*q.shape[:2], value_dim)
+    lse = q.new_full(q.shape[:2], -torch.inf, dtype=exact)
+    if not kv.numel() or not indices.numel():
+        return out, lse
+    for rows in row_chunks(0, len(q), indices.shape[1] * q.shape[2]):
+        keys, valid = _gather(kv, indices[rows].long())
+        keys = keys.to(exact)
+        logits = einsum(q[rows].to(exact), keys, "t h d, t k d -> t h k") * scale
+        if logit_cap > 0:
+            logits = logit_cap * torch.tanh(logits / logit_cap)
+        weights, lse[rows] = _softmax(logits.masked_fill(~valid[:, None], -torch.inf), dim=-1)
+        out[rows] = einsum(weights, keys[..., :value_dim], "t h k, t k d -> t h d")
+    return out, lse
+
+
+def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Merge attention over disjoint sets of keys into attention over their union."""
+    exact = torch.promote_types(outs.dtype, torch.float32)
+    weights, lse = _softmax(lses.to(exact), dim=0)
+    parts = outs.to(exact).masked_fill(lses.isneginf()[..., None], 0)  # an empty part may hold anything
+    return einsum(weights, parts, "p t h, p t h d -> t h d").to(outs.dtype), lse
+
+
+def _gather(kv: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rows at ``slots``, with zeros for slots outside the cache, and which were inside."""
+    pages = kv if kv.ndim == 3 else kv[None]
+    page_size = pages.shape[1]
+    valid = (slots >= 0) & (slots < len(pages) * page_size)
+    slots = slots.where(valid, 0)
+    rows = pages[slots // page_size, slots % page_size]
+    if rows.element_size() == 1:
+        rows = unpack_kv(rows)
+    return rows if valid.all() else rows.masked_fill(~valid[..., None], 0), valid
+
+
+def _softmax(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Return the softmax and its log-sum-exp: 0 and -inf where every logit is -inf."""
+    empty = logits.isneginf().all(dim, keepdim=True)
+    logits = logits.masked_fill(empty, 0)
+    lse = logits.logsumexp(dim, keepdim=True).masked_fill(empty, -torch.inf)
+    return logits.softmax(dim).masked_fill(empty, 0), lse.squeeze(dim)

@@ -1,0 +1,110 @@
+"""The indexer's scores and the exact top-k over them."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from sparse_attn.reference._chunks import row_chunks
+
+
+def index_scores(
+    q: Tensor,
+    keys: Tensor,
+    key_scale: Tensor,
+    weights: Tensor,
+    *,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    page_table: Tensor | None = None,
+) -> Tensor:
+    """Return ``key_scale[s] * sum_h weights[t, h] * relu(q[t, h] . keys[s])``, and -inf outside windows."""
+    columns = key_scale.numel() if page_table is None else page_table.shape[-1] * keys.shape[1]
+    scores = torch.full((len(q), columns), -torch.inf, dtype=torch.float32, device=q.device)
+    for rows, _, chunk, visible in _score_chunks(q, keys, key_scale, weights, starts, ends, page_table):
+        scores[rows, : chunk.shape[1]] = chunk.masked_fill(~visible, -torch.inf)
+    return scores
+
+
+def topk(scores: Tensor, k: int, *, starts: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
+    """Return the columns of each window's ``k`` best scores in ascending order, then -1."""
+    picks = torch.empty(len(scores), k, dtype=torch.int32, device=scores.device)
+    for rows in row_chunks(0, len(scores), scores.shape[1]):
+        picks[rows] = _best(scores[rows], _visible(rows, scores.shape[1], starts, ends, scores.device), k)
+    return picks
+
+
+def select_tokens(
+    q: Tensor,
+    keys: Tensor,
+    key_scale: Tensor,
+    weights: Tensor,
+    k: int,
+    *,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    page_table: Tensor | None = None,
+    slots: bool = False,
+) -> Tensor:
+    """Return ``topk(index_scores(...), k)``; with ``slots``, as positions in ``keys`` and not columns."""
+    picks = torch.full((len(q), k), -1, dtype=torch.int32, device=q.device)
+    for rows, slot_of, chunk, visible in _score_chunks(q, keys, key_scale, weights, starts, ends, page_table):
+        best = _best(chunk.detach(), visible, k)
+        picks[rows] = slot_of[best].masked_fill(best < 0, -1) if slots else best
+    return picks
+
+
+def _score_chunks(
+    q: Tensor,
+    keys: Tensor,
+    key_scale: Tensor,
+    weights: Tensor,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    page_table: Tensor | None,
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """Yield some rows, each column's slot, the scores up to the last visible column, and the windows."""
+    if not len(q) or not key_scale.numel():
+        return
+    if keys.ndim == 2:
+        keys, key_scale = keys[None], key_scale[None]
+    pages, page_size = key_scale.shape
+    if page_table is None:
+        page_table = torch.arange(pages, device=q.device)
+    tables = torch.atleast_2d(page_table).long()
+    group = len(q) // len(tables)
+    for first, table in zip(range(0, len(q), group), tables, strict=True):
+        # A page that does not exist is never read: its columns score -inf and have slot -1.
+        missing = ((table < 0) | (table >= pages)).repeat_interleave(page_size)
+        table = table.clamp(0, pages - 1)
+        slot_of = (table[:, None] * page_size + torch.arange(page_size, device=q.device)).flatten()
+        slot_of = slot_of.masked_fill(missing, -1)
+        own_keys, own_scale = keys[table].flatten(0, 1).float(), key_scale[table].flatten()
+        for rows in row_chunks(first, first + group, q.shape[1] * len(slot_of)):
+            width = len(slot_of) if ends is None else min(int(ends[rows].max()), len(slot_of))
+            if width > 0:
+                dots = (q[rows].float() @ own_keys[:width].T).relu_()
+                chunk = (weights[rows, None].float() @ dots)[:, 0] * own_scale[:width]
+                chunk = chunk.masked_fill(missing[:width], -torch.inf)
+                yield rows, slot_of, chunk, _visible(rows, width, starts, ends, q.device)
+
+
+def _visible(
+    rows: slice, width: int, starts: Tensor | None, ends: Tensor | None, device: torch.device
+) -> Tensor:
+    column = torch.arange(width, device=device)
+    first = 0 if starts is None else starts[rows, None]
+    last = width if ends is None else ends[rows, None]
+    return (column >= first) & (column < last)
+
+
+def _best(scores: Tensor, visible: Tensor, k: int) -> Tensor:
+    """Rank by an integer that is unique in its row: the score's order above, the reversed column below."""
+    width = scores.shape[1]
+    bits = scores.float().contiguous().view(torch.int32).long()
+    order = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # -0.0 and 0.0 tie
+    order = order.masked_fill(scores.isnan(), 1 - 2**31).masked_fill(~visible, -(2**31))
+    rank = order * 2**32 + torch.arange(width - 1, -1, -1, device=scores.device)
+    best = rank.topk(min(k, width), sorted=False).indices
+    best = best.where(visible.expand_as(scores).gather(1, best), width).sort().values
+    return torch.nn.functional.pad(best.masked_fill(best == width, -1), (0, k - best.shape[1]), value=-1)

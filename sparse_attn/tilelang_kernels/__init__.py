@@ -1,0 +1,1 @@
+"""TileLang kernels, one a file, and the launchers that choose among them."""
