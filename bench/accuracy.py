@@ -1,0 +1,27 @@
+"""How far an output is from the reference's, on a sample of rows."""
+
+import torch
+from torch import Tensor
+
+SAMPLE_ROWS = 16
+
+
+def sample_rows(tensor: Tensor) -> Tensor:
+    """Return row numbers spread over ``tensor``, with its first and its last."""
+    rows = len(tensor)
+    return torch.linspace(0, rows - 1, min(rows, SAMPLE_ROWS), device=tensor.device).round().long()
+
+
+def gap(actual: Tensor, expected: Tensor) -> float:
+    """Return the worst row's ``1 - 2 a.e / (a.a + e.e)``, as FlashMLA and DeepGEMM do: 0 when equal."""
+    actual, expected = actual.flatten(1).double(), expected.flatten(1).double()
+    return ((actual - expected).square().sum(1) / (actual.square() + expected.square()).sum(1)).max().item()
+
+
+def wrong_picks(picks: Tensor, scores: Tensor) -> float:
+    """Return the share of ``picks`` [T, k] that are repeats, or score below their row's k-th best."""
+    picks = picks.long().sort().values
+    inside = picks.clamp(0, scores.shape[1] - 1)
+    right = (picks == inside) & (scores.gather(1, inside) >= scores.topk(picks.shape[1]).values[:, -1:])
+    right[:, 1:] &= picks[:, 1:] != picks[:, :-1]
+    return (~right).double().mean().item()

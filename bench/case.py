@@ -1,0 +1,36 @@
+"""What a suite is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+K = 1024
+OURS = "sparse_attn"
+
+Results = dict[str, dict[str, Any]]  # side -> figure -> value; a side that failed has the figure "error"
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device
+    backend: str = "auto"
+    text: Path | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """One line of the results: ``measure(options, **params)``."""
+
+    measure: Callable[..., Results]
+    params: dict[str, int]
+
+    @property
+    def name(self) -> str:
+        return " ".join(f"{key}={short_count(value)}" for key, value in self.params.items())
+
+
+def short_count(count: int) -> str:
+    return f"{count // K}K" if count >= 8 * K and count % K == 0 else str(count)

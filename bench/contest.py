@@ -1,0 +1,56 @@
+"""One job done by us and by each installed peer: every side is checked, then all are timed in turn."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from bench.case import OURS, Options, Results
+from bench.peers import NotInstalled
+from bench.timing import Captured, Run, median_microseconds
+
+
+@dataclass(frozen=True)
+class Contest:
+    ours: Run
+    peers: dict[str, Callable[[], Run]]  # each does its set-up, untimed, and returns what to time
+    judge: Callable[..., dict[str, float]]  # a side's outputs -> its errors against the reference
+    limits: dict[str, float]  # the errors that we may have
+    peer_limits: dict[str, float]  # the errors that a peer may have; others are only recorded
+    work: dict[str, int] = field(default_factory=dict)  # "flops" or "bytes" that the job takes
+
+    def check(self, side: str, outputs: tuple[Tensor, ...]) -> dict[str, float]:
+        """Return the errors of ``outputs``, or raise if one is past its limit."""
+        errors = self.judge(*outputs)
+        for name, limit in (self.limits if side == OURS else self.peer_limits).items():
+            if not errors[name] <= limit:  # NaN fails too
+                raise ValueError(f"wrong output: {name} is {errors[name]:.3g}, over the limit of {limit:g}")
+        return errors
+
+
+def race(build: Callable[..., Contest], options: Options, **params: int) -> Results:
+    """Hold the contest that ``build`` makes. A side that fails is not timed, and the others still are."""
+    with options.device:
+        contest = build(options.backend, **params)
+    results: Results = {}
+    calls = {}
+    for side, prepare in {OURS: lambda: contest.ours, **contest.peers}.items():
+        try:
+            call = Captured(prepare())
+            results[side] = contest.check(side, call.outputs) | contest.work
+            calls[side] = call
+        except NotInstalled:
+            continue
+        except Exception as error:
+            results[side] = failure(error)
+    for side, microseconds in median_microseconds(calls).items():
+        results[side]["us"] = round(microseconds, 2)
+    return results
+
+
+def failure(error: BaseException) -> dict[str, str]:
+    """Print the traceback of ``error``, and return the figures that record it."""
+    traceback.print_exception(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return {"error": f"{type(error).__name__}: {first_line}"}

@@ -1,0 +1,116 @@
+"""FlashMLA, SGLang's kernels (both from ``sglang-kernel``) and DeepGEMM (``sgl-deep-gemm``).
+
+Each function does the set-up that a server would do once for all its layers, and returns the call to
+time. That call's result is a view in the layout of our op.
+"""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.inputs import PAGE_SIZE, SCALE, TOPK, IndexerInputs
+from sparse_attn.layout import FP8, FP8_MAX, LATENT_DIM, SCALE_BLOCK
+
+FLASHMLA_HEADS = 64  # it serves multiples of this
+
+
+class NotInstalled(Exception):
+    """The peer is absent, so it sits the contest out."""
+
+
+def flashmla_prefill(q: Tensor, kv: Tensor) -> Callable[[Tensor], Tensor]:
+    sgl, padded = _sgl_kernel(), _pad_heads(q)
+
+    def attend(indices: Tensor) -> Tensor:
+        out, *_ = sgl.sparse_prefill_fwd(padded, kv[:, None], indices[:, None], SCALE, LATENT_DIM, None, None)
+        return out[:, : q.shape[1]]
+
+    return attend
+
+
+def flashmla_decode(q: Tensor, cache: Tensor, batch: int) -> Callable[[Tensor], Tensor]:
+    sgl, padded = _sgl_kernel(), _pad_heads(q).unflatten(0, (batch, -1))
+    pages = cache.view(FP8).unsqueeze(2)
+    schedule = [None, None]  # the first call plans the splits, and later ones reuse the plan
+
+    def attend(slots: Tensor) -> Tensor:
+        slots = slots.view(batch, -1, TOPK)
+        out, _, *schedule[:] = sgl.sparse_decode_fwd(
+            padded, pages, slots, None, None, *schedule, None, None, None, LATENT_DIM, SCALE
+        )
+        return out.flatten(0, 1)[:, : q.shape[1]]
+
+    return attend
+
+
+def deepgemm_scores(inputs: IndexerInputs) -> Callable[[], Tensor]:
+    """Columns outside a window are left unwritten, which is DeepGEMM's faster mode."""
+    _locate("deep_gemm")
+    deep_gemm = importlib.import_module("deep_gemm")
+    q, weights, ends, table = inputs.q, inputs.weights, inputs.ends, inputs.page_table
+    if table is None:
+        keys, starts = (inputs.keys, inputs.key_scale), torch.zeros_like(ends)
+        return lambda: deep_gemm.fp8_mqa_logits(q, keys, weights, starts, ends, False)
+    q, lengths, columns = q.unsqueeze(1), ends.view(-1, 1), table.shape[1] * PAGE_SIZE
+    plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
+    return lambda: deep_gemm.fp8_paged_mqa_logits(
+        q, inputs.pages, weights, lengths, table, plan, columns, False
+    )
+
+
+def sglang_topk(ends: Tensor, page_table: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """With a ``page_table`` the picks are cache slots, which the same kernel looks up."""
+    sgl, picks = _sgl_kernel(), ends.new_empty(len(ends), TOPK)
+    if page_table is not None:
+        offsets = torch.arange(PAGE_SIZE, dtype=torch.int32, device=ends.device)
+        slots = (page_table[..., None] * PAGE_SIZE + offsets).flatten(1)
+        first_queries = torch.arange(len(ends) + 1, dtype=torch.int32, device=ends.device)
+
+    def pick(scores: Tensor) -> Tensor:
+        if page_table is None:
+            sgl.fast_topk(scores, picks, ends, None)
+        else:
+            sgl.fast_topk_transform_fused(scores, ends, picks, slots, first_queries, None)
+        return picks
+
+    return pick
+
+
+def sglang_quant(x: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
+    sgl = _sgl_kernel()
+    values = torch.empty_like(x, dtype=FP8)
+    scales = x.new_empty(len(x), x.shape[1] // SCALE_BLOCK, dtype=torch.float32)
+
+    def quantise() -> tuple[Tensor, Tensor]:
+        sgl.sgl_per_token_group_quant_8bit_v2(
+            x, values, scales, SCALE_BLOCK, 1e-10, -FP8_MAX, FP8_MAX, False, False, None
+        )
+        return values, scales
+
+    return quantise
+
+
+def _pad_heads(q: Tensor) -> Tensor:
+    return torch.nn.functional.pad(q, (0, 0, 0, -q.shape[1] % FLASHMLA_HEADS))
+
+
+@functools.cache
+def _sgl_kernel() -> Any:
+    """Load only the two libraries that we call: importing the package needs much of SGLang's stack."""
+    folder = _locate("sgl_kernel")
+    for pattern in ("flashmla_ops*.so", "sm90/common_ops*.so"):
+        torch.ops.load_library(str(next(folder.glob(pattern))))
+    return torch.ops.sgl_kernel
+
+
+def _locate(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    if spec is None or not spec.submodule_search_locations:
+        raise NotInstalled(package)
+    return Path(spec.submodule_search_locations[0])

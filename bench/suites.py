@@ -1,0 +1,35 @@
+"""Every case that is measured, by suite."""
+
+from collections.abc import Callable
+from functools import partial
+
+from bench import kernels
+from bench.case import Case, K
+from bench.contest import Contest, race
+
+
+def _contest(build: Callable[..., Contest], **params: int) -> Case:
+    return Case(partial(race, build), params)
+
+
+SUITES: dict[str, list[Case]] = {
+    "prefill": [
+        _contest(kernels.prefill, keys=keys, heads=heads)
+        for heads in (128, 64, 16, 8)
+        for keys in (8 * K, 32 * K, 128 * K)
+    ],
+    "decode": [
+        *(_contest(kernels.decode, batch=batch, heads=128) for batch in (1, 8, 64)),
+        _contest(kernels.decode, batch=128, tokens=2, heads=128),
+        *(_contest(kernels.decode, batch=batch, heads=heads) for heads in (64, 16) for batch in (1, 64)),
+    ],
+    "scores": [_contest(kernels.scores, keys=keys) for keys in (32 * K, 128 * K)],
+    "paged_scores": [_contest(kernels.paged_scores, batch=batch, keys=128 * K) for batch in (1, 8, 64)],
+    "topk": [
+        _contest(kernels.topk, rows=4096, keys=32 * K),
+        *(_contest(kernels.topk, rows=rows, keys=128 * K) for rows in (4096, 64, 1)),
+    ],
+    "act_quant": [_contest(kernels.act_quant, rows=16 * K, width=7168)],
+    "prefill_pipeline": [_contest(kernels.prefill_pipeline, keys=keys) for keys in (8 * K, 32 * K, 128 * K)],
+    "decode_pipeline": [_contest(kernels.decode_pipeline, batch=batch, keys=128 * K) for batch in (1, 8, 64)],
+}

@@ -1,0 +1,47 @@
+"""GPU time of CUDA-graph replays, each from a cold L2 cache."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+ROUNDS = 20
+FLUSH_BYTES = 256 << 20  # several times any card's L2
+
+Run = Callable[[], tuple[Tensor, ...]]
+
+
+class Captured:
+    """A call as a CUDA graph, and the ``outputs`` of one replay of it."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run  # the graph reads the tensors that it holds, so it must outlive the replays
+        run()  # compiles, which a capture does not allow
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.outputs = run()
+        for output in self.outputs:
+            output.zero_()  # work that escaped the capture would go untimed, so it must not count as done
+        self.graph.replay()
+
+
+def median_microseconds(calls: Mapping[str, Captured]) -> dict[str, float]:
+    """Replay the graphs in turn. Each round reverses the order, since a card slows as it warms."""
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
+    order = list(calls)
+    for _ in range(ROUNDS):
+        for name in order:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            flush.zero_()
+            start.record()
+            calls[name].graph.replay()
+            end.record()
+            spans[name].append((start, end))
+        order.reverse()
+    torch.cuda.synchronize()
+    return {
+        name: 1e3 * statistics.median(start.elapsed_time(end) for start, end in pairs)
+        for name, pairs in spans.items()
+    }

@@ -1,0 +1,92 @@
+"""The contests at small sizes: right outputs pass their checks and wrong ones do not."""
+
+import math
+import os
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from bench import contest as contests
+from bench import kernels
+from bench.accuracy import gap, wrong_picks
+from bench.case import OURS, Case, Options
+from bench.contest import Contest, race
+from bench.peers import NotInstalled
+from bench.runner import run_cases
+
+CPU = Options(torch.device("cpu"))
+SMALL = {
+    kernels.prefill: {"keys": 2100, "heads": 3, "queries": 5},
+    kernels.decode: {"batch": 2, "tokens": 2, "heads": 3, "keys": 2112},
+    kernels.scores: {"keys": 300, "queries": 20},
+    kernels.paged_scores: {"batch": 3, "keys": 256},
+    kernels.topk: {"rows": 3, "keys": 4096},
+    kernels.act_quant: {"rows": 40, "width": 256},
+    kernels.prefill_pipeline: {"keys": 4096, "heads": 2, "queries": 3},
+    kernels.decode_pipeline: {"batch": 2, "keys": 4096, "heads": 2},
+}
+
+
+@pytest.mark.parametrize("build", SMALL, ids=lambda build: build.__name__)
+def test_a_check_passes_our_output_and_refuses_its_rows_swapped(build):
+    torch.manual_seed(0)
+    contest = build("auto", **SMALL[build])
+    outputs = contest.ours()
+    contest.check(OURS, outputs)
+    for spoiled in range(len(outputs)):
+        swapped = [
+            out[torch.arange(len(out)).roll(1)] if i == spoiled else out for i, out in enumerate(outputs)
+        ]
+        with pytest.raises(ValueError, match="wrong output"):
+            contest.check(OURS, tuple(swapped))
+
+
+def test_repeated_low_and_wild_picks_are_wrong():
+    scores = torch.tensor([[5.0, 4, 3, 3, 3, 1]])
+    assert wrong_picks(torch.tensor([[4, 0, 1, 2]]), scores) == 0
+    for picks in ([0, 0, 1, 2], [0, 1, 2, 5], [-1, 1, 2, 3], [0, 1, 2, 99]):
+        assert wrong_picks(torch.tensor([picks]), scores) == 0.25
+
+
+def test_only_sides_with_right_outputs_are_timed(monkeypatch):
+    monkeypatch.setattr(contests, "Captured", lambda run: SimpleNamespace(outputs=run()))
+    monkeypatch.setattr(contests, "median_microseconds", lambda calls: dict.fromkeys(calls, 1.0))
+    ones = torch.ones(1, 4)
+
+    def absent():
+        raise NotInstalled
+
+    contest = Contest(
+        ours=lambda: (ones,),
+        peers={"nan": lambda: lambda: (ones * math.nan,), "absent": absent, "right": lambda: lambda: (ones,)},
+        judge=lambda out: {"gap": gap(out, ones)},
+        limits={"gap": 0},
+        peer_limits={"gap": 0},
+    )
+    results = race(lambda backend: contest, CPU)
+    assert {side: set(figures) for side, figures in results.items()} == {
+        OURS: {"gap", "us"},
+        "nan": {"error"},
+        "right": {"gap", "us"},
+    }
+
+
+class KillsItsWorker:
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def test_a_case_that_kills_its_worker_does_not_stop_the_next():
+    cases = [Case(KillsItsWorker(), {}), Case(partial(race, kernels.act_quant), {"rows": 1})]
+    crashed, raised = (results[OURS]["error"] for results in run_cases(cases, CPU))
+    assert crashed.startswith("BrokenProcessPool")
+    assert "width" in raised
+
+
+@pytest.mark.gpu
+def test_a_race_times_the_graph_that_it_checked():
+    ours = race(kernels.act_quant, Options(torch.device("cuda")), rows=64, width=256)[OURS]
+    assert ours["gap"] == 0
+    assert ours["us"] > 0
