@@ -1,0 +1,46 @@
+"""Filling a page's marked blocks, which look like this::
+
+    <!-- bench: NAME -->
+    <!-- /bench -->
+
+NAME is a suite, ``headline``, ``versions``, or one of the plots ``ratios`` and ``latency``.
+"""
+
+import re
+from pathlib import Path
+
+from bench.report import plots, tables
+from bench.report.records import Record
+
+BLOCK = re.compile(r"<!-- bench: (\w+) -->(?:(?!<!-- bench:).)*?<!-- /bench -->", re.DOTALL)
+OVERVIEWS = {"headline": tables.headline_table, "versions": tables.versions_table}
+PLOTS = {"ratios": plots.ratios, "latency": plots.latency}
+
+
+def rewrite(page: Path, groups: list[list[Record]]) -> None:
+    """Suites get a table for each group. Overviews and plots show the first group."""
+
+    def fill(block: re.Match[str]) -> str:
+        return f"<!-- bench: {block[1]} -->\n{_content(block[1], page, groups)}\n<!-- /bench -->"
+
+    old = page.read_text(encoding="utf-8")
+    new, blocks = BLOCK.subn(fill, old)
+    if not blocks or blocks != old.count("<!-- bench:"):
+        raise ValueError(
+            f"{page} must have blocks that open with <!-- bench: NAME --> and close with <!-- /bench -->"
+        )
+    page.write_text(new, encoding="utf-8")
+
+
+def _content(name: str, page: Path, groups: list[list[Record]]) -> str:
+    if name in OVERVIEWS:
+        return OVERVIEWS[name](groups[0])
+    if name in PLOTS:
+        plots.save(PLOTS[name](groups[0]), page.parent / "figures" / f"{name}.svg")
+        return f"![{PLOTS[name].__doc__}](figures/{name}.svg)"
+    suites = [
+        records for group in groups if (records := [record for record in group if record.suite == name])
+    ]
+    if not suites:
+        raise ValueError(f"{page} has a block for {name!r}, and the results hold no such suite")
+    return "\n\n".join(map(tables.suite_table, suites))

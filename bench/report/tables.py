@@ -1,0 +1,125 @@
+"""Markdown tables of records from one card and backend."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from bench.case import OURS
+from bench.report.records import Record
+
+Figures = dict[str, Any]
+
+HEADLINE = {
+    ("prefill", "keys=128K heads=128"): "Sparse prefill, 128K keys, 128 heads",
+    ("prefill", "keys=128K heads=16"): "Sparse prefill, 128K keys, 16 heads",
+    ("decode", "batch=1 heads=128"): "FP8 decode, batch 1",
+    ("decode", "batch=64 heads=128"): "FP8 decode, batch 64",
+    ("scores", "keys=128K"): "Index scores, 128K keys",
+    ("topk", "rows=4096 keys=128K"): "Exact top-k, 4096 rows of 128K",
+    ("prefill_pipeline", "keys=128K"): "All three steps: prefill at 128K",
+    ("decode_pipeline", "batch=1 keys=128K"): "All three steps: decode at 128K, batch 1",
+    ("decode_pipeline", "batch=64 keys=128K"): "All three steps: decode at 128K, batch 64",
+}
+
+
+def suite_table(records: list[Record]) -> str:
+    rows = {"layer": _layer_rows, "quality": _quality_rows}.get(records[0].suite, _contest_rows)
+    return f"{_markdown([row for record in records for row in rows(record)])}\n\n{_caption(records)}"
+
+
+def headline_table(records: list[Record]) -> str:
+    by_case = {(record.suite, record.case): record for record in records}
+    chosen = {title: by_case[case] for case, title in HEADLINE.items() if case in by_case}
+    if not chosen:
+        raise ValueError("the results hold none of the headline's cases")
+    columns = (OURS, "Peer", "Peer's time", "Peer's time over ours")
+    rows = [
+        {"Step": title} | {column: _contest_rows(record)[0].get(column, "") for column in columns}
+        for title, record in chosen.items()
+    ]
+    return f"{_markdown(rows)}\n\n{_caption(list(chosen.values()))}"
+
+
+def versions_table(records: list[Record]) -> str:
+    packages = dict.fromkeys(package for record in records for package in record.versions)
+    return _markdown(
+        [
+            {"Package": package, "Version": _distinct(record.versions.get(package) for record in records)}
+            for package in packages
+        ]
+    )
+
+
+def _contest_rows(record: Record) -> list[dict[str, str]]:
+    ours = record.results[OURS]
+    start = {"Case": record.case, OURS: _shown(ours, _time)}
+    if "flops" in ours:
+        start["TFLOPS"] = f"{ours['flops'] / ours['us'] / 1e6:.0f}"
+    if "bytes" in ours:
+        start["TB/s"] = f"{ours['bytes'] / ours['us'] / 1e6:.2f}"
+    rows = []
+    for peer in record.peers:
+        theirs, ratio = record.results[peer], record.ratio(peer)
+        row = start | {"Peer": peer, "Peer's time": _shown(theirs, _time)}
+        row["Peer's time over ours"] = f"{ratio:.2f}" if ratio else ""
+        for column, figures in (("Our picks right", ours), ("Peer's picks right", theirs)):
+            if "wrong_picks" in figures:
+                row[column] = f"{1 - figures['wrong_picks']:.2%}"
+        rows.append(row)
+    return rows or [start]
+
+
+def _layer_rows(record: Record) -> list[dict[str, str]]:
+    return [
+        {
+            "Layer": side,
+            "Tokens": _shown(figures, lambda f: f"{f['tokens']:,}"),
+            "Prefill": _shown(figures, lambda f: f"{f['ms']:,.0f} ms"),
+            "Working memory": _shown(figures, lambda f: f"{f['working_bytes'] / 2**30:.2f} GiB"),
+        }
+        for side, figures in record.results.items()
+    ]
+
+
+def _quality_rows(record: Record) -> list[dict[str, str]]:
+    return [
+        {
+            "Attention": side,
+            "Case": record.case,
+            "Text": _shown(figures, lambda f: f["text"]),
+            "Perplexity": _shown(figures, lambda f: f"{f['perplexity']:.2f}"),
+            "Facts, teacher-forced": _shown(figures, lambda f: f"{f['found_forced']} of {f['facts']}"),
+            "Facts, generated": _shown(figures, lambda f: f"{f['found_generated']} of {f['facts']}"),
+            "Prefill": _shown(figures, lambda f: f"{f['prefill_ms']:,.0f} ms"),
+            "Cache": _shown(figures, lambda f: f"{f['cache_bytes'] / 2**20:,.0f} MiB"),
+        }
+        for side, figures in record.results.items()
+    ]
+
+
+def _shown(figures: Figures, show: Callable[[Figures], str]) -> str:
+    return "failed" if "error" in figures else show(figures)
+
+
+def _time(figures: Figures) -> str:
+    return f"{figures['us']:.1f} µs" if figures["us"] < 1000 else f"{figures['us'] / 1000:.2f} ms"
+
+
+def _caption(records: list[Record]) -> str:
+    first, commits = records[0], _distinct(record.commit for record in records)
+    return _escape(f"{first.card}, {first.backend} backend, commit {commits}.")
+
+
+def _distinct(values: Iterable[str | None]) -> str:
+    return ", ".join(dict.fromkeys(filter(None, values)))
+
+
+def _markdown(rows: list[dict[str, str]]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(map(_escape, line))} |" for line in lines)
+
+
+def _escape(text: str) -> str:
+    """An underscore inside a word is not markup, so it stays readable."""
+    return re.sub(r"[\\`*|<>\[\]&~$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))

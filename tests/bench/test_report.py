@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from bench.case import OURS
+from bench.report import pages, records, tables
+from bench.suites import SUITES
+
+
+def record(suite, case, results, *, card="Card A", **params):
+    setting = {"card": card, "backend": "hopper", "versions": {"torch": "9.9"}, "commit": "abc", "date": ""}
+    return {"suite": suite, "case": case, "params": params, "results": results} | setting
+
+
+def render(folder, text, *lines):
+    (folder / "results.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    page = folder / "page.md"
+    page.write_text(text, encoding="utf-8")
+    pages.rewrite(page, records.load(folder / "results.jsonl"))
+    return page.read_text(encoding="utf-8")
+
+
+def block(name):
+    return f"<!-- bench: {name} -->\nstale\n<!-- /bench -->\n"
+
+
+def test_the_latest_record_fills_its_block_and_the_prose_stays(tmp_path):
+    old = record("scores", "keys=128K", {OURS: {"us": 1.0}, "DeepGEMM": {"us": 9.0}})
+    new = record("scores", "keys=128K", {OURS: {"us": 2000.0, "flops": 10**12}, "DeepGEMM": {"us": 500.0}})
+    page = render(tmp_path, f"before\n{block('scores')}between\n{block('headline')}after", old, new)
+    assert "| keys=128K | 2.00 ms | 500 | DeepGEMM | 500.0 µs | 0.25 |" in page
+    assert "| Index scores, 128K keys | 2.00 ms | DeepGEMM | 500.0 µs | 0.25 |" in page
+    assert "stale" not in page and "9.0" not in page
+    assert page.startswith("before\n") and "\nbetween\n" in page and page.endswith("\nafter")
+
+
+def test_a_failure_shows_and_cards_are_never_mixed(tmp_path):
+    failed = record("topk", "rows=1", {OURS: {"error": "no"}, "SGLang": {"us": 5.0, "wrong_picks": 0.25}})
+    other = record("topk", "rows=1", {OURS: {"us": 3.0}}, card="B | <b>*x*")
+    page = render(tmp_path, block("topk"), failed, other)
+    assert "| rows=1 | failed | SGLang | 5.0 µs |  | 75.00% |\n\nCard A, hopper" in page
+    assert "| rows=1 | 3.0 µs |\n\nB \\| \\<b\\>\\*x\\*, hopper" in page
+
+
+def test_plots_are_the_same_bytes_each_time(tmp_path):
+    line = record("prefill_pipeline", "keys=8K", {OURS: {"us": 4.0}, "peers": {"us": 5.0}}, keys=8192)
+    drawn = []
+    for _ in range(2):
+        assert "(figures/latency.svg)" in render(tmp_path, block("ratios") + block("latency"), line)
+        drawn.append([(tmp_path / f"figures/{name}.svg").read_text() for name in ("ratios", "latency")])
+    assert drawn[0] == drawn[1]
+    assert ">1.25<" in drawn[0][0] and ">8K<" in drawn[0][1]
+
+
+@pytest.mark.parametrize(
+    "text", ["no blocks", block("decode"), "<!-- bench: topk -->\nprose\n" + block("topk")]
+)
+def test_a_page_that_cannot_be_filled_is_left_alone(tmp_path, text):
+    with pytest.raises(ValueError, match=r"page\.md"):
+        render(tmp_path, text, record("topk", "rows=1", {OURS: {"us": 3.0}}))
+    assert (tmp_path / "page.md").read_text() == text
+
+
+def test_the_headline_names_cases_that_are_measured():
+    assert set(tables.HEADLINE) <= {(suite, case.name) for suite, cases in SUITES.items() for case in cases}
