@@ -1,0 +1,5 @@
+"""What a layer remembers between calls."""
+
+from sparse_attn.cache.latent import LatentCache
+
+__all__ = ["LatentCache"]

@@ -1,0 +1,124 @@
+"""The paged cache of one layer."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparse_attn.cache.history import History
+from sparse_attn.cache.pages import PAGE_SIZE, pages_for, select_rows
+from sparse_attn.config import SparseMLAConfig
+from sparse_attn.layout import LATENT_DIM, ROPE_DIM
+
+FORMATS = ("auto", "fp8")
+
+
+class LatentCache:
+    """The latents and index keys of the tokens that one layer has seen. Give each layer its own.
+
+    ``kv_cache="auto"`` keeps latents in the layer's dtype, or in bfloat16 on CUDA; ``"fp8"`` packs
+    them into 656 bytes a token. The first call fixes the batch size and the device.
+
+    Public: ``kv_cache``, ``length``, ``nbytes``, ``truncate`` and ``select``. The rest serves the layers,
+    which ``begin``, then ``write`` beyond the cached tokens, and ``commit`` once nothing can fail.
+    """
+
+    def __init__(self, kv_cache: str = "auto") -> None:
+        if kv_cache not in FORMATS:
+            raise ValueError(f'kv_cache must be "auto" or "fp8", got {kv_cache!r}')
+        self._kv_cache = kv_cache
+        self._history: History | None = None
+        self._pools: dict[str, Tensor] = {}
+
+    def __repr__(self) -> str:
+        return f"LatentCache(kv_cache={self.kv_cache!r}, length={self.length})"
+
+    @property
+    def kv_cache(self) -> str:
+        return self._kv_cache
+
+    @property
+    def length(self) -> int:
+        """Positions cached in each row, padding included."""
+        return 0 if self._history is None else self._history.length
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes that the pages take, those reserved for growth included."""
+        return sum(pool.nbytes for pool in self._pools.values())
+
+    def truncate(self, length: int) -> None:
+        """Keep the first ``length`` positions. At 0 the cache is as new, and its memory is released."""
+        if not isinstance(length, int) or not 0 <= length <= self.length:
+            raise ValueError(f"length must be an integer from 0 to the {self.length} cached, got {length!r}")
+        if self._history is not None and length:
+            self._history = self._history.truncate(length)
+        else:
+            self._history, self._pools = None, {}
+
+    def select(self, rows: Tensor | Sequence[int]) -> None:
+        """Make ``rows``, which may reorder, repeat or leave out rows of the batch, the new batch."""
+        if self._history is None:
+            return
+        batch = self._history.batch
+        rows = torch.as_tensor(rows, device=self._history.ends.device)
+        listed = rows.ndim == 1 and len(rows) and rows.dtype in (torch.int32, torch.int64)
+        if not listed or ((rows < 0) | (rows >= batch)).any():
+            raise ValueError(f"rows must list one or more integers from 0 to {batch - 1}, got {rows}")
+        self._pools = {name: select_rows(pool, batch, rows) for name, pool in self._pools.items()}
+        self._history = self._history.select(rows)
+
+    @property
+    def batch(self) -> int:
+        return 0 if self._history is None else self._history.batch
+
+    def check_fits(self, config: SparseMLAConfig) -> None:
+        widths = config.kv_lora_rank, config.qk_rope_head_dim
+        if self.kv_cache == "fp8" and widths != (LATENT_DIM, ROPE_DIM):
+            raise ValueError(
+                f'kv_cache="fp8" needs kv_lora_rank {LATENT_DIM} and qk_rope_head_dim {ROPE_DIM}, '
+                f'got {widths[0]} and {widths[1]}; pass kv_cache="auto"'
+            )
+
+    def begin(self, batch: int, device: torch.device) -> History:
+        """Return the history that a call with ``batch`` rows on ``device`` continues."""
+        if self._history is None or not self.length:
+            self.truncate(0)  # a first call that failed may have left pools of another shape
+            return History.empty(batch, device)
+        if (batch, device) != (self.batch, self._history.ends.device):
+            raise ValueError(
+                f"the input must have the cache's {self.batch} rows and be on {self._history.ends.device}, "
+                f"got {batch} rows on {device}; select or repeat the cache's rows, or start a new cache"
+            )
+        return self._history
+
+    def write(self, name: str, values: Tensor, slots: Tensor, history: History) -> Tensor:
+        """Store ``values`` [n, ...] at ``slots`` of pool ``name``, grown to fit ``history``; return it."""
+        pool = self._pools.get(name)
+        if pool is None and not self.length:
+            pool = values.new_empty(0, PAGE_SIZE, *values.shape[1:])
+        if pool is None or _describe(pool, 2) != _describe(values, 1):
+            raise ValueError(
+                f"the cache must hold {name} of {_describe(values, 1)} for this layer, "
+                f"got {'none' if pool is None else _describe(pool, 2)}; start a new cache"
+            )
+        pool = self._pools[name] = _writable(pool, history.batch, pages_for(history.length))
+        pool.flatten(0, 1).index_copy_(0, slots, values)
+        return pool
+
+    def commit(self, history: History) -> None:
+        self._history = history
+
+
+def _describe(tensor: Tensor, token_axes: int) -> tuple[list[int], torch.dtype, torch.device]:
+    return list(tensor.shape[token_axes:]), tensor.dtype, tensor.device
+
+
+def _writable(pool: Tensor, batch: int, pages: int) -> Tensor:
+    """Return ``pool``, or a copy of it, with ``pages`` pages a row that can be changed in place."""
+    held = len(pool) // batch
+    if held < pages:
+        grown = pool.new_zeros(batch * max(pages, held + held // 8), *pool.shape[1:])
+        grown[: len(pool)] = pool
+        return grown
+    return pool.clone() if pool.is_inference() and not torch.is_inference_mode_enabled() else pool

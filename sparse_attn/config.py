@@ -1,0 +1,95 @@
+"""The dimensions of a sparse MLA layer."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+_ROPE_KEYS = {
+    "default": ("rope_theta",),
+    "yarn": ("rope_theta", "factor", "original_max_position_embeddings"),
+}
+
+
+def _v32_rope() -> dict[str, Any]:
+    return {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 40.0,
+        "original_max_position_embeddings": 4096,
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseMLAConfig:
+    """Fields are named as in transformers, and the defaults are DeepSeek-V3.2's.
+
+    ``index_topk`` is the budget: how many tokens a query attends to. ``indexer_rope_interleave`` pairs
+    the indexer's RoPE channels as (2i, 2i + 1), like GLM, and not as (i, i + half), like DeepSeek.
+    """
+
+    hidden_size: int = 7168
+    num_attention_heads: int = 128
+    q_lora_rank: int = 1536
+    kv_lora_rank: int = 512
+    qk_nope_head_dim: int = 128
+    qk_rope_head_dim: int = 64
+    v_head_dim: int = 128
+    index_n_heads: int = 64
+    index_head_dim: int = 128
+    index_topk: int = 2048
+    attention_bias: bool = False
+    indexer_rope_interleave: bool = False
+    rope_parameters: Mapping[str, Any] = field(default_factory=_v32_rope, hash=False)
+
+    def __post_init__(self) -> None:
+        for name in (size.name for size in fields(self) if size.type is int):
+            check_positive(name, getattr(self, name))
+        if self.qk_rope_head_dim % 2:
+            raise ValueError(f"qk_rope_head_dim must be even, got {self.qk_rope_head_dim}")
+        if self.index_head_dim.bit_count() != 1 or self.index_head_dim < self.qk_rope_head_dim:
+            raise ValueError(
+                "index_head_dim must be a power of two, for the Hadamard transform, and at least "
+                f"qk_rope_head_dim ({self.qk_rope_head_dim}), got {self.index_head_dim}"
+            )
+        _check_rope(self.rope_parameters)
+        object.__setattr__(self, "rope_parameters", dict(self.rope_parameters))  # the caller's may change
+
+    @property
+    def softmax_scale(self) -> float:
+        """The factor on attention logits, with YaRN's correction."""
+        rope = self.rope_parameters
+        scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
+        if rope["rope_type"] == "yarn":
+            scale *= yarn_gain(rope["factor"], rope.get("mscale_all_dim") or 0) ** 2
+        return scale
+
+
+def yarn_gain(factor: float, mscale: float) -> float:
+    """How much YaRN enlarges queries and keys when it stretches the context by ``factor``."""
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+
+def check_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}")
+
+
+def _check_rope(rope: Mapping[str, Any]) -> None:
+    if not isinstance(rope, Mapping) or rope.get("rope_type") not in _ROPE_KEYS:
+        raise ValueError(
+            f'rope_parameters must have a rope_type of "default" or "yarn", got {rope!r}; '
+            'plain RoPE is {"rope_type": "default", "rope_theta": 10000.0}'
+        )
+    for key in _ROPE_KEYS[rope["rope_type"]]:
+        if not isinstance(rope.get(key), int | float) or not 0 < rope[key] < math.inf:
+            raise ValueError(f"rope_parameters[{key!r}] must be a positive number, got {rope.get(key)!r}")
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise ValueError(
+            f"rope_parameters['partial_rotary_factor'] must be 1, got {rope['partial_rotary_factor']}; "
+            "qk_rope_head_dim says how many channels rotate"
+        )

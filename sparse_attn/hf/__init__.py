@@ -1,0 +1,9 @@
+"""All that knows transformers and its versions. Internal: the public way in is ``sparse_attn.sparsify``."""
+
+from sparse_attn.hf.cache import cache_bytes
+from sparse_attn.hf.loading import load_model, load_tokenizer
+from sparse_attn.hf.prefill import prefill
+from sparse_attn.hf.stock import StockAttention
+from sparse_attn.hf.versions import CACHE_KEYWORD
+
+__all__ = ["CACHE_KEYWORD", "StockAttention", "cache_bytes", "load_model", "load_tokenizer", "prefill"]

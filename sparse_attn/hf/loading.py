@@ -1,0 +1,89 @@
+"""Loading a stock model and its tokenizer, from a folder or the hub."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    DeepseekV3Config,
+    GenerationConfig,
+)
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file, logging
+
+from sparse_attn.hf.fp8 import read_dequantized
+
+_ONLY_WITH_INDEXER = ("model_type", "architectures", "layer_types")
+
+
+def load_model(
+    name_or_dir: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    dense: bool = False,
+) -> Any:
+    """Return a stock causal language model in eval mode, by default on the GPU if there is one.
+
+    ``dtype`` defaults to the checkpoint's, and block-wise FP8 weights are dequantised into it. With
+    ``dense``, a ``deepseek_v32`` checkpoint loads without its indexers, as ``DeepseekV3ForCausalLM``.
+    """
+    source = os.fspath(name_or_dir)
+    config = AutoConfig.from_pretrained(source)
+    if dense:
+        config = _without_indexer(config)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"{source} must be a causal language model, got one of type {config.model_type}")
+    with _quiet():
+        model, report = _from_pretrained(source, config, dtype)
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(
+            f"{source} must hold every weight of its model, got {len(missing)} missing, such as "
+            f"{missing[0]}; download or save the checkpoint again"
+        )
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return model.to(device).eval()
+
+
+def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
+    return AutoTokenizer.from_pretrained(os.fspath(name_or_dir))
+
+
+def _from_pretrained(source: str, config: Any, dtype: torch.dtype | None) -> tuple[Any, dict[str, Any]]:
+    load = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained
+    quantization = getattr(config, "quantization_config", None) or {}
+    if quantization.get("quant_method") != "fp8" or not quantization.get("weight_block_size"):
+        return load(source, config=config, dtype=dtype or "auto", output_loading_info=True)
+    del config.quantization_config
+    dtype = dtype or config.dtype or torch.bfloat16
+    state = read_dequantized(source, quantization["weight_block_size"], dtype)
+    model, report = load(None, config=config, state_dict=state, dtype=dtype, output_loading_info=True)
+    if cached_file(source, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
+        model.generation_config = GenerationConfig.from_pretrained(source)
+    return model, report
+
+
+def _without_indexer(config: Any) -> DeepseekV3Config:
+    if config.model_type != "deepseek_v32":
+        raise ValueError(
+            f"a dense model needs a deepseek_v32 checkpoint, got {config.model_type}; "
+            "sparsify with a budget that covers the context is dense attention too"
+        )
+    values = {name: value for name, value in config.to_dict().items() if name not in _ONLY_WITH_INDEXER}
+    return DeepseekV3Config(**values)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hold back the table of unused weights: a dense model leaves every indexer's unused, by design."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

@@ -1,0 +1,6 @@
+"""The layers, as plain ``nn.Module``."""
+
+from sparse_attn.modules.indexer import Indexer
+from sparse_attn.modules.mla import SparseMLA
+
+__all__ = ["Indexer", "SparseMLA"]

@@ -1,0 +1,70 @@
+"""Rotary position embedding, plain or YaRN, in both pairings."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sparse_attn.config import SparseMLAConfig, yarn_gain
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """The rotation of each of T tokens, in float32 whatever the model's dtype."""
+
+    cos: Tensor  # [T, 1, 1, pairs]
+    sin: Tensor  # [T, 1, 2, pairs]: -sin for the first channel of a pair, sin for the second
+
+    @staticmethod
+    def at(positions: Tensor, config: SparseMLAConfig) -> "Rotation":
+        frequencies, gain = _frequencies(config, positions.device)
+        angles = positions.reshape(-1, 1, 1, 1) * frequencies
+        cos, sin = angles[:, :, 1:].cos(), angles.sin()
+        return Rotation(cos, sin) if gain == 1 else Rotation(cos * gain, sin * gain)
+
+    def apply(self, x: Tensor, *, interleaved: bool) -> Tensor:
+        """Rotate ``x`` [T, heads, 2 * pairs], whose pairs are (2i, 2i + 1) or else (i, i + pairs)."""
+        if interleaved:
+            pairs = x.unflatten(-1, (-1, 2))
+            return torch.addcmul(pairs * self.cos.mT, pairs.flip(-1), self.sin.mT).flatten(-2)
+        pairs = x.unflatten(-1, (2, -1))
+        return torch.addcmul(pairs * self.cos, pairs.flip(-2), self.sin).flatten(-2)
+
+
+@functools.cache  # and not a buffer, which module.to(dtype) would round
+def _frequencies(config: SparseMLAConfig, device: torch.device) -> tuple[Tensor, float]:
+    """Return float32 [2, pairs], each pair's frequency negated and as it is, and the gain on cos and sin."""
+    rope, dim = config.rope_parameters, config.qk_rope_head_dim
+    pair = torch.arange(dim // 2, dtype=torch.float32, device="cpu")
+    frequencies, gain = 1 / rope["rope_theta"] ** (2 * pair / dim), 1.0
+    if rope["rope_type"] == "yarn":
+        low, high = _yarn_ramp(config)
+        stretched = ((pair - low) / (high - low or 1e-3)).clamp(0, 1)
+        frequencies = frequencies * (1 - stretched) + frequencies / rope["factor"] * stretched
+        gain = _yarn_table_gain(config)
+    return torch.stack([-frequencies, frequencies]).to(device), gain
+
+
+def _yarn_ramp(config: SparseMLAConfig) -> tuple[float, float]:
+    """Return the pairs between which YaRN goes from keeping a frequency to dividing it by the factor."""
+    rope, dim = config.rope_parameters, config.qk_rope_head_dim
+
+    def pair_that_turns(times: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / times
+        return dim / 2 * math.log(wavelength / math.tau, rope["rope_theta"])
+
+    low, high = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    return max(low, 0), min(high, dim - 1)
+
+
+def _yarn_table_gain(config: SparseMLAConfig) -> float:
+    rope = config.rope_parameters
+    if rope.get("attention_factor") is not None:
+        return rope["attention_factor"]
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return yarn_gain(rope["factor"], rope["mscale"]) / yarn_gain(rope["factor"], rope["mscale_all_dim"])
+    return yarn_gain(rope["factor"], 1)
