@@ -17,7 +17,8 @@ def pages_for(length: int) -> int:
 def page_table(batch: int, length: int, device: torch.device) -> Tensor:
     """Return int32 [batch, pages]: the pages that hold the first ``length`` columns of each row."""
     pages = pages_for(length)
-    return torch.arange(pages * batch, dtype=torch.int32, device=device).view(pages, batch).T.contiguous()
+    table = torch.arange(pages * batch, dtype=torch.int32, device=device).view(pages, batch).T
+    return table.clone(memory_format=torch.contiguous_format)  # contiguous() keeps odd strides on axes of 1
 
 
 def slots_of(columns: Tensor, table: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""All that knows transformers and its versions. Internal: the public way in is ``sparse_attn.sparsify``."""
+"""All that knows transformers and its versions. Public: ``load_model``, and ``sparse_attn.sparsify``."""
 
 from sparse_attn.hf.cache import cache_bytes
 from sparse_attn.hf.loading import load_model, load_tokenizer

@@ -1,5 +1,6 @@
 """Loading a stock model and its tokenizer, from a folder or the hub."""
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,14 +56,15 @@ def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
 
 
 def _from_pretrained(source: str, config: Any, dtype: torch.dtype | None) -> tuple[Any, dict[str, Any]]:
-    load = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    load = functools.partial(model_class.from_pretrained, config=config, output_loading_info=True)
     quantization = getattr(config, "quantization_config", None) or {}
     if quantization.get("quant_method") != "fp8" or not quantization.get("weight_block_size"):
-        return load(source, config=config, dtype=dtype or "auto", output_loading_info=True)
+        return load(source, dtype=dtype or "auto")
     del config.quantization_config
     dtype = dtype or config.dtype or torch.bfloat16
     state = read_dequantized(source, quantization["weight_block_size"], dtype)
-    model, report = load(None, config=config, state_dict=state, dtype=dtype, output_loading_info=True)
+    model, report = load(None, state_dict=state, dtype=dtype)
     if cached_file(source, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
         model.generation_config = GenerationConfig.from_pretrained(source)
     return model, report
@@ -75,6 +77,7 @@ def _without_indexer(config: Any) -> DeepseekV3Config:
             "sparsify with a budget that covers the context is dense attention too"
         )
     values = {name: value for name, value in config.to_dict().items() if name not in _ONLY_WITH_INDEXER}
+    values["first_k_dense_replace"] = config.mlp_layer_types.count("dense")  # V3 reads only this
     return DeepseekV3Config(**values)
 
 

@@ -68,7 +68,7 @@ class SparseMLA(nn.Module):
         ops.resolve_backend(x.device, self.backend)
         cache.check_fits(self.config)
         key_up, value_up = self._up_projections(x)
-        y, lent = x.new_empty(0, 0, 0) if chunks else torch.empty_like(x), []
+        y, lent = x.new_empty(x.shape, dtype=_output_dtype(x)), []
         for number, chunk in enumerate(chunks):
             tokens = chunk.tokens(x)
             q_latent = self.q_a_layernorm(self.q_a_proj(tokens))
@@ -76,12 +76,8 @@ class SparseMLA(nn.Module):
             if lend:
                 lent.append(picks)
             latents = self._store_latents(tokens, chunk, cache)
-            part = self._attend(q_latent, latents, picks, chunk, key_up, value_up).unflatten(0, (len(x), -1))
-            if len(chunks) == 1:
-                y = part
-            else:
-                y = y if number else part.new_empty(x.shape)  # under autocast, not the dtype of x
-                y[:, chunk.span] = part
+            part = self._attend(q_latent, latents, picks, chunk, key_up, value_up)
+            y[:, chunk.span] = part.unflatten(0, (len(x), -1))
         if cache.kv_cache == "fp8" and y.requires_grad:
             y.register_hook(_refuse_fp8_backward)
         return y, lent if lend else None
@@ -140,6 +136,11 @@ class SparseMLA(nn.Module):
 
 def _attention_dtype(like: Tensor) -> torch.dtype:
     return torch.bfloat16 if like.is_cuda else like.dtype
+
+
+def _output_dtype(x: Tensor) -> torch.dtype:
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 def _refuse_fp8_backward(_: Tensor) -> NoReturn:
