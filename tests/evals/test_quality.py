@@ -1,0 +1,72 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sparse_attn import sparsify
+from sparse_attn.evals import EXAMPLE_MODEL
+from sparse_attn.evals.haystack import make_haystacks
+from sparse_attn.evals.perplexity import prefill_with_losses
+from sparse_attn.evals.quality import evaluate
+from sparse_attn.evals.text import standard_library_text
+from sparse_attn.hf import load_model, load_tokenizer
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return load_tokenizer(EXAMPLE_MODEL)
+
+
+@pytest.fixture(scope="module")
+def text():
+    return standard_library_text(20_000)
+
+
+@pytest.fixture
+def haystack(tokenizer, text):
+    return make_haystacks(tokenizer, text, length=300, windows=1, facts=2)[0]
+
+
+def test_facts_are_spread_through_windows_that_leave_room_to_ask(tokenizer, text):
+    first, last = make_haystacks(tokenizer, text, length=4000, windows=2, facts=16)
+    assert (
+        tokenizer.decode(first.ids[~first.planted])
+        == text[: len(tokenizer.decode(first.ids[~first.planted]))]
+    )
+    assert not torch.equal(first.ids[~first.planted][:50], last.ids[~last.planted][:50])
+    assert len({fact.place for fact in last.facts}) == 16
+    for index, fact in enumerate(last.facts):
+        told = fact.question + fact.answer
+        assert last.ids[fact.position :][: len(told)].tolist() == told
+        assert tokenizer.decode(fact.answer) == f" {fact.code}"
+        assert index - 0.5 < 16 * fact.position / len(last.ids) < index + 1.5
+        assert len(last.ids) + len(told) <= 4000
+
+
+@pytest.mark.parametrize(
+    ("length", "facts", "reason"),
+    [(100_000, 1, "at least 100000"), (100, 8, "too few"), (999, 17, "1 to 16")],
+)
+def test_a_haystack_that_cannot_be_made_is_refused(tokenizer, text, length, facts, reason):
+    with pytest.raises(ValueError, match=reason):
+        make_haystacks(tokenizer, text, length=length, windows=1, facts=facts)
+
+
+@torch.no_grad()
+def test_chunked_losses_are_transformers_own_over_the_span(haystack):
+    model = load_model(EXAMPLE_MODEL, device="cpu", dtype=torch.float32, dense=True)
+    position, length = torch.arange(len(haystack.ids)), len(haystack.ids)
+    scored = (position >= length // 2) & (position < length * 9 // 10) & ~haystack.planted
+    expected = model(haystack.ids[None], labels=haystack.ids.where(scored, -100)[None]).loss
+    cache, losses = prefill_with_losses(model, haystack, chunk=70)
+    assert (cache.get_seq_length(), len(losses)) == (length, scored.sum())
+    torch.testing.assert_close(losses.mean(), expected)
+
+
+@pytest.mark.parametrize("dense", [True, False])
+def test_only_a_fact_that_is_in_the_window_is_found(haystack, tokenizer, device, dense):
+    model = load_model(EXAMPLE_MODEL, device=device, dtype=torch.float32, dense=dense)
+    model = model if dense else sparsify(model, budget=96)
+    false = replace(haystack.facts[0], answer=tokenizer.encode(" 11111"))
+    quality = evaluate(model, [replace(haystack, facts=[false, *haystack.facts])])
+    assert (quality.found_forced, quality.found_generated, len(quality.answers)) == (2, 2, 3)
