@@ -57,6 +57,8 @@ def parse_arguments() -> argparse.Namespace:
     if unknown := [suite for suite in args.suites if suite not in SUITES]:
         parser.error(f"no suite is named {unknown[0]!r}; choose from {', '.join(SUITES)}")
     args.suites = args.suites or list(SUITES)
+    if "quality" in args.suites and not (args.text and args.text.is_file()):
+        parser.error("the quality suite needs --text FILE, such as a novel; or name the suites to run")
     return args
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from bench import kernels
+from bench import kernels, layer, quality
 from bench.case import Case, K
 from bench.contest import Contest, race
 
@@ -32,4 +32,10 @@ SUITES: dict[str, list[Case]] = {
     "act_quant": [_contest(kernels.act_quant, rows=16 * K, width=7168)],
     "prefill_pipeline": [_contest(kernels.prefill_pipeline, keys=keys) for keys in (8 * K, 32 * K, 128 * K)],
     "decode_pipeline": [_contest(kernels.decode_pipeline, batch=batch, keys=128 * K) for batch in (1, 8, 64)],
+    "layer": [
+        Case(layer.alone, {"tokens": 128 * K}),
+        Case(layer.alone, {"tokens": 128 * K // 10}),
+        Case(layer.beside_stock, {"up_to": 128 * K}),
+    ],
+    "quality": [Case(quality.against_dense, {"tokens": 32 * K, "windows": 6, "facts": 16, "budget": 512})],
 }

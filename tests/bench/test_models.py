@@ -1,0 +1,48 @@
+"""The layer and quality suites at small sizes, through to their tables."""
+
+import pytest
+import torch
+
+from bench import layer, quality
+from bench.case import OURS, Options
+from bench.report.records import Record
+from bench.report.tables import suite_table
+from sparse_attn import SparseMLAConfig
+from sparse_attn.evals.layer import layer_cost, stock_layer_cost
+from sparse_attn.evals.text import standard_library_text
+
+SMALL = SparseMLAConfig(hidden_size=64, num_attention_heads=2, q_lora_rank=32, index_n_heads=2, index_topk=8)
+
+
+def table(suite, results):
+    return suite_table([Record(suite, "case", {}, results, "card", "backend", {}, "commit", "date")])
+
+
+def test_both_layers_are_measured_at_the_stock_layers_longest_length(monkeypatch, device):
+    def within_memory(config, tokens, device):
+        if tokens > 45:
+            raise torch.OutOfMemoryError
+        return stock_layer_cost(config, tokens, device)
+
+    monkeypatch.setattr(layer, "CONFIG", SMALL)
+    monkeypatch.setattr(layer, "STEP", 8)
+    monkeypatch.setattr(layer, "stock_layer_cost", within_memory)
+    results = layer.beside_stock(Options(device), up_to=128)
+    assert {side: figures["tokens"] for side, figures in results.items()} == {OURS: 40, "transformers": 40}
+    results[OURS]["working_bytes"] = results["transformers"]["working_bytes"] = 3 << 29
+    assert table("layer", results).count("| 1.50 GiB |") == 2
+
+
+@pytest.mark.gpu
+def test_working_memory_is_counted_on_a_gpu():
+    assert 0 < layer_cost(SMALL, 256, torch.device("cuda")).peak_bytes < 256 << 20
+
+
+def test_quality_compares_sparse_with_dense(tmp_path, device):
+    (tmp_path / "a|b.txt").write_text(standard_library_text(2000), encoding="utf-8")
+    options = Options(device, text=tmp_path / "a|b.txt")
+    results = quality.against_dense(options, tokens=200, windows=1, facts=1, budget=64)
+    assert results[OURS]["perplexity"] != results["dense"]["perplexity"]
+    assert results[OURS]["perplexity"] == pytest.approx(results["dense"]["perplexity"], rel=0.2)
+    rows = table("quality", results)
+    assert rows.count("| a\\|b.txt |") == rows.count("| 1 of 1 | 1 of 1 |") == 2
