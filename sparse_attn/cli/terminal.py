@@ -1,0 +1,21 @@
+"""Putting text and sizes on a terminal."""
+
+import re
+import sys
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey, or that its encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
+    return text.encode(encoding, errors="backslashreplace").decode(encoding)
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
