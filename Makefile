@@ -1,0 +1,51 @@
+# `make demo` and `make test` each do their own set-up, in $(VENV). They need Python 3.11 or newer.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+
+# With a GPU: the newest torch, and a CUDA compiler for TileLang if the machine has none.
+# Without: a release whose small CPU build pip prefers, from any index or folder that offers it.
+ifneq ($(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),)
+TORCH ?= torch>=2.11
+COMPILER := $(if $(shell command -v nvcc),,'tilelang[nvcc]')
+else
+TORCH ?= torch==2.13.0
+endif
+
+# The oldest transformers that we support needs an older huggingface-hub, so the two get a folder.
+# The newer hub's pytest plugin cannot load beside them.
+OLDEST_TRANSFORMERS := transformers==5.17.0 'huggingface-hub>=1.5,<2'
+OLDEST := $(VENV)/oldest-transformers
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.installed
+	$(BIN)/sparse-attn demo
+
+test: lint $(OLDEST)/.installed
+	$(BIN)/python -m pytest
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -p no:huggingface_hub tests/hf tests/evals tests/cli
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+$(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	@echo 'Installing $(TORCH) and sparse-attn into $(VENV); the first time takes a few minutes.'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) '$(TORCH)' $(COMPILER) --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+$(OLDEST)/.installed: Makefile $(VENV)/.installed
+	rm -rf $(OLDEST)
+	$(INSTALL) --no-warn-conflicts --target $(OLDEST) $(OLDEST_TRANSFORMERS)
+	touch $@
