@@ -60,11 +60,11 @@ def _act_quant(x: Tensor, block_size: int, power_of_two: bool) -> tuple[Tensor, 
     return x.new_empty(x.shape, dtype=FP8), scales
 
 
-@kernel_op("triton_kernels.packed_kv")
+@kernel_op("tilelang_kernels.packed_kv")
 def _pack_kv(kv: Tensor, power_of_two: bool) -> Tensor:
     return kv.new_empty((*kv.shape[:-1], PACKED_BYTES), dtype=torch.uint8)
 
 
-@kernel_op("triton_kernels.packed_kv")
+@kernel_op("tilelang_kernels.packed_kv")
 def _unpack_kv(packed: Tensor) -> Tensor:
     return packed.new_empty((*packed.shape[:-1], KEY_DIM), dtype=torch.bfloat16)

@@ -74,7 +74,7 @@ def _score_chunks(
     tables = torch.atleast_2d(page_table).long()
     group = len(q) // len(tables)
     for first, table in zip(range(0, len(q), group), tables, strict=True):
-        # A page that does not exist is never read: its columns score -inf and have slot -1.
+        # A page that does not exist is never read: its columns score 0 and have slot -1.
         missing = ((table < 0) | (table >= pages)).repeat_interleave(page_size)
         table = table.clamp(0, pages - 1)
         slot_of = (table[:, None] * page_size + torch.arange(page_size, device=q.device)).flatten()
@@ -85,7 +85,7 @@ def _score_chunks(
             if width > 0:
                 dots = (q[rows].float() @ own_keys[:width].T).relu_()
                 chunk = (weights[rows, None].float() @ dots)[:, 0] * own_scale[:width]
-                chunk = chunk.masked_fill(missing[:width], -torch.inf)
+                chunk = chunk.masked_fill(missing[:width], 0)
                 yield rows, slot_of, chunk, _visible(rows, width, starts, ends, q.device)
 
 

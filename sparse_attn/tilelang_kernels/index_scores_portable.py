@@ -1,0 +1,100 @@
+"""Index scores on ``mma.sync``, for any card and any page size.
+
+A thread block takes one query. Keys and query are widened to float16, which is exact, so the card
+needs no FP8 GEMM. Compiles once per head width and padded head count.
+"""
+
+import tilelang.language as T
+
+from sparse_attn.tilelang_kernels import _indexer_steps as steps
+from sparse_attn.tilelang_kernels._compile import portable_jit
+from sparse_attn.tilelang_kernels._indexer_steps import TILE
+from sparse_attn.tilelang_kernels._ptx import PRELUDE, max_or_nan
+from sparse_attn.tilelang_kernels._windows import page_of, window
+
+THREADS = 2 * TILE  # two threads load a key
+CHUNK = 16
+
+
+@portable_jit
+def index_scores_portable_kernel(width: int, heads: int) -> T.PrimFunc:
+    args = steps.signature(width)
+    chunks = width // (2 * CHUNK)
+    real_heads = args.weights.shape[1]
+    pages, page_size = args.key_scale.shape
+    columns = args.scores.shape[1]
+
+    @T.prim_func
+    def index_scores_portable(
+        q: args.q,
+        keys: args.keys,
+        key_scale: args.key_scale,
+        weights: args.weights,
+        starts: args.starts,
+        ends: args.ends,
+        table: args.table,
+        scores: args.scores,
+        group: T.int32,
+        blocks: T.int32,
+        splits: T.int32,
+        fill: T.int32,
+    ) -> None:
+        with T.Kernel(blocks, splits, threads=THREADS, prelude=PRELUDE) as (token, split):
+            q_shared = T.alloc_shared((heads, width), T.float16)
+            tile_keys = T.alloc_shared((TILE, width), T.float16)
+            scales = T.alloc_shared((TILE,), T.float32)
+            own_weights = T.alloc_shared((heads,), T.float32)
+            dots = T.alloc_fragment((TILE, heads), T.float32)
+            sums = T.alloc_fragment((TILE,), T.float32)
+            raw = T.alloc_local((CHUNK,), T.float8_e4m3fn)
+            T.assume(keys.strides[0] % CHUNK == 0)
+            thread = T.get_thread_binding()
+            share = steps.locate(args, token, split, splits, group, 1)
+            start, end = window(starts, ends, token, columns)
+
+            for h, d in T.Parallel(heads, width):
+                q_shared[h, d] = T.if_then_else(
+                    h < real_heads, T.cast(q[token, h, d], T.float16), T.float16(0)
+                )
+            for h in T.Parallel(heads):
+                own_weights[h] = T.if_then_else(h < real_heads, weights[token, h], 0.0)
+
+            for tile in T.serial(share.tiles):
+                first = (share.first_tile + tile) * TILE
+                row = thread // 2
+                page, offset, exists = page_of(
+                    table, share.sequence, T.min(first + row, columns - 1), pages, page_size
+                )
+                T.clear(raw)
+                for chunk in T.unroll(chunks):
+                    at = (2 * chunk + thread % 2) * CHUNK
+                    if exists:
+                        for i in T.vectorized(CHUNK):
+                            raw[i] = keys[page, offset, at + i]
+                    for i in T.vectorized(CHUNK):
+                        tile_keys[row, at + i] = raw[i]
+                if thread % 2 == 0:
+                    scales[row] = T.if_then_else(exists, key_scale[page, offset], 0.0)
+                T.sync_threads()
+                T.gemm(
+                    tile_keys,
+                    q_shared,
+                    dots,
+                    transpose_B=True,
+                    policy=T.GemmWarpPolicy.FullRow,
+                    clear_accum=True,
+                )
+                for n, h in T.Parallel(TILE, heads):
+                    dots[n, h] = max_or_nan(dots[n, h], T.float32(0)) * own_weights[h]
+                T.reduce_sum(dots, sums, dim=1)
+                for n in T.Parallel(TILE):
+                    if first + n < columns:
+                        visible = start <= first + n and first + n < end
+                        scores[token, first + n] = T.Select(
+                            visible, sums[n] * scales[n], -T.infinity(T.float32)
+                        )
+                T.sync_threads()
+            if fill != 0:
+                steps.fill_uncovered(scores, share, split * THREADS + thread, splits * THREADS)
+
+    return index_scores_portable

@@ -1,1 +1,0 @@
-"""Triton kernels for memory-bound glue."""

@@ -1,0 +1,31 @@
+from typing import NamedTuple
+
+import pytest
+import torch
+
+
+class Target(NamedTuple):
+    device: str
+    backend: str
+
+
+KERNELS = [
+    pytest.param(Target("cuda", "auto"), marks=pytest.mark.gpu, id="auto"),
+    pytest.param(Target("cuda", "portable"), marks=pytest.mark.gpu, id="portable"),
+]
+
+
+@pytest.fixture(params=[pytest.param(Target("cpu", "reference"), id="reference"), *KERNELS])
+def target(request):
+    """Every backend, where the right answer is known without the reference."""
+    return request.param
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request):
+    return request.param.backend
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

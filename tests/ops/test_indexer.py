@@ -1,0 +1,145 @@
+import math
+
+import pytest
+import torch
+
+from sparse_attn import ops, reference
+from sparse_attn.tilelang_kernels import selection
+
+FP8 = torch.float8_e4m3fn
+# Hopper's FP8 GEMM keeps about 14 bits of a sum, so errors are judged against the terms' magnitudes.
+FP8_GEMM_ERROR = 2**-10
+
+
+def make(tokens, heads, keys, width=128, device="cpu"):
+    """``keys`` is a count, or pages and page size."""
+    keys = (keys,) if isinstance(keys, int) else keys
+    tensors = torch.randn(tokens, heads, width).to(FP8), torch.randn(*keys, width).to(FP8)
+    return [t.to(device) for t in (*tensors, torch.rand(keys) + 0.5, torch.randn(tokens, heads))]
+
+
+def random_windows(tokens, columns, device):
+    starts = torch.randint(-5, columns // 2 + 1, (tokens,), dtype=torch.int32)
+    ends = torch.randint(0, columns + 9, (tokens,), dtype=torch.int32)
+    return {"starts": starts.to(device), "ends": ends.to(device)}
+
+
+def assert_scores(found, q, keys, key_scale, weights, starts=None, ends=None):
+    """The oracle, in float64. ``keys`` is [N, D], or [T, N, D] with each query's own."""
+    dots = q.double() @ keys.double().mT
+    expected = (dots.relu() * weights.double()[..., None]).sum(1) * key_scale
+    slack = (dots.abs().add(1) * weights.abs()[..., None]).sum(1) * key_scale * FP8_GEMM_ERROR
+    if starts is not None:
+        column = torch.arange(expected.shape[1], device=q.device)
+        expected.masked_fill_((column < starts[:, None]) | (column >= ends[:, None]), -math.inf)
+    assert found.shape == expected.shape
+    assert ((found == expected) | ((found - expected).abs() <= slack)).all()
+
+
+def test_relu_comes_before_the_weights(target):
+    q, keys = torch.zeros(2, 2, 128), torch.zeros(2, 128)
+    q[:, 0, 0] = q[:, 1, 1] = 1
+    keys[:, :2] = torch.tensor([[3, -4], [1, 1]])
+    inputs = q.to(FP8), keys.to(FP8), torch.ones(2), torch.tensor([[1.0, 1], [-1, 1]])
+    scores = ops.index_scores(*(t.to(target.device) for t in inputs), backend=target.backend)
+    assert scores.tolist() == [[3, 2], [-3, 0]]
+
+
+@pytest.mark.parametrize(
+    ("heads", "width"), [(1, 128), (16, 128), (24, 128), (64, 128), (128, 128), (16, 64), (16, 32)]
+)
+def test_scores_inside_windows_and_minus_infinity_outside(target, heads, width):
+    for tokens, keys in [(1, 1), (3, 64), (37, 65), (70, 2500)]:
+        inputs = make(tokens, heads, keys, width, target.device)
+        assert_scores(ops.index_scores(*inputs, backend=target.backend), *inputs)
+        windows = random_windows(tokens, keys, target.device)
+        assert_scores(ops.index_scores(*inputs, **windows, backend=target.backend), *inputs, **windows)
+
+
+def shared_pages(keys, key_scale):
+    """Views into one buffer whose pages hold keys, then scales, then a gap."""
+    pages, page_size, width = keys.shape
+    buffer = keys.new_full((pages, page_size * width + 16 * page_size), 255, dtype=torch.uint8)
+    key_view = buffer[:, : page_size * width].view(FP8).unflatten(1, (page_size, width))
+    scale_view = buffer[:, page_size * width : page_size * (width + 4)].view(torch.float32)
+    return key_view.copy_(keys), scale_view.copy_(key_scale)
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 64, 128])
+@pytest.mark.parametrize(("sequences", "group"), [(1, 1), (5, 1), (3, 2), (2, 19), (1, 40)])
+def test_paged_scores_and_slots(target, page_size, sequences, group):
+    tokens, width = sequences * group, 640 // page_size
+    q, keys, key_scale, weights = make(tokens, 64, (sequences * width + 3, page_size), device=target.device)
+    table = torch.randperm(len(keys))[: sequences * width].view(sequences, -1).int().to(target.device)
+    windows = random_windows(tokens, 640, target.device)
+    inputs = q, *shared_pages(keys, key_scale), weights
+    options = {**windows, "page_table": table, "backend": target.backend}
+    own = table.long().repeat_interleave(group, dim=0)
+    scores = ops.index_scores(*inputs, **options)
+    assert_scores(scores, q, keys.float()[own].flatten(1, 2), key_scale[own].flatten(1), weights, **windows)
+
+    columns = ops.select_tokens(*inputs, 100, **options)
+    assert torch.equal(columns, reference.topk(scores, 100, **windows))
+    slots = own.gather(1, columns.long().clamp(min=0) // page_size) * page_size + columns % page_size
+    assert (
+        ops.select_tokens(*inputs, 100, slots=True, **options).tolist()
+        == slots.where(columns >= 0, -1).tolist()
+    )
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_pages_that_do_not_exist_are_not_read(target, tokens):
+    inputs = make(tokens, 16, (2, 64), device=target.device)
+    options = {
+        "page_table": torch.tensor([1, -1, 2**30], dtype=torch.int32, device=target.device),
+        "backend": target.backend,
+    }
+    assert not ops.index_scores(*inputs, **options)[:, 64:].any()
+    slots = ops.select_tokens(*inputs, 192, slots=True, **options)
+    assert slots.tolist() == [list(range(64, 128)) + [-1] * 128] * tokens
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_nan_keys_matter_only_inside_a_window(target, tokens):
+    q, keys, key_scale, weights = make(tokens, 16, 200, device=target.device)
+    keys.view(torch.uint8)[[3, 150]] = 0x7F
+    key_scale[151] = math.nan
+    ends = torch.full((tokens,), 150, dtype=torch.int32, device=target.device)
+    scores = ops.index_scores(q, keys, key_scale, weights, ends=ends, backend=target.backend)
+    assert scores.isnan().any(0).nonzero().flatten().tolist() == [3]
+    assert scores[:, 150:].isneginf().all()
+
+
+def test_pages_without_a_table_are_read_in_order(target):
+    q, keys, key_scale, weights = make(9, 16, (3, 64), device=target.device)
+    scores = ops.index_scores(q, *shared_pages(keys, key_scale), weights, backend=target.backend)
+    assert_scores(scores, q, keys.flatten(0, 1), key_scale.flatten(), weights)
+
+
+def test_empty_inputs(target):
+    for tokens, keys in [(0, 5), (2, 0)]:
+        inputs = make(tokens, 16, keys, device=target.device)
+        assert ops.index_scores(*inputs, backend=target.backend).shape == (tokens, keys)
+        assert ops.select_tokens(*inputs, 3, backend=target.backend).tolist() == [[-1] * 3] * tokens
+
+
+@pytest.mark.gpu
+def test_a_query_scores_the_same_alone_and_in_a_prefill(kernel):
+    q, keys, key_scale, weights = make(50, 64, 5000, device="cuda")
+    together = ops.index_scores(q, keys, key_scale, weights, backend=kernel)
+    for _ in range(20):
+        assert torch.equal(ops.index_scores(q, keys, key_scale, weights, backend=kernel), together)
+    for t in (0, 13, 49):
+        alone = ops.index_scores(q[t : t + 1], keys, key_scale, weights[t : t + 1], backend=kernel)
+        assert torch.equal(alone[0], together[t])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows_held", [1, 7, 25])
+def test_picks_do_not_depend_on_the_chunk_size(kernel, rows_held, monkeypatch):
+    inputs = make(50, 16, (80, 64), device="cuda")
+    table = torch.randperm(80).view(5, 16).int().cuda()
+    options = {**random_windows(50, 1024, "cuda"), "page_table": table, "slots": True, "backend": kernel}
+    whole = ops.select_tokens(*inputs, 64, **options)
+    monkeypatch.setattr(selection, "SCRATCH_BYTES", rows_held * 1024 * 4)
+    assert torch.equal(ops.select_tokens(*inputs, 64, **options), whole)

@@ -1,0 +1,98 @@
+import math
+
+import pytest
+import torch
+
+from sparse_attn import ops, reference
+
+FP8 = torch.float8_e4m3fn
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def wide_range(*shape, dtype):
+    """Rows from far below the scale's floor to near float16's limit."""
+    return (torch.randn(shape) * 10.0 ** torch.randint(-8, 4, (*shape[:-1], 1))).to(dtype)
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and torch.equal(a.cpu().view(torch.uint8), b.cpu().view(torch.uint8))
+
+
+def test_scales_follow_the_published_rule(device):
+    x = torch.zeros(4, 128)
+    x[1, 5], x[2, 7], x[3, 9] = -896, 449, 3
+    values, plain = ops.act_quant(x.bfloat16().to(device))
+    assert plain.flatten().tolist() == pytest.approx(
+        [1e-4 / 448, 2, 1, 3 / 448], rel=1e-6
+    )  # 449 rounds to 448
+    assert values.float()[[1, 2, 3], [5, 7, 9]].tolist() == [-448, 448, 448]
+    assert not values.float()[0].any()
+    _, rounded = ops.act_quant(x.to(device), scale_fmt="ue8m0")
+    assert rounded.flatten().tolist() == [2**-22, 2, 2, 2**-7]
+
+
+@pytest.mark.parametrize("scale_fmt", [None, "ue8m0"])
+def test_values_are_within_half_an_fp8_step(device, scale_fmt):
+    x = wide_range(33, 384, dtype=torch.bfloat16)
+    values, scales = ops.act_quant(x.to(device), scale_fmt=scale_fmt)
+    scales = scales.cpu().double().repeat_interleave(128, dim=1)
+    error = (values.cpu().double() * scales - x.double()).abs()
+    assert (error <= torch.maximum(x.double().abs() / 16, scales * 2**-10) * (1 + 1e-6)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "block_size", "scale_fmt"),
+    [(dtype, 128, fmt) for dtype in DTYPES for fmt in (None, "ue8m0")]
+    + [(torch.bfloat16, block, None) for block in (16, 32, 512)],
+)
+def test_act_quant_is_bit_equal_to_the_reference(dtype, block_size, scale_fmt):
+    for shape in [(0, 512), (1, 512), (3, 7, 1024), (4099, 1536)]:
+        x = wide_range(*shape, dtype=dtype)
+        found = ops.act_quant(x.cuda(), block_size=block_size, scale_fmt=scale_fmt)
+        expected = reference.act_quant(x, block_size=block_size, scale_fmt=scale_fmt)
+        assert same_bits(found[0], expected[0]) and same_bits(found[1], expected[1])
+
+
+def test_views_quantise_like_their_copies(device):
+    x = torch.randn(5 * 256 + 1, dtype=torch.bfloat16, device=device)
+    for view in (x[1:].view(5, 256), x[:-1].view(5, 256)[:, 128:], x[:-1].view(256, 5).T):
+        assert same_bits(ops.act_quant(view)[0], reference.act_quant(view.cpu().contiguous())[0])
+
+
+@pytest.mark.parametrize("scale_fmt", [None, "ue8m0"])
+def test_nan_spoils_its_own_block_only(device, scale_fmt):
+    x = torch.ones(2, 128, dtype=torch.bfloat16, device=device)
+    x[0, 77] = math.nan
+    values, scales = ops.act_quant(x, scale_fmt=scale_fmt)
+    assert (values.float() * scales).isnan().sum(1).tolist() == [128, 0]
+
+
+def test_packed_rows_have_the_shared_layout(device):
+    kv = torch.zeros(576)
+    kv[128], kv[512:] = 672, torch.arange(64)
+    packed = ops.pack_kv(kv.bfloat16().to(device)).cpu()
+    assert packed[:512].view(FP8).float().tolist() == [0] * 128 + [448] + [0] * 383
+    scales = packed[512:528].view(torch.float32)
+    assert scales[1].item() == pytest.approx(1.5) and (scales > 0).all() and scales.isfinite().all()
+    assert packed[528:].view(torch.bfloat16).tolist() == list(range(64))
+    assert torch.equal(ops.unpack_kv(packed.to(device)).cpu().float(), kv)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, FP8])
+def test_any_writers_scale_is_read(device, dtype):
+    parts = torch.full((512,), 448.0).to(FP8), torch.full((4,), 1.5), torch.zeros(64, dtype=torch.bfloat16)
+    packed = torch.cat([part.view(torch.uint8) for part in parts]).view(dtype)
+    assert ops.unpack_kv(packed.to(device)).tolist() == [672] * 512 + [0] * 64
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "scale_fmt"), [(dtype, None) for dtype in DTYPES] + [(torch.bfloat16, "ue8m0")]
+)
+def test_packing_is_bit_equal_to_the_reference(dtype, scale_fmt):
+    for shape in [(0,), (1,), (9, 7), (4099,)]:
+        kv = wide_range(*shape, 576, dtype=dtype)
+        packed = ops.pack_kv(kv.cuda(), scale_fmt=scale_fmt)
+        assert same_bits(packed, reference.pack_kv(kv, scale_fmt=scale_fmt))
+        assert same_bits(ops.unpack_kv(packed), reference.unpack_kv(packed.cpu()))
