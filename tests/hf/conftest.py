@@ -89,7 +89,7 @@ def tokens():
 
 @pytest.fixture
 def assert_same():
-    """On CUDA each layer attends in bfloat16, which moves a logit by up to 0.03. A wrong pick costs 0.5."""
+    """On CUDA each layer attends in bfloat16, and that rounding moves a logit by about 0.02."""
 
     def check(actual, expected):
         torch.testing.assert_close(actual, expected, atol=0.08 if actual.is_cuda else 2e-4, rtol=0)

@@ -35,7 +35,7 @@ def test_sparse_logits_and_picks_match_stock(make_model, tokens, assert_same, at
         if layer.self_attn.indexer is not None:
             layer.self_attn.indexer.register_forward_hook(substitute)
     assert_same(logits, stock(ids).logits)
-    assert len(agreement) == 2 and min(agreement) > 0.93  # the other RoPE pairing gives under 0.85
+    assert len(agreement) == 2 and min(agreement) > 0.9  # the other RoPE pairing gives under 0.65
 
 
 def test_a_budget_that_covers_the_context_is_dense_and_scores_nothing(

@@ -40,7 +40,7 @@ def states():
 
 @pytest.fixture
 def assert_same():
-    """On CUDA attention is bfloat16, with 2^-8 steps on values up to 4. A wrong pick costs 0.3 or more."""
+    """On CUDA attention is bfloat16, and that rounding moves an output by up to about 0.015."""
 
     def check(actual, expected):
         tolerance = 0.04 if actual.is_cuda else 1e-4

@@ -78,10 +78,10 @@ def test_cached_steps_equal_one_call(make_layer, states, assert_same, device, bu
 
 
 def test_chunks_inside_the_layer_change_nothing(make_layer, states, assert_same, device, monkeypatch):
-    layer, x = make_layer(device, index_topk=40), states(3, 140, device)
-    mask = states(3, 140, device, seed=2)[..., 0] > -0.5
+    layer, x = make_layer(device, index_topk=8), states(3, 70, device)
+    mask = states(3, 70, device, seed=2)[..., 0] > -0.5
     whole = layer(x, mask=mask)
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 100)
+    monkeypatch.setattr(plan, "CHUNK_TOKENS", 21)
     assert_same(layer(x, mask=mask), whole)
 
 
