@@ -14,7 +14,7 @@ from bench.timing import Run
 from sparse_attn import ops, reference
 from sparse_attn.layout import KEY_DIM, LATENT_DIM, SCALE_BLOCK
 
-ATTENTION_GAP = 1e-4  # bfloat16 rounding gives a tenth of this; dropping one key in 2048 gives twice it
+ATTENTION_GAP = 1e-4  # above the rounding of bfloat16, below the typical loss of one key in 2048
 SCORE_GAP = 2e-5  # FP8 tensor cores accumulate in less than float32
 ROUNDING_GAP = 1e-3  # of FP8 itself: a peer may round ties another way
 NEAR_TIES = 0.005  # the share of picks that the rounding of scores may move across the cut

@@ -1,15 +1,25 @@
 """Every case that is measured, by suite."""
 
+import pkgutil
 from collections.abc import Callable
 from functools import partial
 
-from bench import kernels, layer, quality
-from bench.case import Case, K
+from bench import kernels
+from bench.case import Case, K, Options, Results
 from bench.contest import Contest, race
 
 
 def _contest(build: Callable[..., Contest], **params: int) -> Case:
     return Case(partial(race, build), params)
+
+
+def _late(function: str, **params: int) -> Case:
+    """A case whose module imports transformers, which a run of kernels alone should not wait for."""
+    return Case(partial(_import_and_call, function), params)
+
+
+def _import_and_call(function: str, options: Options, **params: int) -> Results:
+    return pkgutil.resolve_name(function)(options, **params)
 
 
 SUITES: dict[str, list[Case]] = {
@@ -33,9 +43,9 @@ SUITES: dict[str, list[Case]] = {
     "prefill_pipeline": [_contest(kernels.prefill_pipeline, keys=keys) for keys in (8 * K, 32 * K, 128 * K)],
     "decode_pipeline": [_contest(kernels.decode_pipeline, batch=batch, keys=128 * K) for batch in (1, 8, 64)],
     "layer": [
-        Case(layer.alone, {"tokens": 128 * K}),
-        Case(layer.alone, {"tokens": 128 * K // 10}),
-        Case(layer.beside_stock, {"up_to": 128 * K}),
+        _late("bench.layer:alone", tokens=128 * K),
+        _late("bench.layer:alone", tokens=128 * K // 10),
+        _late("bench.layer:beside_stock", up_to=128 * K),
     ],
-    "quality": [Case(quality.against_dense, {"tokens": 32 * K, "windows": 6, "facts": 16, "budget": 512})],
+    "quality": [_late("bench.quality:against_dense", tokens=32 * K, windows=6, facts=16, budget=512)],
 }

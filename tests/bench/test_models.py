@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from bench import layer, quality
+from bench import layer
 from bench.case import OURS, Options
 from bench.report.records import Record
 from bench.report.tables import suite_table
+from bench.suites import SUITES
 from sparse_attn import SparseMLAConfig
 from sparse_attn.evals.layer import layer_cost, stock_layer_cost
 from sparse_attn.evals.text import standard_library_text
@@ -27,7 +28,7 @@ def test_both_layers_are_measured_at_the_stock_layers_longest_length(monkeypatch
     monkeypatch.setattr(layer, "CONFIG", SMALL)
     monkeypatch.setattr(layer, "STEP", 8)
     monkeypatch.setattr(layer, "stock_layer_cost", within_memory)
-    results = layer.beside_stock(Options(device), up_to=128)
+    results = SUITES["layer"][-1].measure(Options(device), up_to=128)
     assert {side: figures["tokens"] for side, figures in results.items()} == {OURS: 40, "transformers": 40}
     results[OURS]["working_bytes"] = results["transformers"]["working_bytes"] = 3 << 29
     assert table("layer", results).count("| 1.50 GiB |") == 2
@@ -41,7 +42,7 @@ def test_working_memory_is_counted_on_a_gpu():
 def test_quality_compares_sparse_with_dense(tmp_path, device):
     (tmp_path / "a|b.txt").write_text(standard_library_text(2000), encoding="utf-8")
     options = Options(device, text=tmp_path / "a|b.txt")
-    results = quality.against_dense(options, tokens=200, windows=1, facts=1, budget=64)
+    results = SUITES["quality"][0].measure(options, tokens=200, windows=1, facts=1, budget=64)
     assert results[OURS]["perplexity"] != results["dense"]["perplexity"]
     assert results[OURS]["perplexity"] == pytest.approx(results["dense"]["perplexity"], rel=0.2)
     rows = table("quality", results)
