@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 # Each command imports its module late: transformers takes seconds, and a mistake should not wait for it.
 def _generate(args: argparse.Namespace) -> None:
     prompt = read_text(args.prompt_file, args.encoding).removesuffix("\n")  # editors add that one
+    _check_folder(args.model)
     from sparse_attn.cli.generate import generate
 
     generate(args.model, prompt, new_tokens=args.max_new_tokens, budget=args.budget, kv_cache=args.kv_cache)
@@ -46,9 +47,19 @@ def _demo(args: argparse.Namespace) -> None:
             "the example model is not installed with the package; "
             "pass --model with the path of examples/tiny-dsa in a checkout"
         )
+    model = str(EXAMPLE_MODEL) if args.model is None else args.model
+    _check_folder(model)
     from sparse_attn.cli.demo import demo
 
-    demo(str(EXAMPLE_MODEL) if args.model is None else args.model)
+    demo(model)
+
+
+def _check_folder(model: str) -> None:
+    """A mistyped path would otherwise be looked up on the hub."""
+    path = Path(model)
+    local = path.exists() or model.startswith((".", "/", "~")) or ("/" in model and path.parent.is_dir())
+    if local and not (path / "config.json").is_file():
+        raise ValueError(f"--model must be a folder with a config.json, or a hub id, got {model!r}")
 
 
 def _parser() -> argparse.ArgumentParser:

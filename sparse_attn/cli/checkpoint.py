@@ -13,10 +13,7 @@ def context_limit(name: str, model_types: Sequence[str]) -> int:
 
     Only the config is read, since weights can take minutes to arrive.
     """
-    path = Path(name)
-    if path.exists() or name.startswith((".", "/", "~")) or ("/" in name and path.parent.is_dir()):
-        if not (path / "config.json").is_file():
-            raise ValueError(f"--model must be a folder with a config.json, or a hub id, got {name!r}")
+    if Path(name).is_dir():
         logging.disable_progress_bar()  # nothing will be downloaded
     with loading("config", name):
         model_type = PreTrainedConfig.get_config_dict(name)[0].get("model_type")
