@@ -15,3 +15,6 @@ SCALE_BLOCK = 128
 SCALES_AT = LATENT_DIM
 ROPE_AT = SCALES_AT + 4 * (LATENT_DIM // SCALE_BLOCK)
 PACKED_BYTES = ROPE_AT + 2 * ROPE_DIM
+
+BLOCK_SIZES = (16, 32, 64, 128)
+FORCED_SPAN = 64  # a gate always keeps the query's own, the first and the previous span of this many tokens

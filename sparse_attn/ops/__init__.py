@@ -2,14 +2,18 @@
 
 from sparse_attn.ops._dispatch import resolve_backend
 from sparse_attn.ops.attention import merge_attention, sparse_mla
+from sparse_attn.ops.blocks import block_scores, block_sparse_attention, rank_blocks
 from sparse_attn.ops.quantization import act_quant, pack_kv, unpack_kv
 from sparse_attn.ops.selection import index_scores, select_tokens, topk
 
 __all__ = [
     "act_quant",
+    "block_scores",
+    "block_sparse_attention",
     "index_scores",
     "merge_attention",
     "pack_kv",
+    "rank_blocks",
     "resolve_backend",
     "select_tokens",
     "sparse_mla",

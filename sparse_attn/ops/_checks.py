@@ -1,14 +1,17 @@
 """Argument checks that the ops share. None reads a tensor's values, so none waits for the GPU."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
+from sparse_attn.layout import BLOCK_SIZES
 from sparse_attn.ops._dispatch import USE_REFERENCE
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
+MAX_COLUMNS = 1 << 24  # of one sequence
 MAX_ROWS = 1 << 30  # of queries, keys or picks: indices are int32, and kernels round counts up
 
 
@@ -50,6 +53,55 @@ def check_served(name: str, value: object, served: Collection[object]) -> None:
     if value not in served:
         raise ValueError(
             f"the kernels serve {name} {' or '.join(map(str, served))}, got {value}; {USE_REFERENCE}"
+        )
+
+
+def check_block_size(block_size: int) -> None:
+    if not isinstance(block_size, int) or block_size not in BLOCK_SIZES:
+        raise ValueError(f"block_size must be one of {BLOCK_SIZES}, got {block_size!r}")
+
+
+def check_cache(
+    name: str,
+    cache: Tensor,
+    row: Sequence[int | str],
+    dtypes: Collection[torch.dtype],
+    page_table: Tensor | None,
+    q: Tensor,
+) -> Sequence[int]:
+    """Check ``cache`` [N, *row] or [pages, page_size, *row], and its table; return the leading sizes."""
+    paged = page_table is not None or getattr(cache, "ndim", 0) == len(row) + 2
+    check_tensor(name, cache, ["pages", "page_size", *row] if paged else ["keys", *row], dtypes, q.device)
+    leading = cache.shape[: -len(row)]
+    check_count("the number of keys", math.prod(leading), 0)
+    if page_table is not None:
+        shape = ["pages"] if getattr(page_table, "ndim", 2) == 1 else ["sequences", "pages"]
+        check_tensor("page_table", page_table, shape, [torch.int32], q.device)
+        sequences = page_table.shape[0] if page_table.ndim == 2 else 1
+        if q.shape[0] and (not sequences or q.shape[0] % sequences):
+            raise ValueError(
+                f"each row of page_table must serve equally many queries, got {sequences} rows for {q.shape[0]}"
+            )
+    return leading
+
+
+def count_columns(leading: Sequence[int], page_table: Tensor | None) -> int:
+    """Return how many columns a query can see in a cache whose leading sizes are ``leading``."""
+    columns = math.prod(leading) if page_table is None else page_table.shape[-1] * leading[1]
+    check_count("the number of columns", columns, 0, MAX_COLUMNS)
+    return columns
+
+
+def check_cache_heads(name: str, cache: Tensor) -> None:
+    """Like ``check_cache_rows``, for a cache with a head axis, whose other strides are free."""
+    outer = zip(cache.shape[:-1], cache.stride()[:-1], strict=True)
+    steps = [stride for size, stride in outer if size > 1]
+    if cache.numel() and (
+        cache.stride(-1) != 1 or any(s * cache.element_size() % 16 or s >= 2**31 for s in steps)
+    ):
+        raise ValueError(
+            f"{name} must have contiguous channels, and other strides of a multiple of 16 bytes and "
+            f"under 2^31 elements, got strides {cache.stride()}; pass {name}.contiguous()"
         )
 
 

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from sparse_attn import reference
 from sparse_attn.layout import KEY_DIM, LATENT_DIM, PACKED_BYTES
-from sparse_attn.ops._checks import BYTES, FLOATS, check_cache_rows, check_count, check_served, check_tensor
+from sparse_attn.ops._checks import (
+    BYTES,
+    FLOATS,
+    check_cache,
+    check_cache_rows,
+    check_count,
+    check_served,
+    check_tensor,
+)
 from sparse_attn.ops._dispatch import kernel_op, resolve_backend
 
 MAX_SPLITS = 1024
@@ -67,9 +75,7 @@ def merge_attention(outs: Tensor, lses: Tensor, *, backend: str = "auto") -> tup
 
 
 def _check_kv(kv: Tensor, q: Tensor) -> None:
-    rows = ["pages", "page_size"] if getattr(kv, "ndim", 2) == 3 else ["keys"]
-    check_tensor("kv", kv, [*rows, "width"], [q.dtype, *BYTES], q.device)
-    check_count("the number of keys", math.prod(kv.shape[:-1]), 0)
+    check_cache("kv", kv, ["width"], [q.dtype, *BYTES], None, q)
     packed = kv.dtype in BYTES
     if packed and kv.shape[-1] != PACKED_BYTES:
         raise ValueError(

@@ -10,10 +10,19 @@ from torch import Tensor
 
 from sparse_attn import reference
 from sparse_attn.layout import FP8
-from sparse_attn.ops._checks import check_cache_rows, check_count, check_served, check_tensor, check_windows
+from sparse_attn.ops._checks import (
+    MAX_COLUMNS,
+    check_block_size,
+    check_cache,
+    check_cache_rows,
+    check_count,
+    check_served,
+    check_tensor,
+    check_windows,
+    count_columns,
+)
 from sparse_attn.ops._dispatch import kernel_op, resolve_backend
 
-MAX_COLUMNS = 1 << 24
 MAX_INDEX_HEADS = 128
 _KERNEL_WIDTHS = (32, 64, 128)
 
@@ -70,19 +79,36 @@ def select_tokens(
     ends: Tensor | None = None,
     page_table: Tensor | None = None,
     slots: bool = False,
+    blocks: Tensor | None = None,
+    block_size: int = 64,
     backend: str = "auto",
 ) -> Tensor:
     """Return ``topk(index_scores(...), k)`` without ever holding the whole score matrix.
 
     With ``slots``, each column is looked up in ``page_table`` and returned as
-    ``page * page_size + offset``, which is what ``sparse_mla`` takes.
+    ``page * page_size + offset``, which is what ``sparse_mla`` takes. With int32 ``blocks`` [T, n],
+    ascending and then -1, only those blocks of ``block_size`` columns, counted from ``starts``, are scored.
     """
     backend = _check_indexer(q, keys, key_scale, weights, starts, ends, page_table, backend)
     check_count("k", k, 0, MAX_COLUMNS)
+    check_block_size(block_size)
+    if blocks is not None:
+        check_tensor("blocks", blocks, [q.shape[0], "n"], [torch.int32], q.device)
+        check_count("the number of candidates", blocks.shape[1] * block_size, 0, MAX_COLUMNS)
     q, keys, key_scale, weights = q.detach(), keys.detach(), key_scale.detach(), weights.detach()
     if backend == "reference":
         return reference.select_tokens(
-            q, keys, key_scale, weights, k, starts=starts, ends=ends, page_table=page_table, slots=slots
+            q,
+            keys,
+            key_scale,
+            weights,
+            k,
+            starts=starts,
+            ends=ends,
+            page_table=page_table,
+            slots=slots,
+            blocks=blocks,
+            block_size=block_size,
         )
     return _select_tokens(
         q, keys, key_scale, weights, k, starts, ends, page_table, slots, backend == "hopper"
@@ -102,31 +128,17 @@ def _check_indexer(
     """Check what both scoring ops take, and return the backend to run."""
     check_tensor("q", q, ["tokens", "heads", "width"], [FP8])
     tokens, heads, width = q.shape
-    paged = page_table is not None or getattr(keys, "ndim", 2) == 3
-    check_tensor("keys", keys, ["pages", "page_size", width] if paged else ["keys", width], [FP8], q.device)
-    check_tensor("key_scale", key_scale, keys.shape[:-1], [torch.float32], q.device)
+    leading = check_cache("keys", keys, [width], [FP8], page_table, q)
+    count_columns(leading, page_table)
+    check_tensor("key_scale", key_scale, leading, [torch.float32], q.device)
     check_tensor("weights", weights, [tokens, heads], [torch.float32], q.device)
     check_windows(starts, ends, q)
-    if page_table is not None:
-        shape = ["pages"] if getattr(page_table, "ndim", 2) == 1 else ["sequences", "pages"]
-        check_tensor("page_table", page_table, shape, [torch.int32], q.device)
-        sequences = page_table.shape[0] if page_table.ndim == 2 else 1
-        if tokens and (not sequences or tokens % sequences):
-            raise ValueError(
-                f"each row of page_table must serve equally many queries, got {sequences} rows for {tokens}"
-            )
     check_count("the number of index heads", heads, 1, MAX_INDEX_HEADS)
-    check_count("the number of keys", key_scale.numel(), 0)
-    check_count("the number of columns", _columns(key_scale, page_table), 0, MAX_COLUMNS)
     backend = resolve_backend(q.device, backend)
     if backend != "reference":
         check_served("index heads of width", width, _KERNEL_WIDTHS)
         check_cache_rows("keys", keys)
     return backend
-
-
-def _columns(key_scale: Tensor, page_table: Tensor | None) -> int:
-    return key_scale.numel() if page_table is None else page_table.shape[-1] * key_scale.shape[1]
 
 
 @kernel_op("tilelang_kernels.selection")
@@ -140,7 +152,7 @@ def _index_scores(
     page_table: Tensor | None,
     hopper: bool,
 ) -> Tensor:
-    return weights.new_empty(q.shape[0], _columns(key_scale, page_table))
+    return weights.new_empty(q.shape[0], count_columns(key_scale.shape, page_table))
 
 
 @kernel_op("tilelang_kernels.selection")

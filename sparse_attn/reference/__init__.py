@@ -5,14 +5,18 @@ the functions of the same name in ``sparse_attn.ops`` do.
 """
 
 from sparse_attn.reference.attention import merge_attention, sparse_mla
+from sparse_attn.reference.blocks import block_scores, block_sparse_attention, rank_blocks
 from sparse_attn.reference.quantization import act_quant, pack_kv, unpack_kv
 from sparse_attn.reference.selection import index_scores, select_tokens, topk
 
 __all__ = [
     "act_quant",
+    "block_scores",
+    "block_sparse_attention",
     "index_scores",
     "merge_attention",
     "pack_kv",
+    "rank_blocks",
     "select_tokens",
     "sparse_mla",
     "topk",

@@ -33,7 +33,7 @@ def sparse_mla(
         logits = einsum(q[rows].to(exact), keys, "t h d, t k d -> t h k") * scale
         if logit_cap > 0:
             logits = logit_cap * torch.tanh(logits / logit_cap)
-        weights, lse[rows] = _softmax(logits.masked_fill(~valid[:, None], -torch.inf), dim=-1)
+        weights, lse[rows] = softmax_and_lse(logits.masked_fill(~valid[:, None], -torch.inf), dim=-1)
         out[rows] = einsum(weights, keys[..., :value_dim], "t h k, t k d -> t h d")
     return out, lse
 
@@ -41,7 +41,7 @@ def sparse_mla(
 def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """Merge attention over disjoint sets of keys into attention over their union."""
     exact = torch.promote_types(outs.dtype, torch.float32)
-    weights, lse = _softmax(lses.to(exact), dim=0)
+    weights, lse = softmax_and_lse(lses.to(exact), dim=0)
     parts = outs.to(exact).masked_fill(lses.isneginf()[..., None], 0)  # an empty part may hold anything
     return einsum(weights, parts, "p t h, p t h d -> t h d").to(outs.dtype), lse
 
@@ -58,7 +58,7 @@ def _gather(kv: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     return rows if valid.all() else rows.masked_fill(~valid[..., None], 0), valid
 
 
-def _softmax(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def softmax_and_lse(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Return the softmax and its log-sum-exp: 0 and -inf where every logit is -inf."""
     empty = logits.isneginf().all(dim, keepdim=True)
     logits = logits.masked_fill(empty, 0)

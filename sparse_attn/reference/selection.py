@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.reference._chunks import row_chunks
+from sparse_attn.reference._paging import in_blocks, sequences
 
 
 def index_scores(
@@ -45,10 +46,19 @@ def select_tokens(
     ends: Tensor | None = None,
     page_table: Tensor | None = None,
     slots: bool = False,
+    blocks: Tensor | None = None,
+    block_size: int = 64,
 ) -> Tensor:
-    """Return ``topk(index_scores(...), k)``; with ``slots``, as positions in ``keys`` and not columns."""
+    """Return ``topk(index_scores(...), k)``; with ``slots``, as positions in ``keys`` and not columns.
+
+    With ``blocks``, only the columns in a query's listed blocks take part.
+    """
     picks = torch.full((len(q), k), -1, dtype=torch.int32, device=q.device)
     for rows, slot_of, chunk, visible in _score_chunks(q, keys, key_scale, weights, starts, ends, page_table):
+        if blocks is not None:
+            visible = visible & in_blocks(
+                blocks[rows], block_size, None if starts is None else starts[rows], chunk.shape[1]
+            )
         best = _best(chunk.detach(), visible, k)
         picks[rows] = slot_of[best].masked_fill(best < 0, -1) if slots else best
     return picks
@@ -64,28 +74,15 @@ def _score_chunks(
     page_table: Tensor | None,
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Yield some rows, each column's slot, the scores up to the last visible column, and the windows."""
-    if not len(q) or not key_scale.numel():
-        return
     if keys.ndim == 2:
         keys, key_scale = keys[None], key_scale[None]
-    pages, page_size = key_scale.shape
-    if page_table is None:
-        page_table = torch.arange(pages, device=q.device)
-    tables = torch.atleast_2d(page_table).long()
-    group = len(q) // len(tables)
-    for first, table in zip(range(0, len(q), group), tables, strict=True):
-        # A page that does not exist is never read: its columns score 0 and have slot -1.
-        missing = ((table < 0) | (table >= pages)).repeat_interleave(page_size)
-        table = table.clamp(0, pages - 1)
-        slot_of = (table[:, None] * page_size + torch.arange(page_size, device=q.device)).flatten()
-        slot_of = slot_of.masked_fill(missing, -1)
-        own_keys, own_scale = keys[table].flatten(0, 1).float(), key_scale[table].flatten()
-        for rows in row_chunks(first, first + group, q.shape[1] * len(slot_of)):
+    for own, slot_of, (own_keys, own_scale) in sequences(len(q), page_table, keys, key_scale):
+        own_keys = own_keys.float()
+        for rows in row_chunks(own.start, own.stop, q.shape[1] * len(slot_of)):
             width = len(slot_of) if ends is None else min(int(ends[rows].max()), len(slot_of))
             if width > 0:
                 dots = (q[rows].float() @ own_keys[:width].T).relu_()
                 chunk = (weights[rows, None].float() @ dots)[:, 0] * own_scale[:width]
-                chunk = chunk.masked_fill(missing[:width], 0)
                 yield rows, slot_of, chunk, _visible(rows, width, starts, ends, q.device)
 
 

@@ -8,7 +8,7 @@ from sparse_attn.tilelang_kernels import selection
 
 FP8 = torch.float8_e4m3fn
 # Hopper's FP8 GEMM keeps about 14 bits of a sum, so errors are judged against the terms' magnitudes.
-FP8_GEMM_ERROR = 2**-10
+FP8_GEMM_ERROR = 2**-13
 
 
 def make(tokens, heads, keys, width=128, device="cpu"):
@@ -28,7 +28,8 @@ def assert_scores(found, q, keys, key_scale, weights, starts=None, ends=None):
     """The oracle, in float64. ``keys`` is [N, D], or [T, N, D] with each query's own."""
     dots = q.double() @ keys.double().mT
     expected = (dots.relu() * weights.double()[..., None]).sum(1) * key_scale
-    slack = (dots.abs().add(1) * weights.abs()[..., None]).sum(1) * key_scale * FP8_GEMM_ERROR
+    terms = q.double().abs() @ keys.double().abs().mT
+    slack = (terms * weights.abs()[..., None]).sum(1) * key_scale * FP8_GEMM_ERROR
     if starts is not None:
         column = torch.arange(expected.shape[1], device=q.device)
         expected.masked_fill_((column < starts[:, None]) | (column >= ends[:, None]), -math.inf)
@@ -143,3 +144,26 @@ def test_picks_do_not_depend_on_the_chunk_size(kernel, rows_held, monkeypatch):
     whole = ops.select_tokens(*inputs, 64, **options)
     monkeypatch.setattr(selection, "SCRATCH_BYTES", rows_held * 1024 * 4)
     assert torch.equal(ops.select_tokens(*inputs, 64, **options), whole)
+
+
+@pytest.mark.parametrize("block_size", [16, 128])
+@pytest.mark.parametrize("paged", [False, True])
+def test_only_candidate_blocks_are_picked_from(target, block_size, paged):
+    inputs = make(12, 64, (60, 64) if paged else 1280, device=target.device)
+    table = torch.randperm(60).view(3, 20).int().to(target.device) if paged else None
+    windows = random_windows(12, 1280, target.device)
+    options = {**windows, "page_table": table, "backend": target.backend}
+    blocks = torch.rand(12, 1280 // block_size).topk(7).indices.sort().values.int().to(target.device)
+    blocks[::3, 4:] = -1
+    scores = ops.index_scores(*inputs, **options).cpu()
+    picks = ops.select_tokens(*inputs, 90, blocks=blocks, block_size=block_size, **options)
+    for row, own, start, found in zip(
+        scores, blocks.tolist(), windows["starts"].clamp(min=0).tolist(), picks.tolist(), strict=True
+    ):
+        candidates = [s for s in row.isfinite().nonzero()[:, 0].tolist() if (s - start) // block_size in own]
+        best = sorted(sorted(candidates, key=lambda s, row=row: -row[s])[:90])
+        assert found == best + [-1] * (90 - len(best))
+    if paged:
+        slots = table.repeat_interleave(4, dim=0).gather(1, picks.long().clamp(min=0) // 64) * 64 + picks % 64
+        found = ops.select_tokens(*inputs, 90, blocks=blocks, block_size=block_size, slots=True, **options)
+        assert torch.equal(found, slots.where(picks >= 0, -1))

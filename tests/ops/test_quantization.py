@@ -15,7 +15,8 @@ def wide_range(*shape, dtype):
 
 
 def same_bits(a, b):
-    return a.shape == b.shape and torch.equal(a.cpu().view(torch.uint8), b.cpu().view(torch.uint8))
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[a.element_size()]
+    return a.dtype == b.dtype and torch.equal(a.cpu().view(bits), b.cpu().view(bits))
 
 
 def test_scales_follow_the_published_rule(device):

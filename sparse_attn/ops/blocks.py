@@ -1,0 +1,190 @@
+"""Blocks of keys: scoring them by their codes, ranking them, and attending to the chosen ones.
+
+Block ``b`` of query ``t`` is the ``block_size`` columns from ``starts[t] + b * block_size``. ``ends``
+defaults to causal, with a sequence's queries as its last columns. Caches are [N, G, width], or
+[pages, page_size, G, width] with a ``page_table`` as in ``select_tokens``. Head ``h`` of H reads
+group ``h // (H / G)``.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sparse_attn import reference
+from sparse_attn.layout import FP8
+from sparse_attn.ops._checks import (
+    FLOATS,
+    MAX_COLUMNS,
+    check_block_size,
+    check_cache,
+    check_cache_heads,
+    check_count,
+    check_served,
+    check_tensor,
+    check_windows,
+    count_columns,
+)
+from sparse_attn.ops._dispatch import kernel_op, resolve_backend
+from sparse_attn.reference.blocks import causal_ends
+
+MAX_HEADS = 1024
+_CODE_WIDTHS = (16, 32, 64)
+_HEAD_WIDTHS = (32, 64, 128, 256)
+
+
+def block_scores(
+    q: Tensor,
+    codes: Tensor,
+    block_size: int,
+    *,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    page_table: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Return float16 [T, H, blocks]: the best product of FP8 ``q`` [T, H, C] with a block's FP8 ``codes``.
+
+    Only the blocks before a query's own are scored, so no later key has a say; the rest are -inf.
+    """
+    check_tensor("q", q, ["tokens", "heads", "width"], [FP8])
+    columns = _check_blocks("codes", codes, q, block_size, starts, ends, page_table)
+    backend = resolve_backend(q.device, backend)
+    if backend == "reference":
+        return reference.block_scores(q, codes, block_size, starts=starts, ends=ends, page_table=page_table)
+    check_served("codes of width", q.shape[2], _CODE_WIDTHS)
+    check_cache_heads("codes", codes)
+    ends = causal_ends(q, columns, page_table) if ends is None else ends
+    return _block_scores(
+        q.detach(), codes.detach(), block_size, starts, ends, page_table, backend == "hopper"
+    )
+
+
+def rank_blocks(
+    scores: Tensor,
+    block_size: int,
+    *,
+    groups: int,
+    ends: Tensor,
+    starts: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Turn each head's block ``scores`` [T, H, blocks] into float32 [T, groups, blocks], ready for ``topk``.
+
+    A block before the query's own gets the mean of the group's softmaxes. Forced blocks get 2 or more:
+    highest the query's own span of 64 tokens, then the first, then the previous. Later blocks get -inf.
+    """
+    check_tensor("scores", scores, ["tokens", "heads", "blocks"], [torch.float16, torch.float32])
+    check_count("the number of blocks", scores.shape[2], 0, MAX_COLUMNS)
+    check_block_size(block_size)
+    check_count("groups", groups)
+    _check_groups(scores.shape[1], groups)
+    check_tensor("ends", ends, [scores.shape[0]], [torch.int32], scores.device)
+    check_windows(starts, None, scores)
+    if resolve_backend(scores.device, backend) == "reference":
+        return reference.rank_blocks(scores.detach(), block_size, groups=groups, ends=ends, starts=starts)
+    return _rank_blocks(scores.detach(), block_size, groups, starts, ends)
+
+
+def block_sparse_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    blocks: Tensor,
+    block_size: int,
+    *,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    scale: float | None = None,
+    page_table: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """Attend ``q`` [T, H, D] to the columns of its window that lie in int32 ``blocks`` [T, G, n] or [T, H, n].
+
+    A block outside the window, such as -1, is skipped, and one listed twice counts once. ``scale``
+    defaults to ``D ** -0.5``. Returns the output [T, H, D] and the natural-log LSE [T, H]: 0 and -inf
+    for a query that sees nothing.
+    """
+    check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
+    columns = _check_blocks("keys", keys, q, block_size, starts, ends, page_table)
+    check_tensor("values", values, keys.shape, [q.dtype], q.device)
+    check_tensor("blocks", blocks, [q.shape[0], "groups", "n"], [torch.int32], q.device)
+    if blocks.shape[1] not in (keys.shape[-2], q.shape[1]):
+        raise ValueError(
+            f"blocks must have a list for each of the {keys.shape[-2]} groups or {q.shape[1]} heads, got {list(blocks.shape)}"
+        )
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    if not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, got {scale}")
+    backend = resolve_backend(q.device, backend)
+    if backend == "reference":
+        return reference.block_sparse_attention(
+            q, keys, values, blocks, block_size, starts=starts, ends=ends, scale=scale, page_table=page_table
+        )
+    check_served("q of dtype", q.dtype, [torch.bfloat16, torch.float16])
+    check_served("heads of width", q.shape[2], _HEAD_WIDTHS)
+    check_cache_heads("keys", keys)
+    check_cache_heads("values", values)
+    ends = causal_ends(q, columns, page_table) if ends is None else ends
+    return _block_sparse_attention(
+        q, keys, values, blocks, block_size, starts, ends, float(scale), page_table, backend == "hopper"
+    )
+
+
+def _check_blocks(
+    name: str,
+    cache: Tensor,
+    q: Tensor,
+    block_size: int,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    page_table: Tensor | None,
+) -> int:
+    """Check what the ops that read a cache take, and return its count of columns."""
+    check_count("the width of q", q.shape[2])
+    leading = check_cache(name, cache, ["groups", q.shape[2]], [q.dtype], page_table, q)
+    _check_groups(q.shape[1], cache.shape[-2])
+    check_block_size(block_size)
+    check_windows(starts, ends, q)
+    return count_columns(leading, page_table)
+
+
+def _check_groups(heads: int, groups: int) -> None:
+    check_count("the number of heads", heads, 1, MAX_HEADS)
+    if not groups or heads % groups:
+        raise ValueError(f"the {heads} heads must divide evenly into groups, got {groups} groups")
+
+
+@kernel_op("tilelang_kernels.blocks")
+def _block_scores(
+    q: Tensor,
+    codes: Tensor,
+    block_size: int,
+    starts: Tensor | None,
+    ends: Tensor,
+    page_table: Tensor | None,
+    hopper: bool,
+) -> Tensor:
+    blocks = -(-count_columns(codes.shape[:-2], page_table) // block_size)
+    return q.new_empty(*q.shape[:2], blocks, dtype=torch.float16)
+
+
+@kernel_op("tilelang_kernels.blocks")
+def _rank_blocks(scores: Tensor, block_size: int, groups: int, starts: Tensor | None, ends: Tensor) -> Tensor:
+    return scores.new_empty(scores.shape[0], groups, scores.shape[2], dtype=torch.float32)
+
+
+@kernel_op("tilelang_kernels.blocks")
+def _block_sparse_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    blocks: Tensor,
+    block_size: int,
+    starts: Tensor | None,
+    ends: Tensor,
+    scale: float,
+    page_table: Tensor | None,
+    hopper: bool,
+) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)

@@ -1,0 +1,49 @@
+"""Reading paged caches and lists of blocks."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+def sequences(
+    queries: int, page_table: Tensor | None, *pools: Tensor
+) -> Iterator[tuple[slice, Tensor, list[Tensor]]]:
+    """Yield each sequence's queries, the slot of each of its columns, and its columns of each of ``pools``.
+
+    Pools are [pages, page_size, ...]. A page that does not exist holds zeros, in slot -1.
+    """
+    pages, page_size = pools[0].shape[:2]
+    if not queries or not pages * page_size:
+        return
+    if page_table is None:
+        yield (
+            slice(0, queries),
+            torch.arange(pages * page_size, device=pools[0].device),
+            [p.flatten(0, 1) for p in pools],
+        )
+        return
+    tables = torch.atleast_2d(page_table).long()
+    group = queries // len(tables)
+    for first, table in zip(range(0, queries, group), tables, strict=True):
+        missing = (table < 0) | (table >= pages)
+        slot_of = table[:, None] * page_size + torch.arange(page_size, device=table.device)
+        own = [pool[table.masked_fill(missing, 0)] for pool in pools]
+        if missing.any():
+            own = [part.float().index_fill(0, missing.nonzero()[:, 0], 0).to(part.dtype) for part in own]
+        slot_of = slot_of.masked_fill(missing[:, None], -1).flatten()
+        yield slice(first, first + group), slot_of, [part.flatten(0, 1) for part in own]
+
+
+def in_blocks(blocks: Tensor, block_size: int, starts: Tensor | None, width: int) -> Tensor:
+    """Return bool [T, ..., width]: which columns lie in ``blocks`` [T, ..., n], counted from ``starts``."""
+    count = -(-width // block_size)
+    listed = blocks.new_zeros(*blocks.shape[:-1], count + 1, dtype=torch.bool)
+    listed.scatter_(-1, blocks.where((blocks >= 0) & (blocks < count), count).long(), True)
+    listed = listed[..., :count].repeat_interleave(block_size, dim=-1)[..., :width]
+    if starts is None or not (starts > 0).any():
+        return listed
+    offset = torch.arange(width, device=blocks.device) - starts.clamp(min=0).view(
+        -1, *[1] * (blocks.ndim - 1)
+    )
+    return listed.gather(-1, offset.clamp(min=0).expand_as(listed)) & (offset >= 0)

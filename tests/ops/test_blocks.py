@@ -1,0 +1,261 @@
+import math
+
+import pytest
+import torch
+
+from sparse_attn import ops
+
+FP8 = torch.float8_e4m3fn
+HEADS = [(8, 8), (14, 2), (24, 4), (32, 1)]
+
+
+def documents(boundaries, device, last=None):
+    """Causal windows for packed documents, of all their tokens or the ``last`` few."""
+    starts = torch.tensor(boundaries[:-1]).repeat_interleave(torch.tensor(boundaries).diff())
+    rows = slice(-last, None) if last else slice(None)
+    return {
+        "starts": starts[rows].int().to(device),
+        "ends": torch.arange(1, len(starts) + 1)[rows].int().to(device),
+    }
+
+
+def scatter_pages(caches, page_size):
+    """Return ``caches`` [B, N, ...] as shuffled pages, with NaN past their ends, and the table."""
+    batch, length = caches[0].shape[:2]
+    width = -(-length // page_size)
+    table = torch.randperm(batch * width + 2)[2:].view(batch, width).to(caches[0].device)
+    pools = []
+    for cache in caches:
+        padded = torch.full((batch, width * page_size, *cache.shape[2:]), math.nan, device=cache.device)
+        padded[:, :length] = cache.float()
+        pool = padded.new_full((batch * width + 2, page_size, *cache.shape[2:]), math.nan)
+        pool[table] = padded.unflatten(1, (width, page_size))
+        pools.append(pool.to(cache.dtype))
+    return pools, table.int()
+
+
+def assert_block_scores(found, q, codes, block_size, starts, ends):
+    """The oracle: every token's score in float64, pooled one query at a time."""
+    codes = codes.cpu().double().repeat_interleave(q.shape[1] // codes.shape[1], dim=1)
+    expected = torch.full(found.shape, -math.inf, dtype=torch.float64)
+    for t, (query, start, end) in enumerate(
+        zip(q.cpu().double(), starts.tolist(), ends.tolist(), strict=True)
+    ):
+        if (count := (end - start - 1) // block_size) > 0:
+            dots = (codes[start : start + count * block_size] * query).sum(-1)
+            expected[t, :, :count] = dots.view(count, block_size, -1).amax(1).T
+    # float16 keeps 11 bits, of the result and of the partial sums behind it.
+    torch.testing.assert_close(found.cpu().double(), expected, rtol=2**-9, atol=2**-6)
+
+
+@pytest.mark.parametrize(
+    ("heads", "groups", "width", "block_size"),
+    [(1, 1, 32, 16), (9, 3, 16, 16), (8, 2, 32, 128), (14, 2, 32, 64), (160, 1, 64, 32)],
+)
+def test_block_scores_of_packed_documents(target, heads, groups, width, block_size):
+    for boundaries, last in [
+        ([0, 1], None),
+        ([0, 3, 40, 171, 400], None),
+        ([0, 7, 2900], 3),
+        ([0, 2900], 70),
+    ]:
+        windows = documents(boundaries, target.device, last)
+        q = torch.randn(len(windows["ends"]), heads, width).to(target.device, FP8)
+        codes = torch.randn(boundaries[-1], groups, width).to(target.device, FP8)
+        found = ops.block_scores(q, codes, block_size, **windows, backend=target.backend)
+        assert_block_scores(found, q, codes, block_size, **windows)
+
+
+@pytest.mark.parametrize("page_size", [1, 64])
+@pytest.mark.parametrize("queries", [1, 45])
+def test_paged_block_scores(target, page_size, queries):
+    q, codes = (torch.randn(3, n, h, 32).to(target.device, FP8) for n, h in [(queries, 8), (700, 2)])
+    (pool,), table = scatter_pages([codes], page_size)
+    windows = [
+        documents([0, start, end], target.device, queries) for start, end in [(5, 700), (1, 300), (256, 640)]
+    ]
+    joined = {name: torch.cat([w[name] for w in windows]) for name in ("starts", "ends")}
+    found = ops.block_scores(q.flatten(0, 1), pool, 128, **joined, page_table=table, backend=target.backend)
+    for part, own_q, own_codes, window in zip(found.chunk(3), q, codes, windows, strict=True):
+        assert_block_scores(part, own_q, own_codes, 128, **window)
+
+
+def best_blocks(scores, count, block_size, end, backend):
+    ends = torch.tensor([end], dtype=torch.int32, device=scores.device)
+    ranks = ops.rank_blocks(scores, block_size, groups=1, ends=ends, backend=backend)
+    return ops.topk(ranks[0], count, ends=(ends - 1) // block_size + 1, backend=backend)[0].tolist()
+
+
+def test_forced_blocks_come_first_in_their_priority(target):
+    scores = torch.zeros(1, 1, 40, device=target.device)
+    scores[..., 9], scores[..., 30:] = 5, 1e4  # the query is in block 25
+    order = [25, 24, 0, 1, 2, 3, 23, 22, 21, 20, 9]
+    for count in range(1, 12):
+        assert best_blocks(scores, count, 16, 25 * 16 + 3, target.backend) == sorted(order[:count])
+    assert best_blocks(scores, 4, 128, 25 * 128 + 128, target.backend) == [0, 9, 24, 25]
+    assert best_blocks(scores, 3, 64, 65, target.backend) == [0, 1, -1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("heads", "groups", "blocks"), [(1, 1, 33), (14, 2, 300), (8, 2, 1024), (128, 1, 2500)]
+)
+def test_ranks_are_the_groups_mean_softmax(target, dtype, heads, groups, blocks):
+    scores = (3 * torch.randn(4, heads, blocks)).to(dtype)
+    owns = [blocks - 1, blocks // 2, 0, -1]
+    for row, own in zip(scores, owns, strict=True):
+        row[:, max(own, 0) :] = math.nan
+    starts = torch.tensor([0, 11, 5, 9], dtype=torch.int32)
+    ends = starts + torch.tensor(owns).int() * 64 + 64
+    found = ops.rank_blocks(
+        scores.to(target.device),
+        64,
+        groups=groups,
+        starts=starts.to(target.device),
+        ends=ends.to(target.device),
+        backend=target.backend,
+    ).cpu()
+    for ranks, row, own in zip(found, scores.double(), owns, strict=True):
+        assert ranks[:, own + 1 :].isneginf().all() and ranks[:, : own + 1].isfinite().all()
+        if own > 0:
+            expected = row[:, :own].softmax(-1).view(groups, -1, own).mean(1)
+            torch.testing.assert_close(ranks[:, 1 : own - 1].double(), expected[:, 1:-1], rtol=1e-4, atol=0)
+
+
+def assert_attention(found, q, keys, values, blocks, block_size, starts, ends, scale=None):
+    """The oracle: dense attention in float64 under a mask."""
+    keys, values, blocks = (
+        t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (keys, values, blocks)
+    )
+    column = torch.arange(len(keys), device=q.device)
+    block_of = ((column - starts[:, None]) // block_size)[:, None, :, None]
+    seen = (block_of == blocks[:, :, None]).any(-1) & (
+        (column >= starts[:, None]) & (column < ends[:, None])
+    )[:, None]
+    logits = torch.einsum("thd,shd->ths", q.double(), keys.double()) * (scale or q.shape[2] ** -0.5)
+    logits = logits.masked_fill(~seen, -math.inf)
+    weights = logits.softmax(-1).nan_to_num(0)
+    expected, bound = (
+        torch.einsum("ths,shd->thd", weights, v) for v in (values.double(), values.double().abs())
+    )
+    # Kernels round each probability to the dtype, then the output.
+    assert ((found[0] - expected).abs() <= torch.finfo(q.dtype).eps * bound + 1e-6).all()
+    torch.testing.assert_close(found[1].double(), logits.logsumexp(-1), rtol=2e-5, atol=2e-5)
+
+
+def make(tokens, length, heads, groups, device, width=128, dtype=torch.bfloat16):
+    shapes = (tokens, heads, width), (length, groups, width), (length, groups, width)
+    return [torch.randn(shape).to(device, dtype) for shape in shapes]
+
+
+def random_blocks(tokens, lists, count, block_size, length, device):
+    """In any order, with repeats, -1 and blocks past the window."""
+    return torch.randint(-1, length // block_size + 3, (tokens, lists, count), dtype=torch.int32).to(device)
+
+
+@pytest.mark.parametrize(("heads", "groups"), [*HEADS, (160, 1)])
+@pytest.mark.parametrize("queries", [1, 2, 150])
+def test_every_group_size(target, heads, groups, queries):
+    inputs, windows = (
+        make(queries, 400, heads, groups, target.device),
+        documents([0, 400], target.device, queries),
+    )
+    for lists in (groups, heads):
+        blocks = random_blocks(queries, lists, 7, 16, 400, target.device)
+        found = ops.block_sparse_attention(*inputs, blocks, 16, backend=target.backend)
+        assert_attention(found, *inputs, blocks, 16, **windows)
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "block_size"),
+    [
+        (128, torch.bfloat16, 128),
+        (128, torch.float16, 32),
+        (64, torch.bfloat16, 64),
+        (64, torch.float16, 16),
+        (32, torch.bfloat16, 16),
+        (256, torch.bfloat16, 16),
+    ],
+)
+def test_packed_documents_in_every_format(target, width, dtype, block_size):
+    for boundaries, last in [
+        ([0, 1], None),
+        ([0, 1, 2, 40, 171, 500], None),
+        ([0, 9, 3000], 1),
+        ([0, 9, 3000], 70),
+    ]:
+        windows = documents(boundaries, target.device, last)
+        tokens, length = len(windows["ends"]), boundaries[-1]
+        inputs = make(tokens, length, 4, 2, target.device, width, dtype)
+        blocks = random_blocks(tokens, 2, 20, block_size, length, target.device)
+        found = ops.block_sparse_attention(
+            *inputs, blocks, block_size, **windows, scale=0.2, backend=target.backend
+        )
+        assert_attention(found, *inputs, blocks, block_size, **windows, scale=0.2)
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 200])
+def test_all_blocks_give_dense_causal_attention(target, length):
+    inputs = make(length, length, 8, 2, target.device)
+    blocks = torch.arange(100, dtype=torch.int32, device=target.device).expand(length, 2, -1)
+    out, _ = ops.block_sparse_attention(*inputs, blocks, 16, backend=target.backend)
+    heads_first = [t.double().transpose(0, 1) for t in inputs]
+    dense = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+    torch.testing.assert_close(out.double(), dense.transpose(0, 1), rtol=2**-7, atol=2**-7)
+
+
+@pytest.mark.parametrize("page_size", [1, 64])
+@pytest.mark.parametrize("queries", [1, 45])
+def test_paged_attention_ignores_nan_past_the_windows(target, page_size, queries):
+    parts = [make(queries, 700, 8, 2, target.device) for _ in range(3)]
+    q, keys, values = (torch.stack(t) for t in zip(*parts, strict=True))
+    pools, table = scatter_pages([keys, values], page_size)
+    windows = [
+        documents([0, start, end], target.device, queries) for start, end in [(5, 700), (1, 300), (690, 700)]
+    ]
+    joined = {name: torch.cat([w[name] for w in windows]) for name in ("starts", "ends")}
+    blocks = random_blocks(3 * queries, 2, 9, 128, 700, target.device)
+    out, lse = ops.block_sparse_attention(
+        q.flatten(0, 1), *pools, blocks, 128, **joined, page_table=table, backend=target.backend
+    )
+    for i, rows in enumerate(torch.arange(3 * queries).chunk(3)):
+        assert_attention((out[rows], lse[rows]), *parts[i], blocks[rows], 128, **windows[i])
+
+
+def test_views_with_heads_first_are_read_in_place(target):
+    inputs, windows = make(70, 300, 8, 2, target.device), documents([0, 300], target.device, 70)
+    views = [t.transpose(0, 1).contiguous().transpose(0, 1) for t in inputs[:2]]
+    blocks = random_blocks(70, 2, 7, 16, 300, target.device)
+    found = ops.block_sparse_attention(*views, inputs[2], blocks, 16, backend=target.backend)
+    assert_attention(found, *inputs, blocks, 16, **windows)
+
+
+def test_empty_inputs(target):
+    q, keys, values = make(2, 5, 4, 2, target.device)
+    blocks = torch.zeros(2, 2, 1, dtype=torch.int32, device=target.device)
+    assert ops.block_sparse_attention(q[:0], keys, values, blocks[:0], 16, backend=target.backend)[
+        0
+    ].shape == (0, 4, 128)
+    for inputs in [
+        (q, keys[:0], values[:0], blocks),
+        (q, keys, values, blocks[..., :0]),
+        (q, keys, values, blocks - 1),
+    ]:
+        out, lse = ops.block_sparse_attention(*inputs, 16, backend=target.backend)
+        assert not out.any() and lse.isneginf().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block_size", [16, 128])
+def test_a_full_card_repeats_bitwise(kernel, block_size):
+    length = 150_000
+    inputs, windows = make(3000, length, 8, 2, "cuda"), documents([0, length], "cuda", 3000)
+    blocks = random_blocks(3000, 2, 6, block_size, length, "cuda")
+    out, lse = ops.block_sparse_attention(*inputs, blocks, block_size, backend=kernel)
+    rows = slice(None, None, 499)
+    sampled = {name: bound[rows] for name, bound in windows.items()}
+    assert_attention(
+        (out[rows], lse[rows]), inputs[0][rows], *inputs[1:], blocks[rows], block_size, **sampled
+    )
+    for _ in range(20):
+        assert torch.equal(ops.block_sparse_attention(*inputs, blocks, block_size, backend=kernel)[0], out)
