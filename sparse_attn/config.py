@@ -1,4 +1,4 @@
-"""The dimensions of a sparse MLA layer."""
+"""The dimensions of the layers."""
 
 import math
 from collections.abc import Mapping
@@ -24,38 +24,40 @@ def _v32_rope() -> dict[str, Any]:
     }
 
 
+def _llama_rope() -> dict[str, Any]:
+    return {"rope_type": "default", "rope_theta": 500000.0}
+
+
 @dataclass(frozen=True, kw_only=True)
 class SparseMLAConfig:
     """Fields are named as in transformers, and the defaults are DeepSeek-V3.2's.
 
-    ``index_topk`` is the budget: how many tokens a query attends to. ``indexer_rope_interleave`` pairs
-    the indexer's RoPE channels as (2i, 2i + 1), like GLM, and not as (i, i + half), like DeepSeek.
+    ``index_topk`` is the budget: how many tokens a query attends to. With None there is no indexer, as in
+    DeepSeek-V2 and V3. ``rope_interleave`` pairs the attention's RoPE channels as (2i, 2i + 1) and not as
+    (i, i + half), and ``indexer_rope_interleave`` the indexer's, as GLM does.
     """
 
     hidden_size: int = 7168
     num_attention_heads: int = 128
-    q_lora_rank: int = 1536
+    q_lora_rank: int | None = 1536
     kv_lora_rank: int = 512
     qk_nope_head_dim: int = 128
     qk_rope_head_dim: int = 64
     v_head_dim: int = 128
     index_n_heads: int = 64
     index_head_dim: int = 128
-    index_topk: int = 2048
+    index_topk: int | None = 2048
     attention_bias: bool = False
+    rope_interleave: bool = True
     indexer_rope_interleave: bool = False
     rope_parameters: Mapping[str, Any] = field(default_factory=_v32_rope, hash=False)
 
     def __post_init__(self) -> None:
-        for name in (size.name for size in fields(self) if size.type is int):
-            check_positive(name, getattr(self, name))
+        _check_sizes(self)
         if self.qk_rope_head_dim % 2:
             raise ValueError(f"qk_rope_head_dim must be even, got {self.qk_rope_head_dim}")
-        if self.index_head_dim.bit_count() != 1 or self.index_head_dim < self.qk_rope_head_dim:
-            raise ValueError(
-                "index_head_dim must be a power of two, for the Hadamard transform, and at least "
-                f"qk_rope_head_dim ({self.qk_rope_head_dim}), got {self.index_head_dim}"
-            )
+        if self.index_topk is not None:
+            self._check_indexer()
         _check_rope(self.rope_parameters)
         object.__setattr__(self, "rope_parameters", dict(self.rope_parameters))  # the caller's may change
 
@@ -68,6 +70,57 @@ class SparseMLAConfig:
             scale *= yarn_gain(rope["factor"], rope.get("mscale_all_dim") or 0) ** 2
         return scale
 
+    @property
+    def rope_dim(self) -> int:
+        return self.qk_rope_head_dim
+
+    def _check_indexer(self) -> None:
+        if self.q_lora_rank is None:
+            raise ValueError(
+                "q_lora_rank must be a positive integer, as the indexer reads the query latent, got None; "
+                "for a layer without an indexer pass index_topk=None"
+            )
+        if self.index_head_dim.bit_count() != 1 or self.index_head_dim < self.qk_rope_head_dim:
+            raise ValueError(
+                "index_head_dim must be a power of two, for the Hadamard transform, and at least "
+                f"qk_rope_head_dim ({self.qk_rope_head_dim}), got {self.index_head_dim}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseGQAConfig:
+    """Fields are named as in transformers, and the default sizes are Llama 3 8B's."""
+
+    hidden_size: int = 4096
+    num_attention_heads: int = 32
+    num_key_value_heads: int = 8
+    head_dim: int = 128
+    attention_bias: bool = False
+    rope_parameters: Mapping[str, Any] = field(default_factory=_llama_rope, hash=False)
+
+    def __post_init__(self) -> None:
+        _check_sizes(self)
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim must be even, got {self.head_dim}")
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"num_key_value_heads must divide num_attention_heads ({self.num_attention_heads}), "
+                f"got {self.num_key_value_heads}"
+            )
+        _check_rope(self.rope_parameters)
+        object.__setattr__(self, "rope_parameters", dict(self.rope_parameters))
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.head_dim**-0.5
+
+    @property
+    def rope_dim(self) -> int:
+        return self.head_dim
+
+
+LayerConfig = SparseMLAConfig | SparseGQAConfig
+
 
 def yarn_gain(factor: float, mscale: float) -> float:
     """How much YaRN enlarges queries and keys when it stretches the context by ``factor``."""
@@ -77,6 +130,13 @@ def yarn_gain(factor: float, mscale: float) -> float:
 def check_positive(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
+
+
+def _check_sizes(config: LayerConfig) -> None:
+    for size in fields(config):
+        value = getattr(config, size.name)
+        if size.type is int or (size.type == int | None and value is not None):
+            check_positive(size.name, value)
 
 
 def _check_rope(rope: Mapping[str, Any]) -> None:
@@ -91,5 +151,5 @@ def _check_rope(rope: Mapping[str, Any]) -> None:
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise ValueError(
             f"rope_parameters['partial_rotary_factor'] must be 1, got {rope['partial_rotary_factor']}; "
-            "qk_rope_head_dim says how many channels rotate"
+            "qk_rope_head_dim or head_dim says how many channels rotate"
         )

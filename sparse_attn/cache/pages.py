@@ -30,3 +30,23 @@ def slots_of(columns: Tensor, table: Tensor) -> Tensor:
 def select_rows(pool: Tensor, batch: int, rows: Tensor) -> Tensor:
     """Return a pool for the batch made of ``rows``."""
     return pool.unflatten(0, (-1, batch))[:, rows.to(pool.device)].flatten(0, 1).contiguous()
+
+
+def summary_slots(slots: Tensor, wanted: Tensor, block_size: int) -> tuple[Tensor, int]:
+    """Return where to store the summaries of the blocks that end at ``slots``, and the rows of such a page.
+
+    Blocks end at least ``block_size`` columns apart, wherever their documents begin, so a page needs a
+    row for each such stretch. One more row takes the summaries that are not ``wanted``.
+    """
+    stretch = min(block_size, PAGE_SIZE)
+    spare = PAGE_SIZE // stretch
+    return slots // PAGE_SIZE * (spare + 1) + torch.where(
+        wanted, slots % PAGE_SIZE // stretch, spare
+    ), spare + 1
+
+
+def summaries_of(pool: Tensor, table: Tensor, last_columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's summaries [batch, n, ...], and where the blocks ending at ``last_columns`` are."""
+    summaries = pool[:, :-1][table.long()].flatten(1, 2)
+    stretch = PAGE_SIZE // (pool.shape[1] - 1)
+    return summaries, (last_columns // stretch).clamp(max=summaries.shape[1] - 1)

@@ -41,7 +41,11 @@ def _find_decoder(model: nn.Module) -> Any:
 
 
 def _layer_config(source: Any, budget: int | None) -> SparseMLAConfig:
-    values = {size.name: getattr(source, size.name) for size in fields(SparseMLAConfig) if size.type is int}
+    values = {
+        size.name: getattr(source, size.name)
+        for size in fields(SparseMLAConfig)
+        if size.type in (int, int | None)
+    }
     if budget is not None:
         check_positive("budget", budget)
         values["index_topk"] = budget

@@ -17,8 +17,15 @@ class StockAttention(nn.Module):
     def __init__(self, config: SparseMLAConfig) -> None:
         super().__init__()
         values = asdict(config)
-        if values.pop("indexer_rope_interleave"):
-            raise ValueError("config.indexer_rope_interleave must be false, as it is in DeepSeek-V3.2")
+        if (
+            values.pop("indexer_rope_interleave")
+            or not values.pop("rope_interleave")
+            or not config.index_topk
+        ):
+            raise ValueError(
+                "config must be like DeepSeek-V3.2's: with an indexer, rope_interleave true and "
+                f"indexer_rope_interleave false, got {config}"
+            )
         stock = DeepseekV32Config(**values, num_key_value_heads=config.num_attention_heads)
         stock._attn_implementation = "sdpa"
         self.attention = modeling.DeepseekV32Attention(stock, layer_idx=0)

@@ -1,0 +1,108 @@
+"""The interface of all gates: a ``Gate`` belongs to a model, and has a ``GateLayer`` for each gated layer."""
+
+import copy
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from sparse_attn.config import check_positive
+from sparse_attn.gates.files import write_gate
+from sparse_attn.gates.spec import GateSpec
+from sparse_attn.ops._checks import check_block_size
+
+DEFAULT_BUDGET = 2048
+
+
+class GateLayer(nn.Module):
+    """Turns every ``span`` keys into a code, and scores blocks by their codes.
+
+    ``q``, ``keys`` and ``weights`` are those of ``GateInputs``. Results have a row for each of the H
+    heads, or one row for all the heads of an indexer.
+    """
+
+    def __init__(self, spec: GateSpec, block_size: int, span: int) -> None:
+        super().__init__()
+        self.spec, self.block_size, self.span = spec, block_size, span
+
+    def forward(self, q: Tensor, keys: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return the estimated logits [T, H or 1, N // span], for training: differentiable and unmasked."""
+        raise NotImplementedError
+
+    def encode_keys(self, keys: Tensor) -> Tensor:
+        """Return the codes to cache for ``keys`` [N, G, D], as [N // span, G, width]."""
+        raise NotImplementedError
+
+    def score_blocks(
+        self,
+        q: Tensor,
+        weights: Tensor | None,
+        codes: Tensor,
+        starts: Tensor,
+        ends: Tensor,
+        page_table: Tensor,
+        backend: str,
+    ) -> Tensor:
+        """Return [T, H or 1, blocks] from paged ``codes``. Only blocks before a query's own mean anything."""
+        raise NotImplementedError
+
+    def frozen(self) -> "GateLayer":
+        """Return a copy that follows its owner's ``to()`` and is in no ``state_dict()`` or optimiser."""
+        twin = copy.deepcopy(self)
+        for module in twin.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                delattr(module, name)
+                module.register_buffer(name, weight.detach(), persistent=False)
+        return twin
+
+    def extra_repr(self) -> str:
+        return f"block_size={self.block_size}"
+
+
+class Gate(nn.Module):
+    """A gate for the models that ``spec`` describes.
+
+    ``budget`` is how many tokens it keeps unless told otherwise: to attend to, or as an indexer's
+    candidates. ``dense_layers`` get no gate; by default that is the last of a GQA model, else none.
+    """
+
+    kind: ClassVar[str]
+
+    def __init__(
+        self,
+        spec: GateSpec,
+        *,
+        block_size: int = 64,
+        budget: int = DEFAULT_BUDGET,
+        dense_layers: Iterable[int] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(spec, GateSpec):
+            raise ValueError(f"spec must be a GateSpec, got {type(spec).__name__}; pass hf.describe(model)")
+        check_block_size(block_size)
+        check_positive("budget", budget)
+        if dense_layers is None:
+            dense_layers = spec.layers[1:][-1:] if spec.target == "gqa" else ()
+        dense = list(dense_layers) if isinstance(dense_layers, Iterable) else [None]
+        if any(type(number) is not int or number not in spec.layers for number in dense):
+            raise ValueError(f"dense_layers must list some of {list(spec.layers)}, got {dense_layers!r}")
+        self.spec, self.block_size, self.budget = spec, block_size, budget
+        self.dense_layers = tuple(number for number in spec.layers if number in dense)
+        self.layers = nn.ModuleDict({str(n): self._make_layer() for n in spec.layers if n not in dense})
+
+    def layer(self, number: int) -> GateLayer | None:
+        """Return the gate of the model's layer ``number``, or None if it has none."""
+        return getattr(self.layers, str(number), None)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write a ``.safetensors`` file, or ``gate.safetensors`` in a folder, in bfloat16; return it."""
+        return write_gate(path, self.kind, self.spec, self._options(), self.state_dict())
+
+    def _make_layer(self) -> GateLayer:
+        raise NotImplementedError
+
+    def _options(self) -> dict[str, Any]:
+        """Return the keyword arguments that make a gate like this one."""
+        return {"block_size": self.block_size, "budget": self.budget, "dense_layers": self.dense_layers}

@@ -1,0 +1,31 @@
+"""Making a gate of any kind from its file."""
+
+import json
+import os
+
+import torch
+
+from sparse_attn.gates.base import Gate
+from sparse_attn.gates.files import GATE_FILE, damaged, file_in, read_gate
+from sparse_attn.gates.mlp import MLPGate
+from sparse_attn.gates.pooled import MeanGate, PlasGate
+from sparse_attn.gates.spec import GateSpec
+
+KINDS: dict[str, type[Gate]] = {gate.kind: gate for gate in (MLPGate, PlasGate, MeanGate)}
+
+
+def load_gate(path: str | os.PathLike[str]) -> Gate:
+    """Return the gate that ``Gate.save`` wrote to the file or folder ``path``, in float32 on the CPU."""
+    file = file_in(path, GATE_FILE)
+    tensors, metadata = read_gate(file)
+    if (kind := metadata.get("kind")) not in KINDS:
+        raise ValueError(
+            f"{file} must hold a gate of a kind in {list(KINDS)}, got {kind!r}; upgrade sparse-attn"
+        )
+    try:
+        with torch.device("meta"):  # so that wrong sizes in the metadata allocate nothing
+            gate = KINDS[kind](GateSpec(**json.loads(metadata["spec"])), **json.loads(metadata["options"]))
+        gate.load_state_dict(tensors, assign=True)
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise damaged(file, f"its metadata do not describe its weights ({error})") from error
+    return gate

@@ -1,0 +1,118 @@
+"""The gate that pools scores, not keys: each key has a short code, and a block scores as its best one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from einops import einsum
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from sparse_attn import ops
+from sparse_attn.config import check_positive
+from sparse_attn.gates.base import DEFAULT_BUDGET, Gate, GateLayer
+from sparse_attn.gates.spec import GateSpec
+from sparse_attn.layout import FP8, FP8_MAX
+
+CODE_WIDTHS = (16, 32, 64)
+
+
+class Encoder(nn.Module):
+    """``x @ linear + silu(x @ up) @ down``, with weights of its own for each head and in their dtype."""
+
+    def __init__(self, linear: Tensor, hidden: int) -> None:
+        super().__init__()
+        heads, head_dim, width = linear.shape
+        self.linear = nn.Parameter(linear)
+        self.up = nn.Parameter(torch.randn(heads, head_dim, hidden) * head_dim**-0.5)
+        self.down = nn.Parameter(torch.zeros(heads, hidden, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map ``x`` [T, heads, head_dim], which is read where it lies, to [T, heads, width]."""
+        x = x.to(self.linear.dtype).transpose(0, 1)
+        hidden, codes = silu(torch.bmm(x, self.up)), torch.bmm(x, self.linear)
+        return codes.baddbmm_(hidden, self.down.to(codes.dtype)).transpose(
+            0, 1
+        )  # autocast skips in-place ops
+
+
+class MLPGateLayer(GateLayer):
+    """``query(q) . key(k)`` estimates the scaled logit. Untrained, both are one random projection."""
+
+    def __init__(
+        self, spec: GateSpec, block_size: int, width: int, query_hidden: int, key_hidden: int
+    ) -> None:
+        super().__init__(spec, block_size, span=1)
+        projection = torch.randn(spec.groups, spec.head_dim, width) * (spec.scale / width) ** 0.5
+        self.query = Encoder(projection.repeat_interleave(spec.heads // spec.groups, 0), query_hidden)
+        self.key = Encoder(projection, key_hidden)
+
+    def forward(self, q: Tensor, keys: Tensor, weights: Tensor | None = None) -> Tensor:
+        heads = self.query_codes(q, weights).unflatten(1, (self.spec.groups, -1))
+        return einsum(heads, self.key(keys), "t g h c, s g c -> t g h s").flatten(1, 2)
+
+    def query_codes(self, q: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return float [T, H, width]; over an indexer, the weighted sum of its heads' codes [T, 1, width]."""
+        codes = self.query(q)
+        return codes if weights is None else weights[:, None].to(codes.dtype) @ codes
+
+    def encode_keys(self, keys: Tensor) -> Tensor:
+        return _to_fp8(self.key(keys))
+
+    def score_blocks(
+        self,
+        q: Tensor,
+        weights: Tensor | None,
+        codes: Tensor,
+        starts: Tensor,
+        ends: Tensor,
+        page_table: Tensor,
+        backend: str,
+    ) -> Tensor:
+        queries = _to_fp8(self.query_codes(q, weights))
+        return ops.block_scores(
+            queries, codes, self.block_size, starts=starts, ends=ends, page_table=page_table, backend=backend
+        )
+
+
+class MLPGate(Gate):
+    """Codes of ``width`` FP8 bytes a token and KV head: by default a quarter of a head, within 16 to 32.
+
+    The query's MLP runs for every head, so it is the narrower: ``width`` against ``4 * width`` by default.
+    """
+
+    kind = "mlp"
+
+    def __init__(
+        self,
+        spec: GateSpec,
+        *,
+        block_size: int = 64,
+        budget: int = DEFAULT_BUDGET,
+        dense_layers: Iterable[int] | None = None,
+        width: int | None = None,
+        query_hidden: int | None = None,
+        key_hidden: int | None = None,
+    ) -> None:
+        if width is None:
+            width = 32 if isinstance(spec, GateSpec) and spec.head_dim >= 128 else 16
+        if not isinstance(width, int) or width not in CODE_WIDTHS:
+            raise ValueError(f"width must be one of {CODE_WIDTHS}, got {width!r}")
+        self.width = width
+        self.query_hidden = width if query_hidden is None else query_hidden
+        self.key_hidden = 4 * width if key_hidden is None else key_hidden
+        check_positive("query_hidden", self.query_hidden)
+        check_positive("key_hidden", self.key_hidden)
+        super().__init__(spec, block_size=block_size, budget=budget, dense_layers=dense_layers)
+
+    def _make_layer(self) -> GateLayer:
+        return MLPGateLayer(self.spec, self.block_size, self.width, self.query_hidden, self.key_hidden)
+
+    def _options(self) -> dict[str, Any]:
+        sizes = {"width": self.width, "query_hidden": self.query_hidden, "key_hidden": self.key_hidden}
+        return super()._options() | sizes
+
+
+def _to_fp8(codes: Tensor) -> Tensor:
+    """Cast with no scale. The cast alone would turn what is too large into NaN."""
+    return codes.detach().clamp_(-FP8_MAX, FP8_MAX).to(FP8, memory_format=torch.contiguous_format)

@@ -1,0 +1,107 @@
+"""Gates that pool a block's keys into one summary and score that: PLAS's learned pooling, and the mean."""
+
+import os
+from pathlib import Path
+
+import torch
+from einops import einsum
+from torch import Tensor, nn
+
+from sparse_attn.cache.pages import PAGE_SIZE, summaries_of
+from sparse_attn.gates.base import DEFAULT_BUDGET, Gate, GateLayer
+from sparse_attn.gates.files import file_in, read_tensors, write_tensors
+from sparse_attn.gates.spec import GateSpec
+from sparse_attn.layout import BLOCK_SIZES
+
+PLAS_FILE = "plas_attention_mlp_weight.safetensors"
+_PLAS_NAME = "ernie.layers.{}.self_attn.attn_gate.weight"
+
+
+class PooledGateLayer(GateLayer):
+    """A block's logit is the model's own formula on its summary, a sum of its keys weighted by channel."""
+
+    def __init__(self, spec: GateSpec, block_size: int, *, learned: bool) -> None:
+        super().__init__(spec, block_size, span=block_size)
+        shape = spec.groups, block_size, spec.head_dim
+        self.weight = nn.Parameter(torch.full(shape, 1 / block_size)) if learned else None
+
+    def forward(self, q: Tensor, keys: Tensor, weights: Tensor | None = None) -> Tensor:
+        return self._logits(q, weights, self._pool(keys)[None])
+
+    def encode_keys(self, keys: Tensor) -> Tensor:
+        return self._pool(keys).detach().to(keys.dtype)
+
+    def score_blocks(
+        self,
+        q: Tensor,
+        weights: Tensor | None,
+        codes: Tensor,
+        starts: Tensor,
+        ends: Tensor,
+        page_table: Tensor,
+        backend: str,
+    ) -> Tensor:
+        blocks = -(-page_table.shape[1] * PAGE_SIZE // self.block_size)
+        last_columns = starts[:, None] + torch.arange(1, blocks + 1, device=q.device) * self.block_size - 1
+        summaries, places = summaries_of(codes, page_table, last_columns)
+        logits = self._logits(q, weights, summaries)
+        return logits.gather(2, places[:, None].expand(-1, logits.shape[1], -1))
+
+    def _pool(self, keys: Tensor) -> Tensor:
+        count = len(keys) // self.block_size
+        blocks = keys[: count * self.block_size].float().unflatten(0, (count, self.block_size))
+        return blocks.mean(1) if self.weight is None else (blocks * self.weight.transpose(0, 1)).sum(1)
+
+    def _logits(self, q: Tensor, weights: Tensor | None, summaries: Tensor) -> Tensor:
+        """Score each sequence's ``summaries`` [sequences, n, G, D] for its share of ``q``, in float32."""
+        heads = q.float().reshape(
+            len(summaries), -1, self.spec.groups, q.shape[1] // self.spec.groups, q.shape[2]
+        )
+        dots = einsum(heads * self.spec.scale, summaries.float(), "b t g h d, b n g d -> b t g h n")
+        dots = dots.flatten(2, 3).flatten(0, 1)
+        return (dots if weights is None else weights[:, None].float() @ dots.relu()).float()
+
+
+class MeanGate(Gate):
+    """Scores the mean of a block's keys. It needs no training, and loses retrieval."""
+
+    kind = "mean"
+
+    def _make_layer(self) -> GateLayer:
+        return PooledGateLayer(self.spec, self.block_size, learned=False)
+
+
+class PlasGate(Gate):
+    """PLAS's gate: a weight for each KV head, place in the block and channel. Untrained, it is the mean."""
+
+    kind = "plas"
+
+    def save_plas(self, path: str | os.PathLike[str]) -> Path:
+        """Write FastDeploy's weight file, under its usual name if ``path`` is a folder; return it."""
+        weights = {
+            _PLAS_NAME.format(number): layer.get_parameter("weight") for number, layer in self.layers.items()
+        }
+        return write_tensors(file_in(path, PLAS_FILE), weights)
+
+    @classmethod
+    def load_plas(
+        cls, path: str | os.PathLike[str], spec: GateSpec, *, budget: int = DEFAULT_BUDGET
+    ) -> "PlasGate":
+        """Read FastDeploy's weight file, or the one in a folder. The layers that it lacks stay dense."""
+        file = file_in(path, PLAS_FILE)
+        tensors, _ = read_tensors(file)
+        weights = {n: tensors[name] for n in spec.layers if (name := _PLAS_NAME.format(n)) in tensors}
+        shapes = {tuple(weight.shape) for weight in tensors.values()}
+        sizes = [size for size in BLOCK_SIZES if shapes == {(spec.groups, size, spec.head_dim)}]
+        if not sizes or len(weights) < len(tensors):
+            raise ValueError(
+                f"{file} must hold {_PLAS_NAME.format('N')} for layers up to {spec.layers[-1]}, each "
+                f"[{spec.groups}, P, {spec.head_dim}] with P in {BLOCK_SIZES}, got {len(tensors)} tensors "
+                f"of shapes {sorted(shapes)}; use the file made for this model"
+            )
+        gate = cls(spec, block_size=sizes[0], budget=budget, dense_layers=set(spec.layers) - set(weights))
+        gate.layers.load_state_dict({f"{number}.weight": weight for number, weight in weights.items()})
+        return gate
+
+    def _make_layer(self) -> GateLayer:
+        return PooledGateLayer(self.spec, self.block_size, learned=True)

@@ -1,0 +1,231 @@
+"""From a gate's scores to lists of blocks: by a fixed budget, or by PLAS's range."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from sparse_attn import ops
+from sparse_attn.cache.pages import PAGE_SIZE, pages_for
+from sparse_attn.config import check_positive
+from sparse_attn.gates.base import GateLayer
+from sparse_attn.ops._checks import FLOATS, check_tensor
+
+TILE = 128  # consecutive queries that can share a selection
+MIN_SHARED_BUDGET = 512  # leaves room for the own span of every query in a tile
+BISECTIONS = 6
+SCORES_AT_ONCE = 1 << 27
+
+
+@dataclass(frozen=True)
+class FixedBudget:
+    """Each group of heads keeps its best ``tokens``, rounded up to whole blocks, forced ones included.
+
+    With ``shared``, each tile of 128 queries keeps one list: the blocks that any of them wants most.
+    That is faster, but a token's result then depends on the later tokens of its tile.
+    """
+
+    tokens: int
+    _: KW_ONLY
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        check_positive("budget", self.tokens)
+        if self.shared and self.tokens < MIN_SHARED_BUDGET:
+            raise ValueError(
+                f"a shared budget must be {MIN_SHARED_BUDGET} tokens or more, to hold the own blocks of a "
+                f"whole tile, got {self.tokens}; raise it, or leave out shared"
+            )
+
+    def dense_up_to(self, block_size: int) -> int:
+        """Return the longest context of which every block is kept."""
+        return -(-self.tokens // block_size) * block_size
+
+    def choose(self, scores: Tensor, gate: GateLayer, starts: Tensor, ends: Tensor, backend: str) -> Tensor:
+        """Return int32 [sequences, n, G, blocks] for ``scores`` [sequences, n, H, all blocks]."""
+        size, groups = gate.block_size, gate.spec.groups
+        ranks = ops.rank_blocks(
+            scores.flatten(0, 1),
+            size,
+            groups=groups,
+            starts=starts.flatten(),
+            ends=ends.flatten(),
+            backend=backend,
+        ).unflatten(0, ends.shape)
+        seen = (ends - starts).add_(size - 1).floor_divide_(size)
+        if self.shared:
+            ranks, seen = _best_of_tiles(ranks), _best_of_tiles(seen)
+        count = self.dense_up_to(size) // size
+        best = _listed(ranks, count, seen[..., None], backend)
+        return _for_each_query(best, ends.shape[1]) if self.shared else best
+
+    def list_shape(self, gate: GateLayer, columns: int) -> tuple[int, int]:
+        """Return how many lists a query has, and their length."""
+        return gate.spec.groups, -(-min(self.tokens, columns) // gate.block_size)
+
+
+@dataclass(frozen=True)
+class BlockRange:
+    """PLAS's rule: each head keeps the blocks above a threshold, bisected to leave ``left`` to ``right``.
+
+    The first, the own and the previous block come on top. With ``tile_union`` each tile of 128 queries
+    keeps whatever one of them does, and with ``head_union`` each group of heads likewise.
+    """
+
+    left: int
+    right: int
+    _: KW_ONLY
+    tile_union: bool = False
+    head_union: bool = False
+
+    def __post_init__(self) -> None:
+        check_positive("left", self.left)
+        check_positive("right", self.right)
+        if self.left > self.right:
+            raise ValueError(f"left must be at most right ({self.right}), got {self.left}")
+
+    def dense_up_to(self, block_size: int) -> int:
+        return self.left * block_size
+
+    def choose(self, scores: Tensor, gate: GateLayer, starts: Tensor, ends: Tensor, backend: str) -> Tensor:
+        block = torch.arange(scores.shape[3], device=scores.device)
+        own = ((ends - starts - 1) // gate.block_size)[..., None, None]
+        kept = self._above_threshold(scores.float(), block < own)
+        kept |= (block <= own) & ((block == 0) | (block >= own - 1) | (own < self.left))
+        if self.head_union:
+            kept = kept.unflatten(2, (gate.spec.groups, -1)).any(3)
+        if self.tile_union:
+            kept = _best_of_tiles(kept)
+        blocks = torch.where(kept, block.int(), len(block)).sort().values
+        blocks.masked_fill_(blocks == len(block), -1)
+        return _for_each_query(blocks, ends.shape[1]) if self.tile_union else blocks
+
+    def list_shape(self, gate: GateLayer, columns: int) -> tuple[int, int]:
+        # Bisection may fail and a union may be anything, so only the context bounds a list.
+        return gate.spec.groups if self.head_union else gate.spec.heads, -(-columns // gate.block_size)
+
+    def _above_threshold(self, scores: Tensor, scored: Tensor) -> Tensor:
+        scored = scored & scores.isfinite()
+        low = scores.masked_fill(~scored, torch.inf).amin(-1, keepdim=True)
+        scores = scores.masked_fill(~scored, -torch.inf)
+        high = scores.amax(-1, keepdim=True)
+        for _ in range(BISECTIONS):  # once the count is in range neither bound moves, so the threshold stays
+            threshold = (low + high) / 2
+            kept = scores >= threshold
+            count = kept.sum(-1, keepdim=True)
+            low, high = threshold.where(count > self.right, low), threshold.where(count < self.left, high)
+        return kept
+
+
+Rule = FixedBudget | BlockRange
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phases:
+    """One rule for calls with several new tokens in a row, and another for calls with one."""
+
+    prefill: int | Rule
+    decode: int | Rule
+
+    def __post_init__(self) -> None:
+        for rule in (self.prefill, self.decode):
+            if not isinstance(rule, Rule):
+                check_positive("a phase that is no FixedBudget or BlockRange", rule)
+
+
+Selection = int | Rule | Phases
+
+
+def rule_for(selection: Selection, seq: int) -> Rule:
+    """Return the rule of a call with ``seq`` new tokens in each row. A number is a ``FixedBudget``."""
+    if isinstance(selection, Phases):
+        selection = selection.decode if seq == 1 else selection.prefill
+    return selection if isinstance(selection, Rule) else FixedBudget(selection)
+
+
+@torch.no_grad()
+def select_blocks(
+    gate: GateLayer,
+    q: Tensor,
+    codes: Tensor,
+    selection: Selection,
+    *,
+    starts: Tensor,
+    ends: Tensor,
+    page_table: Tensor,
+    weights: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Return int32 [T, G or H, n]: each query's blocks, ascending and then -1, in bounded working memory.
+
+    ``q`` [T, H, D] and ``weights`` are those of ``GateInputs``, and ``codes`` are from ``encode_keys``, in
+    pages of 64 tokens. Each row of ``page_table`` [sequences, pages] serves equally many queries, which
+    are consecutive positions of a causal sequence.
+    """
+    _check_call(gate, q, codes, starts, ends, page_table, weights)
+    sequences, columns = len(page_table), page_table.shape[1] * PAGE_SIZE
+    seq = len(q) // sequences
+    rule = rule_for(selection, seq)
+    scores_per_position = sequences * gate.spec.heads * -(-columns // gate.block_size)
+    step = max(1, SCORES_AT_ONCE // scores_per_position // TILE) * TILE
+
+    def choose(span: slice) -> Tensor:
+        def part(tensor: Tensor) -> Tensor:
+            return tensor if step >= seq else tensor.unflatten(0, (sequences, seq))[:, span].flatten(0, 1)
+
+        table = page_table[:, : pages_for(columns - max(0, seq - span.stop))]  # the rest lies in the future
+        windows = part(starts), part(ends)
+        head_weights = None if weights is None else part(weights)
+        scores = gate.score_blocks(part(q), head_weights, codes, *windows, table.contiguous(), backend)
+        own_starts, own_ends = (bound.view(sequences, -1) for bound in windows)
+        return rule.choose(scores.unflatten(0, own_ends.shape), gate, own_starts, own_ends, backend)
+
+    if step >= seq:
+        return choose(slice(0, seq)).flatten(0, 1)
+    blocks = ends.new_full((sequences, seq, *rule.list_shape(gate, columns)), -1)
+    for first in range(0, seq, step):
+        chosen = choose(slice(first, first + step))
+        blocks[:, first : first + step, :, : chosen.shape[3]] = chosen
+    return blocks.flatten(0, 1)
+
+
+def _check_call(
+    gate: GateLayer,
+    q: Tensor,
+    codes: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    page_table: Tensor,
+    weights: Tensor | None,
+) -> None:
+    check_tensor("q", q, ["tokens", gate.spec.heads, gate.spec.head_dim], FLOATS)
+    check_tensor("starts", starts, [len(q)], [torch.int32], q.device)
+    check_tensor("ends", ends, [len(q)], [torch.int32], q.device)
+    check_tensor("page_table", page_table, ["sequences", "pages"], [torch.int32], q.device)
+    if (weights is not None) != (gate.spec.target == "indexer"):
+        raise ValueError(f"weights must be given for an indexer only, got a gate for {gate.spec}")
+    if not len(q) or not page_table.numel() or len(q) % len(page_table):
+        raise ValueError(
+            "each row of page_table must have pages and serve equally many queries, one or more, "
+            f"got {list(page_table.shape)} for {len(q)} queries"
+        )
+    if gate.span == 1 and (codes.ndim != 4 or codes.shape[1] != PAGE_SIZE):
+        raise ValueError(f"codes must be [pages, {PAGE_SIZE}, groups, width], got {list(codes.shape)}")
+
+
+def _listed(ranks: Tensor, count: int, seen: Tensor, backend: str) -> Tensor:
+    """Return the ``count`` best of the first ``seen`` blocks along the last axis of ``ranks``."""
+    ends = seen.expand(ranks.shape[:-1]).flatten().contiguous()
+    best = ops.topk(ranks.flatten(0, -2), min(count, ranks.shape[-1]), ends=ends, backend=backend)
+    return best.unflatten(0, ranks.shape[:-1])
+
+
+def _best_of_tiles(values: Tensor) -> Tensor:
+    """Return the maximum of ``values`` [sequences, n, ...] over each tile of queries."""
+    whole = values.shape[1] // TILE * TILE
+    best = values[:, :whole].unflatten(1, (whole // TILE, TILE)).amax(2)
+    return best if whole == values.shape[1] else torch.cat([best, values[:, whole:].amax(1, keepdim=True)], 1)
+
+
+def _for_each_query(tiles: Tensor, seq: int) -> Tensor:
+    return tiles.repeat_interleave(min(TILE, seq), dim=1)[:, :seq]
