@@ -1,28 +1,48 @@
 """Fast, exact sparse attention for long contexts."""
 
+import os
 from typing import TypeVar
 
 from torch import nn
 
-from sparse_attn.cache import LatentCache
-from sparse_attn.config import SparseMLAConfig
-from sparse_attn.modules import Indexer, SparseMLA
+from sparse_attn.cache import KVCache, LatentCache
+from sparse_attn.config import SparseGQAConfig, SparseMLAConfig
+from sparse_attn.gates import Gate
+from sparse_attn.gates.selection import Selection
+from sparse_attn.modules import Indexer, SparseGQA, SparseMLA
 
-__all__ = ["Indexer", "LatentCache", "SparseMLA", "SparseMLAConfig", "sparsify"]
+__all__ = [
+    "Indexer",
+    "KVCache",
+    "LatentCache",
+    "SparseGQA",
+    "SparseGQAConfig",
+    "SparseMLA",
+    "SparseMLAConfig",
+    "sparsify",
+]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def sparsify(
-    model: _Model, *, budget: int | None = None, kv_cache: str = "auto", backend: str = "auto"
+    model: _Model,
+    *,
+    budget: Selection | None = None,
+    gate: Gate | str | os.PathLike[str] | None = None,
+    candidates: Selection | None = None,
+    kv_cache: str = "auto",
+    backend: str = "auto",
 ) -> _Model:
-    """Put ``SparseMLA`` into a transformers ``deepseek_v32`` or ``glm_moe_dsa`` model, and return the model.
+    """Put sparse attention into a transformers model, and return the model.
 
-    Each query attends to ``budget`` tokens, by default the model's ``index_topk``. ``kv_cache`` is
-    ``"auto"`` or ``"fp8"``, and ``backend`` is handed to the ops. Weights are shared and keep their
-    names. A second call replaces the settings of the first.
+    Each query attends to ``budget`` tokens: by default the model's ``index_topk``, else the gate's budget.
+    ``gate`` is a path, a hub id, a ``Gate`` or ``"mean"``. A model without an indexer needs one; in front
+    of an indexer it passes on ``candidates`` tokens. ``kv_cache`` is ``"auto"`` or, for MLA, ``"fp8"``, and
+    ``backend`` is handed to the ops. Weights are shared and keep their names. A second call replaces the
+    settings of the first.
     """
     from sparse_attn.hf.install import install  # here, because transformers takes seconds to import
 
-    install(model, budget, kv_cache, backend)
+    install(model, budget, gate, candidates, kv_cache, backend)
     return model

@@ -1,5 +1,5 @@
 """What a layer remembers between calls."""
 
-from sparse_attn.cache.latent import LatentCache
+from sparse_attn.cache.paged import KVCache, LatentCache, PagedCache
 
-__all__ = ["LatentCache"]
+__all__ = ["KVCache", "LatentCache", "PagedCache"]

@@ -96,6 +96,14 @@ class Gate(nn.Module):
         """Return the gate of the model's layer ``number``, or None if it has none."""
         return getattr(self.layers, str(number), None)
 
+    def check_fits(self, spec: GateSpec) -> None:
+        """Refuse a model that this gate was not made for."""
+        if spec != self.spec:
+            raise ValueError(
+                f"the gate must be made for this model, {spec}, got one made for another model, {self.spec}; "
+                "make one with `sparse-attn distill --model M --out DIR`"
+            )
+
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a ``.safetensors`` file, or ``gate.safetensors`` in a folder, in bfloat16; return it."""
         return write_gate(path, self.kind, self.spec, self._options(), self.state_dict())

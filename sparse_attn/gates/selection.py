@@ -55,8 +55,9 @@ class FixedBudget:
         seen = (ends - starts).add_(size - 1).floor_divide_(size)
         if self.shared:
             ranks, seen = _best_of_tiles(ranks), _best_of_tiles(seen)
-        count = self.dense_up_to(size) // size
-        best = _listed(ranks, count, seen[..., None], backend)
+        count = min(self.dense_up_to(size) // size, ranks.shape[3])
+        seen = seen.flatten().repeat_interleave(groups)
+        best = ops.topk(ranks.flatten(0, 2), count, ends=seen, backend=backend).unflatten(0, ranks.shape[:3])
         return _for_each_query(best, ends.shape[1]) if self.shared else best
 
     def list_shape(self, gate: GateLayer, columns: int) -> tuple[int, int]:
@@ -143,6 +144,11 @@ def rule_for(selection: Selection, seq: int) -> Rule:
     return selection if isinstance(selection, Rule) else FixedBudget(selection)
 
 
+def rules_of(selection: Selection) -> tuple[Rule, Rule]:
+    """Return the rules of prefill and of decode."""
+    return rule_for(selection, 2), rule_for(selection, 1)
+
+
 @torch.no_grad()
 def select_blocks(
     gate: GateLayer,
@@ -169,23 +175,27 @@ def select_blocks(
     scores_per_position = sequences * gate.spec.heads * -(-columns // gate.block_size)
     step = max(1, SCORES_AT_ONCE // scores_per_position // TILE) * TILE
 
-    def choose(span: slice) -> Tensor:
-        def part(tensor: Tensor) -> Tensor:
-            return tensor if step >= seq else tensor.unflatten(0, (sequences, seq))[:, span].flatten(0, 1)
+    def choose(q: Tensor, weights: Tensor | None, starts: Tensor, ends: Tensor, page_table: Tensor) -> Tensor:
+        scores = gate.score_blocks(q, weights, codes, starts, ends, page_table, backend)
+        scores, starts, ends = (rows.unflatten(0, (sequences, -1)) for rows in (scores, starts, ends))
+        return rule.choose(scores, gate, starts, ends, backend)
 
-        table = page_table[:, : pages_for(columns - max(0, seq - span.stop))]  # the rest lies in the future
-        windows = part(starts), part(ends)
-        head_weights = None if weights is None else part(weights)
-        scores = gate.score_blocks(part(q), head_weights, codes, *windows, table.contiguous(), backend)
-        own_starts, own_ends = (bound.view(sequences, -1) for bound in windows)
-        return rule.choose(scores.unflatten(0, own_ends.shape), gate, own_starts, own_ends, backend)
+    def part(rows: Tensor, span: slice) -> Tensor:
+        return rows.unflatten(0, (sequences, seq))[:, span].flatten(0, 1)
 
     if step >= seq:
-        return choose(slice(0, seq)).flatten(0, 1)
+        return choose(q, weights, starts, ends, page_table).flatten(0, 1)
     blocks = ends.new_full((sequences, seq, *rule.list_shape(gate, columns)), -1)
-    for first in range(0, seq, step):
-        chosen = choose(slice(first, first + step))
-        blocks[:, first : first + step, :, : chosen.shape[3]] = chosen
+    for span in (slice(first, min(first + step, seq)) for first in range(0, seq, step)):
+        so_far = page_table[:, : max(1, pages_for(columns - seq + span.stop))]  # the rest lies in the future
+        chosen = choose(
+            part(q, span),
+            None if weights is None else part(weights, span),
+            part(starts, span),
+            part(ends, span),
+            so_far.clone(memory_format=torch.contiguous_format),
+        )
+        blocks[:, span, :, : chosen.shape[3]] = chosen
     return blocks.flatten(0, 1)
 
 
@@ -211,13 +221,6 @@ def _check_call(
         )
     if gate.span == 1 and (codes.ndim != 4 or codes.shape[1] != PAGE_SIZE):
         raise ValueError(f"codes must be [pages, {PAGE_SIZE}, groups, width], got {list(codes.shape)}")
-
-
-def _listed(ranks: Tensor, count: int, seen: Tensor, backend: str) -> Tensor:
-    """Return the ``count`` best of the first ``seen`` blocks along the last axis of ``ranks``."""
-    ends = seen.expand(ranks.shape[:-1]).flatten().contiguous()
-    best = ops.topk(ranks.flatten(0, -2), min(count, ranks.shape[-1]), ends=ends, backend=backend)
-    return best.unflatten(0, ranks.shape[:-1])
 
 
 def _best_of_tiles(values: Tensor) -> Tensor:

@@ -74,4 +74,6 @@ class GateSpec:
         )
 
     def __str__(self) -> str:
-        return f"{self.target} with {self.heads}/{self.groups} heads of width {self.head_dim}"
+        regular = self.layers == tuple(range(len(self.layers)))
+        layers = f"{len(self.layers)} layers" if regular else f"layers {list(self.layers)}"
+        return f"{self.target} in {layers} of {self.heads}/{self.groups} heads x {self.head_dim}"

@@ -1,5 +1,6 @@
 """All that knows transformers and its versions. Public: ``describe`` and ``load_model``."""
 
+from sparse_attn.hf.attention import gate_inputs
 from sparse_attn.hf.cache import cache_bytes
 from sparse_attn.hf.families import describe
 from sparse_attn.hf.loading import load_model, load_tokenizer
@@ -12,6 +13,7 @@ __all__ = [
     "StockAttention",
     "cache_bytes",
     "describe",
+    "gate_inputs",
     "load_model",
     "load_tokenizer",
     "prefill",

@@ -1,5 +1,6 @@
-"""``LatentCache`` inside transformers' ``DynamicCache``, which ``generate()`` makes, reorders and crops."""
+"""Our paged caches inside transformers' ``DynamicCache``, which ``generate()`` makes, reorders and crops."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -7,17 +8,17 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
-from sparse_attn.cache import LatentCache
+from sparse_attn.cache import LatentCache, PagedCache
 
 
-class LatentLayer(CacheLayerMixin):
+class PagedLayer(CacheLayerMixin):
     is_sliding = False
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, kv_cache: str) -> None:
+    def __init__(self, pages: PagedCache) -> None:
         super().__init__()
-        self.latents = LatentCache(kv_cache)
+        self.pages = pages
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("this cache belongs to a sparsified model, and stock attention needs a new one")
@@ -25,52 +26,56 @@ class LatentLayer(CacheLayerMixin):
     lazy_initialization = update
 
     def get_seq_length(self) -> int:
-        return self.latents.length
+        return self.pages.length
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.latents.length + query_length, 0
+        return self.pages.length + query_length, 0
 
     def get_max_length(self) -> int:
         return -1
 
     def reset(self) -> None:
-        self.latents.truncate(0)
+        self.pages.truncate(0)
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes minus the number of tokens to remove, got {tokens_to_remove}")
-        self.latents.truncate(max(0, self.latents.length + int(tokens_to_remove)))
+        self.pages.truncate(max(0, self.pages.length + int(tokens_to_remove)))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.latents.select(beam_idx)
+        self.pages.select(beam_idx)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.latents.length:
-            self.latents.select(torch.arange(self.latents.batch)[torch.as_tensor(indices).cpu()])
+        if self.pages.length:
+            self.pages.select(torch.arange(self.pages.batch)[torch.as_tensor(indices).cpu()])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.latents.select(torch.arange(self.latents.batch).repeat_interleave(repeats))
+        self.pages.select(torch.arange(self.pages.batch).repeat_interleave(repeats))
 
 
-def adopt(cache: object, layers: int, kv_cache: str) -> list[LatentCache]:
-    """Return the ``LatentCache`` of each layer in ``cache``, putting them there if it is still empty."""
+def adopt(cache: object, layers: int, new_cache: Callable[[], PagedCache]) -> list[PagedCache]:
+    """Return our cache of each layer in ``cache``, putting a ``new_cache()`` there if it is still empty."""
     if not isinstance(cache, DynamicCache) or cache.offloading:
         got = "an offloaded one" if isinstance(cache, DynamicCache) else type(cache).__name__
         raise ValueError(
             f"the cache of a sparsified model must be a DynamicCache, got {got}; leave out the cache and "
-            'cache_implementation, and for a smaller cache call sparsify(model, kv_cache="fp8")'
+            'cache_implementation, and for a smaller MLA cache call sparsify(model, kv_cache="fp8")'
         )
     if not cache.get_seq_length():
-        cache.layers = [LatentLayer(kv_cache) for _ in range(layers)]
+        cache.layers = [PagedLayer(new_cache()) for _ in range(layers)]
         cache.layer_class_to_replicate = None
-    ours = [layer.latents for layer in cache.layers if isinstance(layer, LatentLayer)]
-    if len(ours) != layers or ours[0].kv_cache != kv_cache:
-        got = f"{len(ours)} layers with kv_cache={ours[0].kv_cache!r}" if ours else "stock attention"
+    ours = [layer.pages for layer in cache.layers if isinstance(layer, PagedLayer)]
+    if len(ours) != layers or _format(ours[0]) != _format(new_cache()):
+        got = f"{len(ours)} layers with {_format(ours[0])}" if ours else "stock attention"
         raise ValueError(
-            f"the cache must be empty or filled by this model's {layers} layers with kv_cache={kv_cache!r}, "
+            f"the cache must be empty or filled by this model's {layers} layers with {_format(new_cache())}, "
             f"got one filled by {got}; start a new cache"
         )
     return ours
+
+
+def _format(cache: PagedCache) -> str:
+    return f"kv_cache={cache.kv_cache!r}" if isinstance(cache, LatentCache) else "keys and values"
 
 
 def cache_bytes(cache: Cache) -> int:
@@ -81,4 +86,4 @@ def cache_bytes(cache: Cache) -> int:
 def _bytes(held: object) -> int:
     if isinstance(held, dict):
         return sum(map(_bytes, held.values()))
-    return held.nbytes if isinstance(held, Tensor | LatentCache) else 0
+    return held.nbytes if isinstance(held, Tensor | PagedCache) else 0

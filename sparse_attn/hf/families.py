@@ -65,12 +65,13 @@ def layer_config(decoder: Any) -> LayerConfig:
 
 def _mla_config(decoder: Any) -> SparseMLAConfig:
     source = decoder.config
-    sizes = _MLA_SIZES + (_INDEXER_SIZES if target_of(decoder) == "indexer" else ())
+    names = _MLA_SIZES + (_INDEXER_SIZES if target_of(decoder) == "indexer" else ())
+    sizes: dict[str, Any] = {"index_topk": None} | {name: getattr(source, name) for name in names}
     rope = dict(source.rope_parameters)
     if rope["rope_type"] == "yarn" and rope.get("factor") is None:
         rope["factor"] = source.max_position_embeddings / rope["original_max_position_embeddings"]
     return SparseMLAConfig(
-        **{"index_topk": None} | {name: getattr(source, name) for name in sizes},
+        **sizes,
         attention_bias=source.attention_bias,
         rope_interleave=not isinstance(decoder, DeepseekV3Model) or bool(source.rope_interleave),
         indexer_rope_interleave=isinstance(decoder, GlmMoeDsaModel),

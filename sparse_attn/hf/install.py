@@ -1,60 +1,106 @@
 """The work of ``sparsify``: check everything, then swap the attention layers and hook the model."""
 
-from dataclasses import fields
+import shlex
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
-from transformers import DeepseekV32Model, GlmMoeDsaModel, PreTrainedModel
+from transformers import PreTrainedModel
 
 from sparse_attn.cache import LatentCache
-from sparse_attn.config import SparseMLAConfig, check_positive
-from sparse_attn.hf.attention import SparseSelfAttention
+from sparse_attn.config import LayerConfig, SparseMLAConfig, check_positive
+from sparse_attn.gates import FixedBudget, Gate, Phases
+from sparse_attn.gates.base import DEFAULT_BUDGET
+from sparse_attn.gates.selection import Rule, Selection, rules_of
+from sparse_attn.hf.attention import make_attention
+from sparse_attn.hf.families import describe, find_decoder, layer_config
+from sparse_attn.hf.gate_sources import GateSource, open_gate
 from sparse_attn.hf.step import begin_step, end_step
+from sparse_attn.modules.gating import make_gating
 from sparse_attn.ops._dispatch import BACKENDS
 
+CANDIDATES_PER_PICK = 4  # for a gate that brings no budget of its own
 
-def install(model: nn.Module, budget: int | None, kv_cache: str, backend: str) -> None:
-    decoder = _find_decoder(model)
-    config = _layer_config(decoder.config, budget)
-    LatentCache(kv_cache).check_fits(config)
+
+def install(
+    model: nn.Module,
+    budget: Selection | None,
+    source: GateSource | None,
+    candidates: Selection | None,
+    kv_cache: str,
+    backend: str,
+) -> None:
+    decoder = find_decoder(model)
+    config, spec = layer_config(decoder), describe(model)
+    _check_options(config, kv_cache, backend)
+    if isinstance(config, SparseMLAConfig) and config.index_topk is not None:
+        picks: Any = config.index_topk if budget is None else budget
+        check_positive("an indexer's budget", picks)
+        config = replace(config, index_topk=picks)
+        gate = None if source is None else open_gate(source, spec, CANDIDATES_PER_PICK * picks)
+        selection = _candidates(candidates, gate, picks)
+    else:
+        if source is None:
+            raise ValueError(_needs_gate(model, decoder))
+        if candidates is not None:
+            raise ValueError(f"candidates are for an indexer, got {candidates!r} and no indexer; pass budget")
+        gate, selection = open_gate(source, spec, DEFAULT_BUDGET), budget
+
+    layers = [make_attention(decoder, n, config, kv_cache, backend) for n in range(len(decoder.layers))]
+    for number in spec.layers:
+        if gating := make_gating(config, gate, number, selection, backend):
+            layers[number].gating = gating.to(_device_of(layers[number]), decoder.dtype)
+    for block, layer in zip(decoder.layers, layers, strict=True):
+        block.self_attn = layer
+    _hook(model, decoder)
+
+
+def _check_options(config: LayerConfig, kv_cache: str, backend: str) -> None:
+    if isinstance(config, SparseMLAConfig):
+        LatentCache(kv_cache).check_fits(config)
+    elif kv_cache != "auto":
+        raise ValueError(
+            f'kv_cache must be "auto" for a GQA model, got {kv_cache!r}; only MLA has an FP8 cache'
+        )
     if backend not in BACKENDS:  # whether the device suits it is known only at the call
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
 
-    for layer in decoder.layers:
-        layer.self_attn = SparseSelfAttention(layer.self_attn, config, decoder.config, kv_cache, backend)
+
+def _candidates(candidates: Selection | None, gate: Gate | None, picks: int) -> Selection | None:
+    """Return what ``gate`` passes on to an indexer that keeps ``picks`` tokens."""
+    if candidates is None:
+        return None if gate is None else max(gate.budget, picks)
+    if gate is None:
+        raise ValueError(
+            f"candidates needs a gate to choose them, got {candidates!r} and no gate; pass gate="
+        )
+    if not isinstance(candidates, Rule | Phases):
+        check_positive("candidates", candidates)
+    if any(isinstance(rule, FixedBudget) and rule.tokens < picks for rule in rules_of(candidates)):
+        raise ValueError(f"candidates must be at least the budget ({picks}), got {candidates!r}")
+    return candidates
+
+
+def _needs_gate(model: nn.Module, decoder: Any) -> str:
+    name = shlex.quote(decoder.config.name_or_path or "M")
+    return (
+        f"a model without an indexer needs a gate, got {type(model).__name__} and no gate; run "
+        f'`sparse-attn distill --model {name} --out DIR` and pass gate="DIR", or try gate="mean", '
+        "which needs no training but loses retrieval"
+    )
+
+
+def _device_of(layer: Any) -> torch.device:
+    """Return where ``layer`` computes. Offloaded weights are nowhere until their hook fetches them."""
+    device = next(layer.o_proj.parameters()).device
+    hook = getattr(layer.o_proj, "_hf_hook", None)
+    return hook.execution_device if device.type == "meta" and hook else device
+
+
+def _hook(model: nn.Module, decoder: nn.Module) -> None:
     for module in model.modules():
         holds_decoder = isinstance(module, PreTrainedModel) and module.base_model is decoder
         if holds_decoder and begin_step not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(begin_step, with_kwargs=True)
             module.register_forward_hook(end_step, with_kwargs=True)
-
-
-def _find_decoder(model: nn.Module) -> Any:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    decoders = [module for module in modules if isinstance(module, DeepseekV32Model | GlmMoeDsaModel)]
-    if len(decoders) != 1:
-        raise ValueError(
-            "model must be one transformers model of type deepseek_v32 or glm_moe_dsa, which have an "
-            f"indexer, got {type(model).__name__}; load one with AutoModelForCausalLM, without remote code"
-        )
-    return decoders[0]
-
-
-def _layer_config(source: Any, budget: int | None) -> SparseMLAConfig:
-    values = {
-        size.name: getattr(source, size.name)
-        for size in fields(SparseMLAConfig)
-        if size.type in (int, int | None)
-    }
-    if budget is not None:
-        check_positive("budget", budget)
-        values["index_topk"] = budget
-    rope = dict(source.rope_parameters)
-    if rope["rope_type"] == "yarn" and rope.get("factor") is None:
-        rope["factor"] = source.max_position_embeddings / rope["original_max_position_embeddings"]
-    return SparseMLAConfig(
-        **values,
-        attention_bias=source.attention_bias,
-        indexer_rope_interleave=source.model_type == "glm_moe_dsa",
-        rope_parameters=rope,
-    )

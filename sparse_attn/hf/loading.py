@@ -46,6 +46,7 @@ def load_model(
             f"{source} must hold every weight of its model, got {len(missing)} missing, such as "
             f"{missing[0]}; download or save the checkpoint again"
         )
+    model.config.name_or_path = source  # which loading from a state dict loses
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return model.to(device).eval()

@@ -1,10 +1,11 @@
 """One forward pass of a sparsified model, from the hook before it to the hook after it.
 
-The first hook reads the arguments once and hands every layer a ``Step`` where its mask would go, so
-transformers builds no mask. The second commits the new tokens, so a pass that raises adds none.
+The first hook reads the arguments once and hands every layer a ``Step``, with a stand-in for the mask so
+that transformers builds none. The second commits the new tokens, so a pass that raises adds none.
 """
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +13,16 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from sparse_attn.cache import LatentCache
+from sparse_attn.cache import PagedCache
 from sparse_attn.cache.history import History
-from sparse_attn.config import SparseMLAConfig
 from sparse_attn.hf.cache import adopt
+from sparse_attn.hf.families import target_of
 from sparse_attn.hf.masks import extend_history
 from sparse_attn.hf.versions import CACHE_KEYWORD, CACHE_KEYWORDS
-from sparse_attn.modules.plan import Chunk, per_token, plan_chunks
+from sparse_attn.modules.plan import Plan, per_token
+from sparse_attn.modules.rope import Rotation
+
+STEP_KEYWORD = "sparse_step"  # transformers hands keywords that it does not know down to the attention
 
 
 @dataclass
@@ -26,14 +30,15 @@ class Step:
     owner: nn.Module  # the outermost model that was called, whose hook commits
     history: History
     position_ids: Tensor
-    caches: list[LatentCache] | None
-    _plans: dict[torch.device, list[Chunk]] = field(default_factory=dict)
+    caches: list[PagedCache] | None
+    _plans: dict[torch.device, Plan] = field(default_factory=dict)
 
-    def chunks(self, config: SparseMLAConfig, device: torch.device) -> list[Chunk]:
+    def plan(self, device: torch.device, rotation_at: Callable[[Tensor], Rotation]) -> Plan:
         """Return the plan that all layers on ``device`` share."""
         if device not in self._plans:
             history = History(self.history.starts.to(device), self.history.ends.to(device))
-            self._plans[device] = plan_chunks(config, history, self.position_ids.to(device))
+            positions = self.position_ids.to(device)
+            self._plans[device] = Plan(history, positions.shape[1], rotation_at(positions))
         return self._plans[device]
 
 
@@ -42,7 +47,7 @@ def begin_step(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, 
     if args:
         arguments |= inspect.signature(model.forward).bind_partial(*args).arguments
     inputs = _first(arguments, "input_ids", "inputs_embeds")
-    if inputs is None or _step_in(arguments):  # transformers will object, or an outer model has begun
+    if inputs is None or STEP_KEYWORD in arguments:  # transformers will object, or an outer model has begun
         return None
     if inputs.ndim < 2 or not inputs.numel():
         raise ValueError(f"the input must be [batch, seq] with one token or more, got {list(inputs.shape)}")
@@ -56,17 +61,17 @@ def begin_step(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, 
         position_ids = torch.arange(past.length, past.length + seq, device=inputs.device)[None]
     position_ids = per_token("position_ids", position_ids, batch, seq, inputs.device)
     step = Step(model, extend_history(past, position_ids, arguments), position_ids, caches)
-    return (), arguments | {"attention_mask": dict.fromkeys(model.config.layer_types, step)}
+    return (), arguments | {"attention_mask": _ready_mask(model.base_model, inputs), STEP_KEYWORD: step}
 
 
 def end_step(model: nn.Module, args: tuple, kwargs: dict[str, Any], output: object) -> None:
-    step = _step_in(kwargs)
+    step = kwargs.get(STEP_KEYWORD)
     if step is not None and step.owner is model:
         for cache in step.caches or ():
             cache.commit(step.history)
 
 
-def _open_caches(model: Any, arguments: dict[str, Any]) -> list[LatentCache] | None:
+def _open_caches(model: Any, arguments: dict[str, Any]) -> list[PagedCache] | None:
     """Return each layer's cache, if the pass has any, and leave their container in ``arguments``."""
     decoder, cache = model.base_model, _first(arguments, *CACHE_KEYWORDS)
     if decoder.gradient_checkpointing and decoder.training:  # like stock, which runs layers twice then
@@ -78,7 +83,7 @@ def _open_caches(model: Any, arguments: dict[str, Any]) -> list[LatentCache] | N
     for keyword in CACHE_KEYWORDS:
         arguments.pop(keyword, None)
     arguments[CACHE_KEYWORD] = cache
-    return adopt(cache, len(decoder.layers), decoder.layers[0].self_attn.kv_cache)
+    return adopt(cache, len(decoder.layers), decoder.layers[0].self_attn.new_cache)
 
 
 def _check_options(model: Any, arguments: dict[str, Any]) -> None:
@@ -93,10 +98,11 @@ def _check_options(model: Any, arguments: dict[str, Any]) -> None:
         )
 
 
-def _step_in(arguments: dict[str, Any]) -> Step | None:
-    masks = arguments.get("attention_mask")
-    step = next(iter(masks.values()), None) if isinstance(masks, dict) else None
-    return step if isinstance(step, Step) else None
+def _ready_mask(decoder: Any, inputs: Tensor) -> object:
+    """Return an empty thing that ``decoder`` takes for a finished mask."""
+    if target_of(decoder) == "indexer":
+        return dict.fromkeys(decoder.config.layer_types)
+    return inputs.new_empty(len(inputs), 1, 0, 0, dtype=torch.bool)
 
 
 def _option(model: Any, arguments: dict[str, Any], name: str) -> Any:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from sparse_attn import ops
 from sparse_attn.cache import LatentCache
 from sparse_attn.config import SparseMLAConfig
-from sparse_attn.layout import FP8
-from sparse_attn.modules.plan import Chunk, check_states, plan_call
+from sparse_attn.modules.plan import Chunk, check_states, own_cache, plan_call
+from sparse_attn.modules.rope import Rotation
 
 
 class Indexer(nn.Module):
@@ -17,7 +17,10 @@ class Indexer(nn.Module):
 
     def __init__(self, config: SparseMLAConfig, *, backend: str = "auto") -> None:
         super().__init__()
+        if config.index_topk is None or config.q_lora_rank is None:
+            raise ValueError("an indexer's config must have an index_topk, got None")
         self.config, self.backend = config, backend
+        self.budget, self.q_lora_rank = config.index_topk, config.q_lora_rank
         self.wq_b = nn.Linear(config.q_lora_rank, config.index_n_heads * config.index_head_dim, bias=False)
         self.wk = nn.Linear(config.hidden_size, config.index_head_dim, bias=False)
         self.k_norm = nn.LayerNorm(config.index_head_dim, eps=1e-6)
@@ -37,53 +40,80 @@ class Indexer(nn.Module):
         -1 pads. ``x`` is the attention's input, and ``q_latent`` [batch, seq, q_lora_rank] its query
         latent after the norm. The other arguments are those of ``SparseMLA``.
         """
-        cache = LatentCache() if cache is None else cache
-        history, chunks = plan_call(self.config, x, cache, mask, position_ids)
-        check_states("q_latent", q_latent, self.config.q_lora_rank)
+        cache = own_cache(cache, LatentCache)
+        plan = plan_call(self.config, x, cache, mask, position_ids)
+        check_states("q_latent", q_latent, self.q_lora_rank)
         if q_latent.shape[:2] != x.shape[:2]:
             raise ValueError(f"q_latent must begin {list(x.shape[:2])} like x, got {list(q_latent.shape)}")
-        picks = x.new_empty(*x.shape[:2], self.config.index_topk, dtype=torch.int32)
-        for chunk in chunks:
+        picks = x.new_empty(*x.shape[:2], self.budget, dtype=torch.int32)
+        for chunk in plan.chunks(min(self.budget, plan.history.length)):
             tokens = chunk.tokens(x)
-            keys = self.store_keys(tokens, chunk, cache)
-            best = self.select(tokens, chunk.tokens(q_latent), keys, chunk, slots=False)
-            picks[:, chunk.span] = best.unflatten(0, (len(x), -1))
-        cache.commit(history)
+            pages = self.store_keys(self.keys(tokens, chunk.rotation), chunk, cache)
+            q, weights = self.queries(tokens, chunk.tokens(q_latent), chunk.rotation)
+            picks[:, chunk.span] = self.select(q, weights, pages, chunk, slots=False).unflatten(
+                0, (len(x), -1)
+            )
+        cache.commit(plan.history)
         return picks
 
     @torch.no_grad()
-    def store_keys(self, tokens: Tensor, chunk: Chunk, cache: LatentCache) -> tuple[Tensor, Tensor]:
-        """Cache the keys of ``tokens`` [T, hidden]; return the pages of all keys, and of their scales."""
-        keys, scale = self._quantize(self.k_norm(self.wk(tokens))[:, None], chunk)
-        pages = chunk.store(cache, "index keys", keys[:, 0].view(torch.uint8))  # FP8 has no index_copy
-        return pages.view(FP8), chunk.store(cache, "index scales", scale[:, 0])
+    def keys(self, tokens: Tensor, rotation: Rotation) -> Tensor:
+        """Return the keys [T, 1, D] of ``tokens`` [T, hidden], after RoPE and before Hadamard."""
+        return self._rotate(self.k_norm(self.wk(tokens))[:, None], rotation)
 
     @torch.no_grad()
+    def queries(self, tokens: Tensor, q_latent: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        """Return the queries [T, H, D], after RoPE and before Hadamard, and their unscaled weights [T, H]."""
+        q = self._rotate(self.wq_b(q_latent).unflatten(1, (self.config.index_n_heads, -1)), rotation)
+        return q, self.weights_proj(tokens.to(self.weights_proj.weight.dtype))
+
+    def store_keys(self, keys: Tensor, chunk: Chunk, cache: LatentCache) -> tuple[Tensor, Tensor]:
+        """Cache ``keys``; return the pages of all keys, and of their scales."""
+        keys, scale = self._quantize(keys)
+        return chunk.store(cache, "index keys", keys[:, 0]), chunk.store(cache, "index scales", scale[:, 0])
+
+    def read_keys(self, pages: tuple[Tensor, Tensor], slots: Tensor) -> Tensor:
+        """Undo ``store_keys`` for ``slots`` [n], up to FP8's rounding: return float32 [n, 1, D]."""
+        keys, scale = (pool.flatten(0, 1) for pool in pages)
+        mixed = keys.view(torch.uint8)[slots].view(keys.dtype).float() * scale[slots, None]
+        return (mixed @ _hadamard(mixed.shape[1], mixed.dtype, mixed.device)).float()[:, None]
+
     def select(
-        self, tokens: Tensor, q_latent: Tensor, keys: tuple[Tensor, Tensor], chunk: Chunk, *, slots: bool
+        self,
+        q: Tensor,
+        weights: Tensor,
+        pages: tuple[Tensor, Tensor],
+        chunk: Chunk,
+        *,
+        slots: bool,
+        blocks: Tensor | None = None,
+        block_size: int = 64,
     ) -> Tensor:
-        """Return int32 [T, index_topk]: the best of ``keys`` in each token's window, as slots or columns."""
-        config = self.config
-        q, q_scale = self._quantize(self.wq_b(q_latent).unflatten(1, (config.index_n_heads, -1)), chunk)
+        """Return int32 [T, index_topk]: the best keys in each window, or in its ``blocks`` [T, n]."""
+        q, q_scale = self._quantize(q)
         # The model's constant factor (heads * width) ** -0.5 changes no ranking, so it is left out.
-        weights = self.weights_proj(tokens.to(self.weights_proj.weight.dtype)) * q_scale
         return ops.select_tokens(
             q,
-            *keys,
-            weights.float(),
-            config.index_topk,
+            *pages,
+            (weights * q_scale).float(),
+            self.budget,
             starts=chunk.starts,
             ends=chunk.ends,
             page_table=chunk.page_table,
             slots=slots,
+            blocks=blocks,
+            block_size=block_size,
             backend=self.backend,
         )
 
-    def _quantize(self, heads: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        """Apply RoPE, in place, and Hadamard to ``heads`` [T, H, D]; return FP8 values and scales [T, H]."""
-        width = self.config.index_head_dim
+    def _rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
         rope = heads[..., : self.config.qk_rope_head_dim]
-        rope.copy_(chunk.rotation.apply(rope, interleaved=self.config.indexer_rope_interleave))
+        rope.copy_(rotation.apply(rope, interleaved=self.config.indexer_rope_interleave))
+        return heads
+
+    def _quantize(self, heads: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply Hadamard to ``heads`` [T, H, D]; return FP8 values and scales [T, H]."""
+        width = self.config.index_head_dim
         mixed = heads @ _hadamard(width, heads.dtype, heads.device)
         values, scale = ops.act_quant(mixed, block_size=width, scale_fmt="ue8m0", backend=self.backend)
         return values, scale[..., 0]
@@ -91,7 +121,7 @@ class Indexer(nn.Module):
 
 @functools.cache
 def _hadamard(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An orthogonal matrix that spreads an outlier over all channels, so that FP8 loses less."""
+    """A matrix, its own inverse, that spreads an outlier over all channels, so that FP8 loses less."""
     matrix = torch.ones(1, 1, dtype=torch.float64, device="cpu")
     while len(matrix) < width:
         matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])

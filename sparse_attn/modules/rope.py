@@ -2,27 +2,38 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sparse_attn.config import SparseMLAConfig, yarn_gain
+from sparse_attn.config import LayerConfig, yarn_gain
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """The rotation of each of T tokens, in float32 whatever the model's dtype."""
+    """The rotation of each of T tokens."""
 
     cos: Tensor  # [T, 1, 1, pairs]
     sin: Tensor  # [T, 1, 2, pairs]: -sin for the first channel of a pair, sin for the second
 
     @staticmethod
-    def at(positions: Tensor, config: SparseMLAConfig) -> "Rotation":
+    def at(positions: Tensor, config: LayerConfig) -> "Rotation":
+        """Return the rotations at ``positions``, in float32 whatever the model's dtype."""
         frequencies, gain = _frequencies(config, positions.device)
         angles = positions.reshape(-1, 1, 1, 1) * frequencies
         cos, sin = angles[:, :, 1:].cos(), angles.sin()
         return Rotation(cos, sin) if gain == 1 else Rotation(cos * gain, sin * gain)
+
+    @staticmethod
+    def from_tables(cos: Tensor, sin: Tensor) -> "Rotation":
+        """Take the cosines and sines [T, pairs] that a model has worked out itself."""
+        return Rotation(cos[:, None, None], torch.stack([-sin, sin], 1)[:, None])
+
+    def part(self, pick: Callable[[Tensor], Tensor]) -> "Rotation":
+        """Return the rotations of the tokens that ``pick`` takes from the first axis."""
+        return Rotation(pick(self.cos), pick(self.sin))
 
     def apply(self, x: Tensor, *, interleaved: bool) -> Tensor:
         """Rotate ``x`` [T, heads, 2 * pairs], whose pairs are (2i, 2i + 1) or else (i, i + pairs)."""
@@ -34,9 +45,9 @@ class Rotation:
 
 
 @functools.cache  # and not a buffer, which module.to(dtype) would round
-def _frequencies(config: SparseMLAConfig, device: torch.device) -> tuple[Tensor, float]:
+def _frequencies(config: LayerConfig, device: torch.device) -> tuple[Tensor, float]:
     """Return float32 [2, pairs], each pair's frequency negated and as it is, and the gain on cos and sin."""
-    rope, dim = config.rope_parameters, config.qk_rope_head_dim
+    rope, dim = config.rope_parameters, config.rope_dim
     pair = torch.arange(dim // 2, dtype=torch.float32, device="cpu")
     frequencies, gain = 1 / rope["rope_theta"] ** (2 * pair / dim), 1.0
     if rope["rope_type"] == "yarn":
@@ -47,9 +58,9 @@ def _frequencies(config: SparseMLAConfig, device: torch.device) -> tuple[Tensor,
     return torch.stack([-frequencies, frequencies]).to(device), gain
 
 
-def _yarn_ramp(config: SparseMLAConfig) -> tuple[float, float]:
+def _yarn_ramp(config: LayerConfig) -> tuple[float, float]:
     """Return the pairs between which YaRN goes from keeping a frequency to dividing it by the factor."""
-    rope, dim = config.rope_parameters, config.qk_rope_head_dim
+    rope, dim = config.rope_parameters, config.rope_dim
 
     def pair_that_turns(times: float) -> float:
         wavelength = rope["original_max_position_embeddings"] / times
@@ -61,7 +72,7 @@ def _yarn_ramp(config: SparseMLAConfig) -> tuple[float, float]:
     return max(low, 0), min(high, dim - 1)
 
 
-def _yarn_table_gain(config: SparseMLAConfig) -> float:
+def _yarn_table_gain(config: LayerConfig) -> float:
     rope = config.rope_parameters
     if rope.get("attention_factor") is not None:
         return rope["attention_factor"]

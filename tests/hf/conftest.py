@@ -42,10 +42,29 @@ FAMILIES = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
     },
 }
+DENSE_MLA = {
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 2,
+    "rope_parameters": FAMILIES["deepseek_v32"]["rope_parameters"],
+}
+GQA = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+WITHOUT_INDEXER = {
+    "deepseek_v2": DENSE_MLA | {"q_lora_rank": None},
+    "deepseek_v3": DENSE_MLA,
+    "llama": GQA,
+    "mistral": GQA | {"sliding_window": None},
+    "qwen2": GQA,
+    "qwen3": GQA,
+}
 
 
 @pytest.fixture(params=list(FAMILIES))
 def family(request):
+    return request.param
+
+
+@pytest.fixture(params=[*FAMILIES, *WITHOUT_INDEXER])
+def architecture(request):
     return request.param
 
 
@@ -58,7 +77,7 @@ def make_model():
     """
 
     def make(family="deepseek_v32", device="cpu", **fields):
-        config = AutoConfig.for_model(family, **SMALL | FAMILIES[family] | fields)
+        config = AutoConfig.for_model(family, **SMALL | (FAMILIES | WITHOUT_INDEXER)[family] | fields)
         model = AutoModelForCausalLM.from_config(config, experts_implementation="eager")
         generator = torch.Generator().manual_seed(0)
         for name, weight in model.requires_grad_(False).named_parameters():

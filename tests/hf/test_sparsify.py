@@ -151,10 +151,10 @@ def test_gradients_match_stock_on_the_cpu(make_model, tokens, family, checkpoint
 
 
 def test_masks_are_read_and_planned_once_a_pass(make_model, tokens, monkeypatch):
-    for name in ("extend_history", "plan_chunks"):
+    for name in ("extend_history", "Plan"):
         monkeypatch.setattr(step, name, Mock(wraps=getattr(step, name)))
     sparsify(make_model("glm_moe_dsa"))(tokens(1, 12), attention_mask=torch.ones(1, 12))
-    assert step.extend_history.call_count == step.plan_chunks.call_count == 1
+    assert step.extend_history.call_count == step.Plan.call_count == 1
 
 
 class LargestTensor(TorchDispatchMode):
@@ -173,6 +173,14 @@ def test_no_tensor_of_length_squared_is_built(make_model, tokens, family):
     with LargestTensor() as largest:
         model(ids, attention_mask=(torch.arange(3072) >= 5)[None])
     assert 3072 * 64 <= largest.elements < 3072**2 / 2
+
+
+@pytest.mark.parametrize("padding", [0, 5])
+def test_no_tensor_of_length_squared_is_built_for_gqa(make_model, tokens, padding):
+    model, ids = sparsify(make_model("llama", head_dim=8), gate="mean", budget=256), tokens(1, 4096)
+    with LargestTensor() as largest:
+        model(ids, attention_mask=(torch.arange(4096) >= padding)[None])
+    assert 4096 * 64 <= largest.elements < 4096**2 / 2
 
 
 def test_a_large_budget_shortens_the_chunks(make_model, tokens, attended, monkeypatch):

@@ -31,7 +31,7 @@ def selections(monkeypatch):
     """The scores and the picks of each selection."""
     seen, select_tokens = [], ops.select_tokens
 
-    def spy(q, keys, key_scale, weights, k, *, slots, **windows):
+    def spy(q, keys, key_scale, weights, k, *, slots, blocks, block_size, **windows):
         picks = select_tokens(q, keys, key_scale, weights, k, slots=slots, **windows)
         seen.append((ops.index_scores(q, keys, key_scale, weights, **windows), picks))
         return picks

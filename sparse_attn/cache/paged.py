@@ -1,4 +1,4 @@
-"""The paged cache of one layer."""
+"""The paged caches of one layer."""
 
 from collections.abc import Sequence
 
@@ -13,29 +13,16 @@ from sparse_attn.layout import LATENT_DIM, ROPE_DIM
 FORMATS = ("auto", "fp8")
 
 
-class LatentCache:
-    """The latents and index keys of the tokens that one layer has seen. Give each layer its own.
+class PagedCache:
+    """Named pools of pages, and the history of the tokens in them. The first call fixes batch and device.
 
-    ``kv_cache="auto"`` keeps latents in the layer's dtype, or in bfloat16 on CUDA; ``"fp8"`` packs
-    them into 656 bytes a token. The first call fixes the batch size and the device.
-
-    Public: ``kv_cache``, ``length``, ``nbytes``, ``truncate`` and ``select``. The rest serves the layers,
-    which ``begin``, then ``write`` beyond the cached tokens, and ``commit`` once nothing can fail.
+    Public: ``length``, ``nbytes``, ``truncate`` and ``select``. The rest serves the layers, which
+    ``begin``, then ``write`` beyond the cached tokens, and ``commit`` once nothing can fail.
     """
 
-    def __init__(self, kv_cache: str = "auto") -> None:
-        if kv_cache not in FORMATS:
-            raise ValueError(f'kv_cache must be "auto" or "fp8", got {kv_cache!r}')
-        self._kv_cache = kv_cache
+    def __init__(self) -> None:
         self._history: History | None = None
         self._pools: dict[str, Tensor] = {}
-
-    def __repr__(self) -> str:
-        return f"LatentCache(kv_cache={self.kv_cache!r}, length={self.length})"
-
-    @property
-    def kv_cache(self) -> str:
-        return self._kv_cache
 
     @property
     def length(self) -> int:
@@ -72,14 +59,6 @@ class LatentCache:
     def batch(self) -> int:
         return 0 if self._history is None else self._history.batch
 
-    def check_fits(self, config: SparseMLAConfig) -> None:
-        widths = config.kv_lora_rank, config.qk_rope_head_dim
-        if self.kv_cache == "fp8" and widths != (LATENT_DIM, ROPE_DIM):
-            raise ValueError(
-                f'kv_cache="fp8" needs kv_lora_rank {LATENT_DIM} and qk_rope_head_dim {ROPE_DIM}, '
-                f'got {widths[0]} and {widths[1]}; pass kv_cache="auto"'
-            )
-
     def begin(self, batch: int, device: torch.device) -> History:
         """Return the history that a call with ``batch`` rows on ``device`` continues."""
         if self._history is None or not self.length:
@@ -92,11 +71,13 @@ class LatentCache:
             )
         return self._history
 
-    def write(self, name: str, values: Tensor, slots: Tensor, history: History) -> Tensor:
+    def write(
+        self, name: str, values: Tensor, slots: Tensor, history: History, page_rows: int = PAGE_SIZE
+    ) -> Tensor:
         """Store ``values`` [n, ...] at ``slots`` of pool ``name``, grown to fit ``history``; return it."""
         pool = self._pools.get(name)
         if pool is None and not self.length:
-            pool = values.new_empty(0, PAGE_SIZE, *values.shape[1:])
+            pool = values.new_empty(0, page_rows, *values.shape[1:])
         if pool is None or _describe(pool, 2) != _describe(values, 1):
             raise ValueError(
                 f"the cache must hold {name} of {_describe(values, 1)} for this layer, "
@@ -108,6 +89,42 @@ class LatentCache:
 
     def commit(self, history: History) -> None:
         self._history = history
+
+
+class KVCache(PagedCache):
+    """The keys, values and gate codes of the tokens that one GQA layer has seen. Give each layer its own."""
+
+    def __repr__(self) -> str:
+        return f"KVCache(length={self.length})"
+
+
+class LatentCache(PagedCache):
+    """The latents, index keys and gate codes that one MLA layer has seen. Give each layer its own.
+
+    ``kv_cache="auto"`` keeps latents in the layer's dtype, or in bfloat16 on CUDA; ``"fp8"`` packs
+    them into 656 bytes a token.
+    """
+
+    def __init__(self, kv_cache: str = "auto") -> None:
+        if kv_cache not in FORMATS:
+            raise ValueError(f'kv_cache must be "auto" or "fp8", got {kv_cache!r}')
+        super().__init__()
+        self._kv_cache = kv_cache
+
+    def __repr__(self) -> str:
+        return f"LatentCache(kv_cache={self.kv_cache!r}, length={self.length})"
+
+    @property
+    def kv_cache(self) -> str:
+        return self._kv_cache
+
+    def check_fits(self, config: SparseMLAConfig) -> None:
+        widths = config.kv_lora_rank, config.qk_rope_head_dim
+        if self.kv_cache == "fp8" and widths != (LATENT_DIM, ROPE_DIM):
+            raise ValueError(
+                f'kv_cache="fp8" needs kv_lora_rank {LATENT_DIM} and qk_rope_head_dim {ROPE_DIM}, '
+                f'got {widths[0]} and {widths[1]}; pass kv_cache="auto"'
+            )
 
 
 def _describe(tensor: Tensor, token_axes: int) -> tuple[list[int], torch.dtype, torch.device]:
