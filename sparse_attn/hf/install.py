@@ -50,7 +50,7 @@ def install(
     layers = [make_attention(decoder, n, config, kv_cache, backend) for n in range(len(decoder.layers))]
     for number in spec.layers:
         if gating := make_gating(config, gate, number, selection, backend):
-            layers[number].gating = gating.to(_device_of(layers[number]), decoder.dtype)
+            layers[number].gating = gating.to(_device_of(decoder.layers[number]), decoder.dtype)
     for block, layer in zip(decoder.layers, layers, strict=True):
         block.self_attn = layer
     _hook(model, decoder)
@@ -91,11 +91,11 @@ def _needs_gate(model: nn.Module, decoder: Any) -> str:
     )
 
 
-def _device_of(layer: Any) -> torch.device:
-    """Return where ``layer`` computes. Offloaded weights are nowhere until their hook fetches them."""
-    device = next(layer.o_proj.parameters()).device
-    hook = getattr(layer.o_proj, "_hf_hook", None)
-    return hook.execution_device if device.type == "meta" and hook else device
+def _device_of(block: Any) -> torch.device:
+    """Return where ``block`` computes. Offloaded weights are nowhere until their hook fetches them."""
+    norm = block.input_layernorm
+    offloaded = norm.weight.is_meta and hasattr(norm, "_hf_hook")
+    return norm._hf_hook.execution_device if offloaded else norm.weight.device
 
 
 def _hook(model: nn.Module, decoder: nn.Module) -> None:

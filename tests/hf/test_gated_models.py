@@ -174,6 +174,20 @@ def test_the_gate_follows_the_model(make_model, tokens, device, dtype):
     assert all(weight.dtype == torch.float32 and weight.is_cpu for weight in gate.parameters())
 
 
+def test_a_layer_offloaded_to_disk_keeps_its_gate(make_model, tokens, assert_same, tmp_path):
+    pytest.importorskip("accelerate")
+    model, ids = make_model("llama"), tokens(1, 300)
+    model.save_pretrained(tmp_path)
+    places = dict.fromkeys(
+        ["lm_head", "model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb"], "cpu"
+    )
+    offloaded = AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map=places | {"model.layers.0": "disk"}, offload_folder=tmp_path / "offloaded"
+    )
+    gate = MLPGate(describe(model), block_size=16, budget=KEPT)
+    assert_same(sparsify(offloaded, gate=gate)(ids).logits, sparsify(model, gate=gate)(ids).logits)
+
+
 def test_gradients_match_stock_on_the_cpu(make_model, tokens):
     stock, ids = make_model("qwen3").requires_grad_().train(), tokens(2, 12)
     mask = torch.arange(12) < torch.tensor([[12], [9]])

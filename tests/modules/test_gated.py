@@ -231,6 +231,19 @@ def test_candidates_that_cover_the_context_leave_the_indexer_alone(make_gated, m
     assert torch.equal(gated[:, :208], ungated[:, :208]) and not torch.equal(gated, ungated)
 
 
+@every_target
+@pytest.mark.parametrize("kind", [MLPGate, MeanGate])
+def test_chunks_and_slices_of_a_padded_batch_change_nothing(
+    make_gated, states, assert_same, monkeypatch, target, kind
+):
+    layer, x = make_gated(target, kind=kind), states(2, 600)
+    mask = torch.arange(600) >= torch.tensor([[45], [0]])
+    whole = layer(x, mask=mask)
+    monkeypatch.setattr(plan, "CHUNK_TOKENS", 512)
+    monkeypatch.setattr("sparse_attn.gates.selection.SCORES_AT_ONCE", 1)
+    assert_same(layer(x, mask=mask), whole)
+
+
 def test_the_phase_goes_by_the_call_and_not_the_chunk(make_gated, states, chosen, monkeypatch):
     layer, cache = make_gated(selection=Phases(prefill=192, decode=224)), KVCache()
     monkeypatch.setattr(plan, "CHUNK_TOKENS", 300)  # whole tiles: 256
