@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn import reference
-from sparse_attn.layout import FP8
+from sparse_attn.layout import FP8, SECTOR
 from sparse_attn.ops._checks import (
     FLOATS,
     MAX_COLUMNS,
@@ -155,6 +155,10 @@ def _check_groups(heads: int, groups: int) -> None:
         raise ValueError(f"the {heads} heads must divide evenly into groups, got {groups} groups")
 
 
+def _padded_rows(like: Tensor, heads: int, blocks: int, dtype: torch.dtype) -> Tensor:
+    return like.new_empty(like.shape[0], heads, -(-blocks // SECTOR) * SECTOR, dtype=dtype)[..., :blocks]
+
+
 @kernel_op("tilelang_kernels.blocks")
 def _block_scores(
     q: Tensor,
@@ -166,12 +170,12 @@ def _block_scores(
     hopper: bool,
 ) -> Tensor:
     blocks = -(-count_columns(codes.shape[:-2], page_table) // block_size)
-    return q.new_empty(*q.shape[:2], blocks, dtype=torch.float16)
+    return _padded_rows(q, q.shape[1], blocks, torch.float16)
 
 
 @kernel_op("tilelang_kernels.blocks")
 def _rank_blocks(scores: Tensor, block_size: int, groups: int, starts: Tensor | None, ends: Tensor) -> Tensor:
-    return scores.new_empty(scores.shape[0], groups, scores.shape[2], dtype=torch.float32)
+    return _padded_rows(scores, groups, scores.shape[2], torch.float32)
 
 
 @kernel_op("tilelang_kernels.blocks")

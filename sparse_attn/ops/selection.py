@@ -111,7 +111,18 @@ def select_tokens(
             block_size=block_size,
         )
     return _select_tokens(
-        q, keys, key_scale, weights, k, starts, ends, page_table, slots, backend == "hopper"
+        q,
+        keys,
+        key_scale,
+        weights,
+        k,
+        starts,
+        ends,
+        page_table,
+        slots,
+        blocks,
+        block_size,
+        backend == "hopper",
     )
 
 
@@ -171,6 +182,8 @@ def _select_tokens(
     ends: Tensor | None,
     page_table: Tensor | None,
     slots: bool,
+    blocks: Tensor | None,
+    block_size: int,
     hopper: bool,
 ) -> Tensor:
     return q.new_empty(q.shape[0], k, dtype=torch.int32)

@@ -2,15 +2,32 @@
 
 import functools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+SCRATCH_BYTES = (
+    9 << 26
+)  # 576 MiB: scores over 128K keys, of eight queries for each of an H100's 132 processors
+MAX_CACHE_BYTES = 16 * (2**32 - 1)  # kernels address rows in 32 bits
 
 
 def aligned(tensor: Tensor) -> Tensor:
     """Return ``tensor`` contiguous and fit for 16-byte loads, copying it only if it is not."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def as_loadable(q: Tensor) -> Tensor:
+    """Keep a view over tokens and heads, such as a batched matmul's result, if 16-byte loads can read it."""
+    strides_fit = all(stride % 8 == 0 and stride < 2**31 for stride in q.stride()[:2])
+    return q if q.stride(2) == 1 and strides_fit and q.data_ptr() % 16 == 0 else aligned(q)
+
+
+def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """The kernels take a row's maximum before they scale it, and scale its masked logits of -inf too."""
+    return (q, scale) if scale > 0 else (-q, -scale) if scale < 0 else (torch.zeros_like(q), 1.0)
 
 
 def require_aligned(name: str, cache: Tensor) -> None:
@@ -21,6 +38,38 @@ def require_aligned(name: str, cache: Tensor) -> None:
 def optional(tensor: Tensor | None, ndim: int, like: Tensor) -> Tensor:
     """Kernels take an absent int32 argument as an empty one, so that one binary serves both cases."""
     return like.new_empty([0] * ndim, dtype=torch.int32) if tensor is None else tensor.contiguous()
+
+
+def as_pages(name: str, cache: Tensor, paged: bool) -> Tensor:
+    """Return ``cache`` with a page axis, after checking that ``_paging`` can address it."""
+    require_aligned(name, cache)
+    span = sum((size - 1) * stride for size, stride in zip(cache.shape, cache.stride(), strict=True))
+    if span * cache.element_size() >= MAX_CACHE_BYTES:
+        raise ValueError(
+            f"{name} must span under 64 GiB, got {span * cache.element_size() / 2**30:.0f}; split it"
+        )
+    return cache if paged else cache.as_strided((1, *cache.shape), (0, *cache.stride()))
+
+
+def as_table(page_table: Tensor | None, like: Tensor) -> Tensor:
+    return torch.atleast_2d(optional(page_table, 2, like))
+
+
+def row_chunks(rows: int, sequences: int, most: int) -> Iterator[tuple[slice, slice]]:
+    """Yield up to ``most`` rows, and their sequences: several whole ones, or part of one."""
+    group = rows // sequences
+    together = max(1, most // group)
+    for sequence in range(0, sequences, together):
+        last = min(sequence + together, sequences) * group
+        for first in range(sequence * group, last, most):
+            yield slice(first, min(first + most, last)), slice(sequence, sequence + together)
+
+
+def row_tiles(queries: int, sequences: int, group_heads: int, rows: int) -> tuple[int, int, int]:
+    """Return the queries in a tile of ``rows`` (query, head) pairs, the tiles, and the thread blocks of a group."""
+    tile_queries = max(1, rows // group_heads)
+    tiles = sequences * math.ceil(queries // sequences / tile_queries)
+    return tile_queries, tiles, tiles * math.ceil(group_heads / rows)
 
 
 @functools.cache

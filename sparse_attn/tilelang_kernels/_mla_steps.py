@@ -1,31 +1,28 @@
-"""The steps that both sparse MLA kernels take: gathering rows, widening FP8 in place, online softmax.
+"""The steps that both sparse MLA kernels take: gathering rows, and widening FP8 in place.
 
 A tile is two bfloat16 buffers in shared memory, ``latent`` [stages, rows, 512] and ``rope``
-[stages * rows, 64]. The cache ``kv`` is bfloat16 [pages, page_size, 576], or the packed cache seen
-as bfloat16 [pages, page_size, 328]. Four threads load a tile row's worth each.
+[stages, rows, 64]. The cache ``kv`` is bfloat16 [pages, page_size, 576], or the packed cache seen as
+bfloat16 [pages, page_size, 328]. Eight threads share a row, so that they read whole 128-byte lines, and
+each serves two rows.
+
+A packed row needs no staging buffer: each block of 128 FP8 values lands in the first half of the room
+that it will widen into, and the scales in the half that is written last.
 """
 
-import math
 from typing import NamedTuple
 
 import tilelang.language as T
-import torch
 
-from sparse_attn.layout import KEY_DIM, LATENT_DIM, PACKED_BYTES, ROPE_AT, ROPE_DIM, SCALE_BLOCK, SCALES_AT
-from sparse_attn.tilelang_kernels._ptx import copy_async, exp2, once, widen_fp8
+from sparse_attn.layout import KEY_DIM, LATENT_DIM, PACKED_BYTES, ROPE_AT, SCALE_BLOCK, SCALES_AT
+from sparse_attn.tilelang_kernels._ptx import copy_async, element, offset_of, once, widen_fp8
+from sparse_attn.tilelang_kernels._softmax import LOG2_E
+from sparse_attn.tilelang_kernels._windows import split_of
 
 CHUNK = 8  # bfloat16 values in a 16-byte copy
-LOWEST = torch.finfo(torch.float32).min  # a finite first maximum: an empty row then sums to 0, not NaN
-LOG2_E = math.log2(math.e)
-
-# A packed row is spread over 4 threads, 64 values a step. Each lands its 16 FP8 bytes in the first of the
-# two chunks that they will widen into, and the row's scales in the last chunk that it will write. So
-# widening needs neither a staging buffer nor a barrier, and neighbouring rows use different banks.
-_PACKED_LANES = 4
-_PACKED_STEP = _PACKED_LANES * 2 * CHUNK
-_SCALES_COLUMN = LATENT_DIM - _PACKED_STEP + CHUNK
-# A bfloat16 row is spread over 8 threads, which read whole 128-byte lines; each thread serves two rows.
-_PLAIN_LANES = 8
+LANES = 8
+LINE = LANES * CHUNK
+BLOCKS = LATENT_DIM // SCALE_BLOCK
+SCALES_COLUMN = LATENT_DIM - LINE
 
 
 class Signature(NamedTuple):
@@ -74,6 +71,9 @@ class Walk(NamedTuple):
     def tile_keys(self) -> int:
         return int(self.latent.shape[1])
 
+    def row(self, turn: T.PrimExpr) -> T.PrimExpr:
+        return turn * (self.tile_keys // 2) + self.thread // LANES
+
     def slot(self, tile: T.PrimExpr, row: T.PrimExpr) -> T.PrimExpr:
         position = once(self.first_key + tile * self.tile_keys + row)
         return T.if_then_else(position < self.indices.shape[1], self.indices[self.token, position], -1)
@@ -89,15 +89,8 @@ def locate(
     splits, _, heads = args.lse.shape
     head_blocks = T.ceildiv(heads, block_heads)
     token = once(T.truncdiv(block, head_blocks))
-    tiles = T.ceildiv(args.indices.shape[1], tile_keys)
-    share = once(T.truncdiv(tiles + splits - 1, splits))
-    first_head = once((block - token * head_blocks) * block_heads)
-    return (
-        token,
-        first_head,
-        once(split * share * tile_keys),
-        once(T.max(T.min(share, tiles - split * share), 0)),
-    )
+    first_tile, tiles = split_of(T.ceildiv(args.indices.shape[1], tile_keys), split, splits)
+    return token, once((block - token * head_blocks) * block_heads), once(first_tile * tile_keys), tiles
 
 
 @T.macro
@@ -105,120 +98,93 @@ def gather_queries(
     walk: Walk, q: T.Buffer, first_head: T.PrimExpr, latent: T.Buffer, stage: int, rope: T.Buffer
 ) -> None:
     """Start copying a block of heads into ``latent[stage]`` and ``rope``, with zeros past the last."""
-    column = walk.thread % _PLAIN_LANES * CHUNK
-    for first_row in T.unroll(0, rope.shape[0], walk.tile_keys // 2):
-        row = first_row + walk.thread // _PLAIN_LANES
+    column = walk.thread % LANES * CHUNK
+    for turn in T.unroll(2 * rope.shape[0] // walk.tile_keys):
+        row = walk.row(turn)
         valid = first_head + row < q.shape[1]
-        head = T.Select(valid, first_head + row, 0)
-        for at in T.unroll(0, LATENT_DIM, ROPE_DIM):
-            copy_async(latent[stage, row, at + column], q[walk.token, head, at + column], CHUNK, valid)
-        copy_async(rope[row, column], q[walk.token, head, LATENT_DIM + column], CHUNK, valid)
+        source = offset_of(q, walk.token, T.Select(valid, first_head + row, 0), column)
+        for at in T.unroll(0, LATENT_DIM, LINE):
+            copy_async(latent[stage, row, at + column], element(q, source + at), CHUNK, valid)
+        copy_async(rope[row, column], element(q, source + LATENT_DIM), CHUNK, valid)
 
 
 @T.macro
 def fetch_slots(walk: Walk, tile: T.PrimExpr) -> None:
     """Read the indices that this thread needs to gather ``tile``."""
-    slots = walk.slots
-    if walk.packed:
-        slots[0] = walk.slot(tile, walk.thread // _PACKED_LANES)
-    else:
-        for turn in T.unroll(2):
-            slots[turn] = walk.slot(tile, turn * (walk.tile_keys // 2) + walk.thread // _PLAIN_LANES)
+    for turn in T.unroll(2):
+        walk.slots[turn] = walk.slot(tile, walk.row(turn))
 
 
 @T.macro
 def gather_keys(walk: Walk, stage: T.PrimExpr) -> None:
     """Start copying this thread's share of the tile last fetched. A slot outside the cache gives zeros."""
-    kv, latent, rope = walk.kv, walk.latent, walk.rope
-    for turn in T.unroll(1 if walk.packed else 2):
-        valid = walk.in_cache(walk.slots[turn])
-        slot = T.Select(valid, walk.slots[turn], 0)
-        page = once(T.truncdiv(slot, kv.shape[1]))
-        offset = once(slot - page * kv.shape[1])
+    kv, latent = walk.kv, walk.latent
+    column = walk.thread % LANES * CHUNK
+    sources = T.alloc_local((2,), T.int64)
+    for turn in T.unroll(2):
+        slot = once(T.Select(walk.in_cache(walk.slots[turn]), walk.slots[turn], 0))
+        if kv.shape[1] == 1:  # evenly spaced rows come as pages of one, which spares the division
+            sources[turn] = offset_of(kv, slot, 0, column)
+        else:
+            page = once(T.truncdiv(slot, kv.shape[1]))
+            sources[turn] = offset_of(kv, page, slot - page * kv.shape[1], column)
+    for turn in T.unroll(2):
+        row, source, valid = walk.row(turn), sources[turn], walk.in_cache(walk.slots[turn])
         if walk.packed:
-            row = walk.thread // _PACKED_LANES
-            column = walk.thread % _PACKED_LANES * 2 * CHUNK
-            for at in T.unroll(0, LATENT_DIM, _PACKED_STEP):
+            for block in T.unroll(BLOCKS):
                 copy_async(
-                    latent[stage, row, at + column], kv[page, offset, (at + column) // 2], CHUNK, valid
-                )
-            copy_async(
-                latent[stage, row, _SCALES_COLUMN + column], kv[page, offset, SCALES_AT // 2], CHUNK, valid
-            )
-            for at in T.unroll(0, ROPE_DIM, ROPE_DIM // 2):
-                copy_async(
-                    rope[stage * walk.tile_keys + row, at + column // 2],
-                    kv[page, offset, ROPE_AT // 2 + at + column // 2],
+                    latent[stage, row, block * SCALE_BLOCK + column],
+                    element(kv, source + block * LINE),
                     CHUNK,
                     valid,
                 )
+            if column == 0:
+                copy_async(
+                    latent[stage, row, SCALES_COLUMN], element(kv, source + SCALES_AT // 2), CHUNK, valid
+                )
         else:
-            row = turn * (walk.tile_keys // 2) + walk.thread // _PLAIN_LANES
-            column = walk.thread % _PLAIN_LANES * CHUNK
-            for at in T.unroll(0, LATENT_DIM, ROPE_DIM):
-                copy_async(latent[stage, row, at + column], kv[page, offset, at + column], CHUNK, valid)
-            copy_async(
-                rope[stage * walk.tile_keys + row, column],
-                kv[page, offset, LATENT_DIM + column],
-                CHUNK,
-                valid,
-            )
+            for at in T.unroll(0, LATENT_DIM, LINE):
+                copy_async(latent[stage, row, at + column], element(kv, source + at), CHUNK, valid)
+        rope_at = ROPE_AT // 2 if walk.packed else LATENT_DIM
+        copy_async(walk.rope[stage, row, column], element(kv, source + rope_at), CHUNK, valid)
+
+
+@T.macro
+def _read_block(walk: Walk, stage: T.PrimExpr, piece: T.PrimExpr, raw: T.Buffer) -> None:
+    """Read this thread's 8 values in each half of a block, and the block's scale."""
+    row, block = walk.row(piece % 2), piece // 2
+    for half in T.unroll(2):
+        for i in T.vectorized(4):
+            raw[piece % 2, half * 4 + i] = walk.latent[
+                stage, row, block * SCALE_BLOCK + (half * LANES + walk.thread % LANES) * 4 + i
+            ]
+    for i in T.vectorized(2):
+        raw[piece % 2, 8 + i] = walk.latent[stage, row, SCALES_COLUMN + block * 2 + i]
 
 
 @T.macro
 def widen_keys(walk: Walk, stage: T.PrimExpr) -> None:
-    """Turn the packed bytes that this thread gathered, once they have landed, into bfloat16."""
-    row = walk.thread // _PACKED_LANES
-    column = walk.thread % _PACKED_LANES * 2 * CHUNK
-    for at in T.unroll(0, LATENT_DIM, _PACKED_STEP):
-        widen_fp8(
-            walk.latent[stage, row, at + column],
-            walk.latent[stage, row, at + column + CHUNK],
-            walk.latent[stage, row, _SCALES_COLUMN + column],
-            at // SCALE_BLOCK,
-        )
-
-
-def log2_logit(dot: T.PrimExpr, scale: T.PrimExpr, cap: T.PrimExpr, capped: bool) -> T.PrimExpr:
-    return T.tanh(dot * (scale / cap)) * (cap * LOG2_E) if capped else dot * (scale * LOG2_E)
-
-
-@T.macro
-def softmax_step(logits: T.Buffer, peak: T.Buffer, rescale: T.Buffer) -> None:
-    """Raise ``peak`` to cover base-2 ``logits`` and exponentiate them; ``rescale`` corrects earlier sums."""
-    T.copy(peak, rescale)
-    T.reduce_max(logits, peak, dim=1, clear=False)
-    for h in T.Parallel(logits.shape[0]):
-        rescale[h] = exp2(rescale[h] - peak[h])
-    for h, n in T.Parallel(*logits.shape):
-        logits[h, n] = exp2(logits[h, n] - peak[h])
-
-
-def natural_lse(peak: T.PrimExpr, total: T.PrimExpr) -> T.PrimExpr:
-    return (peak + T.log2(total)) * (1 / LOG2_E)
-
-
-def normalizer(total: T.PrimExpr) -> T.PrimExpr:
-    return T.Select(total == 0, T.float32(0), 1 / total)
+    """Turn the packed rows that this warp gathered, once they have landed, into bfloat16."""
+    raw = T.alloc_local((2, 12), T.bfloat16)  # the next block is read before this one is written
+    T.sync_warp()
+    _read_block(walk, stage, 0, raw)
+    for piece in T.unroll(2 * BLOCKS):
+        if piece + 1 < 2 * BLOCKS:
+            _read_block(walk, stage, piece + 1, raw)
+        T.sync_warp()
+        turn = piece % 2
+        for half in T.unroll(2):
+            column = piece // 2 * SCALE_BLOCK + half * LINE + walk.thread % LANES * CHUNK
+            widen_fp8(walk.latent[stage, walk.row(turn), column], raw[turn, 4 * half], raw[turn, 8])
 
 
 @T.macro
-def store_rows(
-    walk: Walk, result: T.Buffer, out: T.Buffer, split: T.PrimExpr, first_head: T.PrimExpr, barrier: int
-) -> None:
-    """Write the ``result`` fragment's real heads. bfloat16 passes through stage 0 to fill whole lines."""
-    heads, threads = result.shape[0], 4 * walk.tile_keys
-    if out.dtype == "float32":
-        for h, d in T.Parallel(heads, LATENT_DIM):
-            if first_head + h < out.shape[2]:
-                out[split, walk.token, first_head + h, d] = result[h, d]
-    else:
-        T.copy(result, walk.latent[0, :heads, :])
-        T.sync_threads(barrier, threads)
-        lanes = LATENT_DIM // CHUNK
-        column = walk.thread % lanes * CHUNK
-        for first_row in T.unroll(0, heads, threads // lanes):
-            h = first_row + walk.thread // lanes
-            if first_head + h < out.shape[2]:
-                for i in T.vectorized(CHUNK):
-                    out[split, walk.token, first_head + h, column + i] = walk.latent[0, h, column + i]
+def apply_cap(logits: T.Buffer, scale: T.PrimExpr, cap: T.PrimExpr, capped: bool) -> None:
+    if capped:
+        for i in T.unroll(logits.shape[0]):
+            logits[i] = T.tanh(logits[i] * (scale / cap))
+
+
+def softmax_scale(scale: T.PrimExpr, cap: T.PrimExpr, capped: bool) -> T.PrimExpr:
+    """What remains to multiply the logits by, after ``apply_cap``, for a softmax in base 2."""
+    return (cap if capped else scale) * LOG2_E

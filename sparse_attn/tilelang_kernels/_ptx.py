@@ -1,6 +1,7 @@
 """The few instructions that TileLang cannot spell. A kernel that calls one passes ``prelude=PRELUDE``."""
 
 import tilelang.language as T
+from tvm.runtime import convert
 
 PRELUDE = r"""
 #include <cuda_bf16.h>
@@ -16,25 +17,37 @@ __device__ __forceinline__ float max_or_nan(float x, float y) {
   return x;
 }
 
+__device__ __forceinline__ unsigned max_halves(unsigned x, unsigned y) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
 __device__ __forceinline__ unsigned scale_fp8_pair(unsigned short pair, float scale) {
   float2 x = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
   __nv_bfloat162 y = __floats2bfloat162_rn(x.x * scale, x.y * scale);
   return *reinterpret_cast<unsigned*>(&y);
 }
 
-__device__ __forceinline__ uint4 scale_fp8_octet(unsigned a, unsigned b, float scale) {
-  return {scale_fp8_pair(a, scale), scale_fp8_pair(a >> 16, scale),
-          scale_fp8_pair(b, scale), scale_fp8_pair(b >> 16, scale)};
+__device__ __forceinline__ void widen_fp8(void* target, const void* values, const void* scale_bits) {
+  unsigned a = static_cast<const unsigned*>(values)[0], b = static_cast<const unsigned*>(values)[1];
+  float scale = __uint_as_float(*static_cast<const unsigned*>(scale_bits));
+  *static_cast<uint4*>(target) = {scale_fp8_pair(a, scale), scale_fp8_pair(a >> 16, scale),
+                                  scale_fp8_pair(b, scale), scale_fp8_pair(b >> 16, scale)};
 }
 
-__device__ __forceinline__ void widen_fp8(void* low, void* high, const void* scales, int block) {
-  float scale;
-  memcpy(&scale, __builtin_assume_aligned(static_cast<const float*>(scales) + block, 4), 4);
-  uint4 raw = *static_cast<uint4*>(low);
-  *static_cast<uint4*>(low) = scale_fp8_octet(raw.x, raw.y, scale);
-  *static_cast<uint4*>(high) = scale_fp8_octet(raw.z, raw.w, scale);
+__device__ __forceinline__ void store_matrices(void* row, const void* fragment) {
+  const unsigned* x = static_cast<const unsigned*>(fragment);
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"((unsigned)__cvta_generic_to_shared(row)), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
 }
 """
+
+
+def once(value: T.PrimExpr) -> T.PrimExpr:
+    """Compute ``value`` here, into a register. TileLang would paste a plain assignment into every use."""
+    value = convert(value)  # a comparison is lazy
+    return T.alloc_var(value.dtype, init=value)[0]
 
 
 def exp2(x: T.PrimExpr) -> T.PrimExpr:
@@ -47,11 +60,28 @@ def max_or_nan(x: T.PrimExpr, y: T.PrimExpr) -> T.PrimExpr:
     return T.call_pure_extern(T.float32, "max_or_nan", x, y)
 
 
-def widen_fp8(low: T.BufferLoad, high: T.BufferLoad, scales: T.BufferLoad, block: T.PrimExpr) -> T.PrimExpr:
-    """Scale the 16 FP8 values at ``low`` by float32 ``scales[block]``; write them to ``low`` and ``high``."""
-    return T.call_extern(
-        "handle", "widen_fp8", _address(low, 8), _address(high, 8), _address(scales, 8), block
-    )
+def max_halves(x: T.PrimExpr, y: T.PrimExpr) -> T.PrimExpr:
+    """The maxima of two uint32 that each hold a pair of float16."""
+    return T.call_pure_extern(T.uint32, "max_halves", x, y)
+
+
+def permute_bytes(x: T.PrimExpr, y: T.PrimExpr, selector: int) -> T.PrimExpr:
+    return T.call_pure_extern(T.uint32, "__byte_perm", x, y, selector)
+
+
+def set_bits(word: T.BufferLoad, bits: T.PrimExpr) -> T.PrimExpr:
+    """An atomic OR, on an int32 in shared memory."""
+    return T.call_extern(T.int32, "atomicOr", T.access_ptr(word, "rw"), bits)
+
+
+def widen_fp8(target: T.BufferLoad, values: T.BufferLoad, scale: T.BufferLoad) -> T.PrimExpr:
+    """Write the 8 FP8 values whose bytes start at ``values``, times the float32 at ``scale``, as bfloat16."""
+    return T.call_extern("handle", "widen_fp8", _address(target, 8), _address(values, 4), _address(scale, 2))
+
+
+def store_matrices(row: T.BufferLoad, fragment: T.BufferLoad) -> T.PrimExpr:
+    """The inverse of ``_mma.load_matrices``, on Hopper."""
+    return T.call_extern("handle", "store_matrices", _address(row, 8), _address(fragment, 8))
 
 
 def copy_async(target: T.BufferLoad, source: T.BufferLoad, count: int, valid: T.PrimExpr) -> T.PrimExpr:
@@ -59,12 +89,18 @@ def copy_async(target: T.BufferLoad, source: T.BufferLoad, count: int, valid: T.
     return T.ptx_cp_async(_address(target, count), _address(source, count), count, valid)
 
 
-def once(value: T.PrimExpr) -> T.PrimExpr:
-    """Compute ``value`` here, into a register. TileLang would paste a plain assignment into every use."""
-    return T.alloc_var(value.dtype, init=value)[0]
+def element(tensor: T.Buffer, offset: T.PrimExpr) -> T.BufferLoad:
+    """The element ``offset`` past the first. Copies at constant steps from one offset share an address."""
+    return tensor[(*[0] * (len(tensor.shape) - 1), offset)]
 
 
-def _address(element: T.BufferLoad, count: int) -> T.PrimExpr:
+def offset_of(tensor: T.Buffer, *indices: T.PrimExpr) -> T.PrimExpr:
+    """The int64 offset of ``tensor[indices]``, computed once."""
+    steps = zip(indices, tensor.strides, strict=True)
+    return once(sum(T.cast(index, T.int64) * T.cast(stride, T.int64) for index, stride in steps))
+
+
+def _address(item: T.BufferLoad, count: int) -> T.PrimExpr:
     """Declared read-only even where we write. TileLang answers a write with a proxy fence in the writing
     thread, which stalls on its copies in flight; our kernels fence in the thread that reads instead."""
-    return T.access_ptr(element, "r", count)
+    return T.access_ptr(item, "r", count)

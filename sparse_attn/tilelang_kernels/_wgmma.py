@@ -1,25 +1,33 @@
 """Single WGMMA steps, for schedules that ``T.wgmma_gemm`` cannot express.
 
-A step multiplies A [64, 32 bytes] by B [n, 32 bytes], both along their rows, into float32 registers.
-Thread ``t`` of the warpgroup gets rows ``t // 32 * 16 + t % 32 // 4`` and that plus 8, and of every
-8 columns the pair at ``t % 4 * 2``: its accumulator ``4 * j + 2 * r + e`` is element ``e`` of the pair
-in column group ``j``, in row ``r``.
+A step multiplies A [64, 32 bytes] by B into registers. Warp ``w`` of the warpgroup gets rows ``16 * w`` to
+``16 * w + 15``, laid out as ``_mma`` says. Operands in shared memory are swizzled, and stored as panels whose
+rows are at most 128 bytes.
 """
 
 import tilelang.language as T
 
+from sparse_attn.tilelang_kernels._mma import DTYPE_NAMES
+
 STEP_BYTES = 32
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
-_OPERANDS = {"bfloat16": ("k16", "bf16"), "float8_e4m3fn": ("k32", "e4m3")}
 
 
 @T.macro
-def describe(descriptor: T.Buffer, tile: T.Buffer, row_bytes: int, offset_bytes: T.PrimExpr) -> None:
-    """Point ``descriptor`` into a shared ``tile`` that is swizzled in rows of ``row_bytes``."""
+def describe(
+    descriptor: T.Buffer, tile: T.Buffer, row_bytes: int, offset_bytes: T.PrimExpr, panel_bytes: int = 16
+) -> None:
+    """Point ``descriptor`` into a shared ``tile``. Only a B that is read across its rows needs ``panel_bytes``."""
+    mode = _SWIZZLE_MODES[row_bytes]
     T.initialize_wgmma_descriptor(
-        descriptor, tile.access_ptr("r"), _SWIZZLE_MODES[row_bytes], 1, 8 * row_bytes // 16
+        descriptor, tile.access_ptr("r"), mode, panel_bytes // 16, 8 * row_bytes // 16
     )
     T.increase_descriptor_offset(descriptor, offset_bytes)
+
+
+def step_bytes(step: T.PrimExpr, rows: int) -> T.PrimExpr:
+    """Where a step along the rows starts, in panels of ``rows`` rows of 128 bytes."""
+    return step // 4 * (rows * 128) + step % 4 * STEP_BYTES
 
 
 def step_from_shared(
@@ -32,15 +40,43 @@ def step_from_shared(
     b_bytes: T.PrimExpr,
     add: T.PrimExpr,
 ) -> T.PrimExpr:
-    """Start ``result = A B^T``, or ``+=`` if ``add``. Each operand is a descriptor and bytes past it."""
-    depth, name = _OPERANDS[dtype]
-    operands = a.data, a_bytes // 16, b.data, b_bytes // 16, result.data, 0
-    return T.ptx_wgmma_ss(T.float32, f"m64n{n}{depth}", True, True, name, name, "fp32", *operands, add, 1, 1)
+    """Start ``result = A B^T``, or ``+=`` if ``add``. Each operand is a descriptor and bytes past it.
+
+    A uint32 ``result`` holds pairs of float16 sums.
+    """
+    name, shape = DTYPE_NAMES[dtype], f"m64n{n}k{32 if dtype == 'float8_e4m3fn' else 16}"
+    operands = a.data, a_bytes // 16, b.data, b_bytes // 16, result.data, 0, T.Select(add, 1, 0)
+    sum_dtype, sums = (T.float32, "fp32") if result.dtype == "float32" else (T.float16, "fp16")
+    return T.ptx_wgmma_ss(sum_dtype, shape, True, True, name, name, sums, *operands, 1, 1)
 
 
 def step_from_registers(
-    result: T.Buffer, n: int, a: T.Buffer, a_first: T.PrimExpr, b: T.Buffer, b_bytes: T.PrimExpr
+    result: T.Buffer,
+    n: int,
+    a: T.Buffer,
+    a_at: T.PrimExpr,
+    b: T.Buffer,
+    b_bytes: T.PrimExpr,
+    transpose: bool = True,
+    add: T.PrimExpr = True,
 ) -> T.PrimExpr:
-    """Start ``result += A B^T`` for a bfloat16 A that ``ldmatrix`` left in ``a[a_first : a_first + 8]``."""
-    operands = a.data, a_first, b.data, b_bytes // 16, result.data, 0
-    return T.ptx_wgmma_rs(T.float32, f"m64n{n}k16", True, "bf16", "bf16", "fp32", *operands, 1, 1, 1)
+    """Start the same, with ``B`` in place of ``B^T`` unless ``transpose``, for the 16-bit A in ``a[a_at : a_at + 8]``."""
+    name = DTYPE_NAMES[str(a.dtype)]
+    operands = a.data, a_at, b.data, b_bytes // 16, result.data, 0
+    return T.ptx_wgmma_rs(
+        T.float32, f"m64n{n}k16", transpose, name, name, "fp32", *operands, T.Select(add, 1, 0), 1, 1
+    )
+
+
+@T.macro
+def begin(result: T.Buffer) -> None:
+    """Call before a run of steps into ``result``; ``T.warpgroup_commit_batch()`` ends the run."""
+    T.warpgroup_fence_operand(result, num_regs=result.shape[0])
+    T.warpgroup_arrive()
+
+
+@T.macro
+def wait(result: T.Buffer, pending: int = 0) -> None:
+    """Wait for ``result``, which all but the last ``pending`` runs complete."""
+    T.wait_wgmma(pending)
+    T.warpgroup_fence_operand(result, num_regs=result.shape[0])

@@ -1,61 +1,80 @@
 """FP8 index scores on Hopper, windowed or paged.
 
 Keys are the GEMM's rows and (query, head) pairs its columns, so ReLU, weights and the sum over heads
-stay in a thread's registers but for two shuffles. One warp streams tiles of 64 keys. Each math
+stay in a thread's registers but for two shuffles. Loader warps stream tiles of 64 keys. Each math
 warpgroup scores every tile for queries of its own, so a tile is read once for all of them, and one
-warpgroup's sums hide under the others' GEMMs. Pages must hold a multiple of 64 keys.
+warpgroup's sums hide under the others' GEMMs.
 
 Compiles once per head width, padded head count and block shape.
 """
+
+from typing import NamedTuple
 
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from sparse_attn.tilelang_kernels import _indexer_steps as steps
+from sparse_attn.tilelang_kernels import _paging as paging
 from sparse_attn.tilelang_kernels import _wgmma as wgmma
 from sparse_attn.tilelang_kernels._compile import hopper_jit
 from sparse_attn.tilelang_kernels._indexer_steps import TILE
-from sparse_attn.tilelang_kernels._ptx import PRELUDE, copy_async, max_or_nan, once
-from sparse_attn.tilelang_kernels._windows import page_of, window
+from sparse_attn.tilelang_kernels._ptx import PRELUDE, copy_async, element, max_or_nan, once
+from sparse_attn.tilelang_kernels._warp import trade
+from sparse_attn.tilelang_kernels._windows import Windows
 
 STAGES = 4
 CHUNK = 16  # bytes in a copy
+
+
+class Ring(NamedTuple):
+    """The stages through which keys pass, and their barriers."""
+
+    keys: T.Buffer
+    scales: T.Buffer
+    full: T.Buffer
+    empty: T.Buffer
 
 
 @T.macro
 def _stream_keys(
     args: steps.Signature,
     share: steps.Share,
-    tiles: T.Buffer,
-    scales: T.Buffer,
-    full: T.Buffer,
-    empty: T.Buffer,
-    lane: T.PrimExpr,
+    ring: Ring,
+    block_bits: T.PrimExpr,
+    warp: T.PrimExpr,
+    warps: int,
 ) -> None:
-    """Run by one warp, which looks up 32 tiles' pages at once."""
-    pages, page_size, width = args.keys.shape
-    lanes = width // CHUNK
-    for batch in T.serial(T.ceildiv(share.tiles, 32)):
-        column = (share.first_tile + T.min(batch * 32 + lane, share.tiles - 1)) * TILE
-        own_page, own_offset, exists = page_of(args.table, share.sequence, column, pages, page_size)
-        own_rows = once(T.Select(exists, page_size - own_offset, 0))
-        for turn in T.serial(T.min(share.tiles - batch * 32, 32)):
-            tile = once(batch * 32 + turn)
-            stage = tile % STAGES
-            page, offset = once(T.shfl_sync(own_page, turn)), once(T.shfl_sync(own_offset, turn))
-            rows = once(T.shfl_sync(own_rows, turn))
-            T.barrier_wait(empty[stage], (tile // STAGES + 1) % 2)
-            for first in T.unroll(0, TILE, 32 // lanes):
-                row, at = first + lane // lanes, lane % lanes * CHUNK
-                copy_async(tiles[stage, row, at], args.keys[page, offset + row, at], CHUNK, row < rows)
-            for first in T.unroll(0, TILE, 32):
-                row = first + lane
-                copy_async(scales[stage, row], args.key_scale[page, offset + row], 1, row < rows)
-            T.cp_async_barrier_noinc(full[stage])
+    """The loader ``warps`` take turns. A lone one looks several tiles up at once, to hide that latency."""
+    batch, lane = STAGES // warps, T.get_thread_binding() % 32
+    addresses = T.alloc_local((batch, TILE // 32, 2), T.uint32)  # of a key, and of its scale
+    for turn in T.serial(T.ceildiv(share.tiles, STAGES)):
+        for j in T.unroll(batch):
+            for half in T.unroll(TILE // 32):
+                place = steps.find_key(
+                    args, share, turn * STAGES + warp * batch + j, half * 32 + lane, block_bits
+                )
+                addresses[j, half, 0] = paging.row_address(args.keys, place)
+                addresses[j, half, 1] = (
+                    T.cast(place.page, T.uint32) * args.key_scale.strides[0] + place.offset
+                )
+        for j in T.unroll(batch):
+            stage = warp * batch + j
+            if turn * STAGES + stage < share.tiles:
+                T.barrier_wait(ring.empty[stage], (turn + 1) % 2)
+                for half in T.unroll(TILE // 32):
+                    paging.copy_rows(ring.keys, stage, half * 32, args.keys, addresses[j, half, 0])
+                    copy_async(
+                        ring.scales[stage, half * 32 + lane],
+                        element(args.key_scale, T.cast(addresses[j, half, 1], T.int64)),
+                        1,
+                        addresses[j, half, 0] != T.uint32(paging.NOWHERE),
+                    )
+                T.cp_async_barrier_noinc(ring.full[stage])
+    T.ptx_wait_group(0)
 
 
 @T.macro
-def _sum_heads(dots: T.Buffer, weights: T.Buffer, sums: T.Buffer, lane: T.PrimExpr) -> None:
+def _sum_heads(dots: T.Buffer, weights: T.Buffer, sums: T.Buffer) -> None:
     """Reduce over heads. The four lanes that share two keys trade halves, so that each ends with one key
     (``lane % 2``) of every other query: ``sums[j, 0]`` is that of query ``2 * j + lane // 2 % 2``."""
     queries, octets, _ = weights.shape
@@ -67,22 +86,16 @@ def _sum_heads(dots: T.Buffer, weights: T.Buffer, sums: T.Buffer, lane: T.PrimEx
                 dot = dots[(query * octets + octet) * 4 + i]
                 sums[query, i // 2] += max_or_nan(dot, T.float32(0)) * weights[query, octet, i % 2]
     for query in T.unroll(queries):
-        sums[query, 0] = _trade(sums[query, 0], sums[query, 1], lane, 1)
+        sums[query, 0] = trade(sums[query, 0], sums[query, 1], 1)
     for j in T.unroll(T.ceildiv(queries, 2)):
-        sums[j, 0] = _trade(sums[2 * j, 0], sums[T.min(2 * j + 1, queries - 1), 0], lane, 2)
-
-
-def _trade(first: T.PrimExpr, second: T.PrimExpr, lane: T.PrimExpr, bit: int) -> T.PrimExpr:
-    """Of two lanes ``bit`` apart, the lower gets the sum of their ``first``, the higher of their ``second``."""
-    higher = lane & bit != 0
-    return T.Select(higher, second, first) + T.shfl_xor(T.Select(higher, first, second), bit)
+        sums[j, 0] = trade(sums[2 * j, 0], sums[T.min(2 * j + 1, queries - 1), 0], 2)
 
 
 @hopper_jit
 def index_scores_hopper_kernel(width: int, heads: int, group_queries: int, warpgroups: int) -> T.PrimFunc:
     """Each of ``warpgroups`` scores ``group_queries`` queries, padded to ``heads`` heads."""
     args = steps.signature(width)
-    tokens, real_heads = args.weights.shape
+    real_heads = args.weights.shape[1]
     n = group_queries * heads
     block_queries = warpgroups * group_queries
     math_threads = 128 * warpgroups
@@ -98,11 +111,13 @@ def index_scores_hopper_kernel(width: int, heads: int, group_queries: int, warpg
         weights: args.weights,
         starts: args.starts,
         ends: args.ends,
+        origins: args.origins,
         table: args.table,
         scores: args.scores,
         group: T.int32,
         blocks: T.int32,
         splits: T.int32,
+        block_bits: T.int32,
         fill: T.int32,
     ) -> None:
         with T.Kernel(blocks, splits, threads=threads, prelude=PRELUDE) as (block, split):
@@ -119,9 +134,15 @@ def index_scores_hopper_kernel(width: int, heads: int, group_queries: int, warpg
             if thread >= math_threads:
                 if trades_registers:
                     T.dec_max_nreg(32)
-                if thread < math_threads + 32:
-                    _stream_keys(args, share, tiles, scales, full, empty, lane)
-                    T.ptx_wait_group(0)
+                warp = (thread - math_threads) // 32
+                _stream_keys(
+                    args,
+                    share,
+                    Ring(tiles, scales, full, empty),
+                    block_bits,
+                    warp,
+                    (threads - math_threads) // 32,
+                )
             else:
                 if trades_registers:
                     T.inc_max_nreg(112)
@@ -139,9 +160,12 @@ def index_scores_hopper_kernel(width: int, heads: int, group_queries: int, warpg
                         query, head = first_own + at // width // heads, at // width % heads
                         valid = once(query < share.queries and head < real_heads)
                         token = once(share.first_query + T.Select(valid, query, 0))
-                        source = q[token, once(T.Select(valid, head, 0)), at % width]
+                        head = once(T.Select(valid, head, 0))
                         copy_async(
-                            q_shared[thread // 128 * n + at // width, at % width], source, CHUNK, valid
+                            q_shared[thread // 128 * n + at // width, at % width],
+                            q[token, head, at % width],
+                            CHUNK,
+                            valid,
                         )
                 for query in T.unroll(group_queries):
                     token = once(share.first_query + T.min(first_own + query, share.queries - 1))
@@ -153,7 +177,7 @@ def index_scores_hopper_kernel(width: int, heads: int, group_queries: int, warpg
                 for j in T.unroll(kept):
                     query = 2 * j + lane // 2 % 2
                     token = share.first_query + T.min(first_own + query, share.queries - 1)
-                    windows[j, 0], windows[j, 1] = window(starts, ends, token, scores.shape[1])
+                    windows[j, 0], windows[j, 1] = Windows(starts, ends, scores.shape[1]).of(token)
                     real = query < group_queries and first_own + query < share.queries
                     windows[j, 2] = T.Select(real, scores.shape[1], 0)
                 row = once(thread % 128 // 32 * 16 + lane // 4 + lane % 2 * 8)
@@ -167,8 +191,7 @@ def index_scores_hopper_kernel(width: int, heads: int, group_queries: int, warpg
                 for tile in T.serial(share.tiles):
                     stage = tile % STAGES
                     T.barrier_wait(full[stage], tile // STAGES % 2)
-                    T.warpgroup_fence_operand(dots, num_regs=n // 2)
-                    T.warpgroup_arrive()
+                    wgmma.begin(dots)
                     for at in T.unroll(0, width, wgmma.STEP_BYTES):
                         wgmma.step_from_shared(
                             dots,
@@ -178,17 +201,16 @@ def index_scores_hopper_kernel(width: int, heads: int, group_queries: int, warpg
                             stage * (TILE * width) + at,
                             queries,
                             at,
-                            T.Select(at > 0, 1, 0),
+                            at > 0,
                         )
                     T.warpgroup_commit_batch()
                     scale = once(scales[stage, row])
-                    T.wait_wgmma(0)
-                    T.warpgroup_fence_operand(dots, num_regs=n // 2)
+                    wgmma.wait(dots)
                     T.sync_warp()
                     if lane == 0:
                         T.barrier_arrive(empty[stage])
 
-                    _sum_heads(dots, own_weights, sums, lane)
+                    _sum_heads(dots, own_weights, sums)
                     column = once((share.first_tile + tile) * TILE + row)
                     for j in T.unroll(kept):
                         if column < windows[j, 2]:

@@ -10,7 +10,7 @@ from sparse_attn.tilelang_kernels import _indexer_steps as steps
 from sparse_attn.tilelang_kernels._compile import portable_jit
 from sparse_attn.tilelang_kernels._indexer_steps import TILE
 from sparse_attn.tilelang_kernels._ptx import PRELUDE, max_or_nan
-from sparse_attn.tilelang_kernels._windows import page_of, window
+from sparse_attn.tilelang_kernels._windows import Windows
 
 THREADS = 2 * TILE  # two threads load a key
 CHUNK = 16
@@ -21,7 +21,6 @@ def index_scores_portable_kernel(width: int, heads: int) -> T.PrimFunc:
     args = steps.signature(width)
     chunks = width // (2 * CHUNK)
     real_heads = args.weights.shape[1]
-    pages, page_size = args.key_scale.shape
     columns = args.scores.shape[1]
 
     @T.prim_func
@@ -32,11 +31,13 @@ def index_scores_portable_kernel(width: int, heads: int) -> T.PrimFunc:
         weights: args.weights,
         starts: args.starts,
         ends: args.ends,
+        origins: args.origins,
         table: args.table,
         scores: args.scores,
         group: T.int32,
         blocks: T.int32,
         splits: T.int32,
+        block_bits: T.int32,
         fill: T.int32,
     ) -> None:
         with T.Kernel(blocks, splits, threads=THREADS, prelude=PRELUDE) as (token, split):
@@ -50,7 +51,7 @@ def index_scores_portable_kernel(width: int, heads: int) -> T.PrimFunc:
             T.assume(keys.strides[0] % CHUNK == 0)
             thread = T.get_thread_binding()
             share = steps.locate(args, token, split, splits, group, 1)
-            start, end = window(starts, ends, token, columns)
+            start, end = Windows(starts, ends, columns).of(token)
 
             for h, d in T.Parallel(heads, width):
                 q_shared[h, d] = T.if_then_else(
@@ -62,9 +63,7 @@ def index_scores_portable_kernel(width: int, heads: int) -> T.PrimFunc:
             for tile in T.serial(share.tiles):
                 first = (share.first_tile + tile) * TILE
                 row = thread // 2
-                page, offset, exists = page_of(
-                    table, share.sequence, T.min(first + row, columns - 1), pages, page_size
-                )
+                page, offset, exists = steps.find_key(args, share, tile, row, block_bits)
                 T.clear(raw)
                 for chunk in T.unroll(chunks):
                     at = (2 * chunk + thread % 2) * CHUNK

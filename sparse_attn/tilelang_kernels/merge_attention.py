@@ -5,6 +5,8 @@ batch is bound by latency. Compiles once per width and pair of dtypes.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import tilelang.language as T
 import torch
@@ -82,3 +84,14 @@ def merge_attention(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> Non
         out.view(-1, width),
         lse.view(-1),
     )
+
+
+@contextmanager
+def split_results(out: Tensor, lse: Tensor, splits: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield what a kernel of ``splits`` parts writes to, and then merge that into ``out`` and ``lse``."""
+    if splits == 1:
+        yield out[None], lse[None]
+    else:
+        parts = lse.new_empty(splits, *out.shape), lse.new_empty(splits, *lse.shape)
+        yield parts
+        merge_attention(*parts, out, lse)

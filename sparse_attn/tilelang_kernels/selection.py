@@ -1,35 +1,47 @@
 """Launching the selection kernels: index scores, top-k, and the two in turn over bounded scratch memory."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparse_attn.tilelang_kernels import _launch
 from sparse_attn.tilelang_kernels._indexer_steps import TILE
 from sparse_attn.tilelang_kernels._launch import (
     aligned,
+    as_pages,
+    as_table,
     choose_splits,
     optional,
     processor_count,
-    require_aligned,
+    row_chunks,
 )
 from sparse_attn.tilelang_kernels.index_scores_hopper import index_scores_hopper_kernel
 from sparse_attn.tilelang_kernels.index_scores_portable import index_scores_portable_kernel
 from sparse_attn.tilelang_kernels.topk import topk_kernel
+from sparse_attn.tilelang_kernels.topk_short import topk_short_kernel
 
-SCRATCH_BYTES = 9 << 26  # 576 MiB: at 128K keys, eight queries for each of an H100's 132 processors
 WARPGROUPS, WARPGROUP_COLUMNS = 4, 128  # of a Hopper block that scores several queries
 SHARED_FROM = 4  # queries per sequence; fewer get a block each
 SPLIT_OVERHEAD = 8  # starting a block of several queries, in tiles' worth of time
 SINGLE_RESIDENT, SINGLE_TILES = 4, 64  # one-query blocks: how many share a processor, and their most tiles
+SHORT_ROWS = (1024, 2048)  # the widths that topk_short is compiled for
 
 
-class _Keys(NamedTuple):
-    keys: Tensor  # [pages, page_size, width]
-    scales: Tensor  # [pages, page_size]
-    table: Tensor  # [sequences, pages], or empty
+class _Columns(NamedTuple):
+    """Which columns each query scores, and where they are stored. An empty tensor is an absent one."""
+
+    starts: Tensor
+    ends: Tensor
+    origins: Tensor
+    table: Tensor
+    block_bits: int = 0
+
+    def part(self, rows: slice, sequences: slice) -> "_Columns":
+        return _Columns(
+            self.starts[rows], self.ends[rows], self.origins[rows], self.table[sequences], self.block_bits
+        )
 
 
 def index_scores(
@@ -43,16 +55,8 @@ def index_scores(
     hopper: bool,
     scores: Tensor,
 ) -> None:
-    windows = optional(starts, 1, q), optional(ends, 1, q)
-    _score(
-        aligned(q),
-        _paged(keys, key_scale, page_table),
-        weights.contiguous(),
-        *windows,
-        scores,
-        hopper,
-        fill=True,
-    )
+    columns = _all_columns(starts, ends, page_table, q)
+    _score(aligned(q), *_pools(keys, key_scale), weights.contiguous(), columns, scores, hopper, fill=True)
 
 
 def topk(scores: Tensor, k: int, starts: Tensor | None, ends: Tensor | None, picks: Tensor) -> None:
@@ -60,8 +64,7 @@ def topk(scores: Tensor, k: int, starts: Tensor | None, ends: Tensor | None, pic
         picks.fill_(-1)
         return
     scores = scores if scores.stride(1) == 1 else scores.contiguous()
-    windows = optional(starts, 1, scores), optional(ends, 1, scores)
-    _pick(scores, *windows, optional(None, 2, scores), 1, scores.shape[1], picks)
+    _pick(scores, _all_columns(starts, ends, None, scores), 1, scores.shape[1], picks)
 
 
 def select_tokens(
@@ -74,50 +77,63 @@ def select_tokens(
     ends: Tensor | None,
     page_table: Tensor | None,
     slots: bool,
+    blocks: Tensor | None,
+    block_size: int,
     hopper: bool,
     picks: Tensor,
 ) -> None:
-    paged = _paged(keys, key_scale, page_table)
-    pages, page_size = paged.scales.shape
-    columns = page_size * (pages if page_table is None else page_table.shape[-1])
-    if not columns or not pages:
+    keys, key_scale = _pools(keys, key_scale)
+    pages, page_size = key_scale.shape
+    width = length = page_size * (pages if page_table is None else page_table.shape[-1])
+    columns = _all_columns(starts, ends, page_table, q)
+    if blocks is not None:
+        width, columns = blocks.shape[1] * block_size, _candidates(columns, length, blocks, block_size)
+    if not (width and length and pages):
         picks.fill_(-1)
         return
-    q, weights, starts, ends = aligned(q), weights.contiguous(), optional(starts, 1, q), optional(ends, 1, q)
-    stride = math.ceil(columns / 32) * 32  # rows start on a cache line
+    q, weights = aligned(q), weights.contiguous()
+    stride = math.ceil(width / 32) * 32  # rows start on a cache line
     most = _rows_that_fit(stride, _block_queries(q.shape[1]) * processor_count(q.device))
     scratch = weights.new_empty(min(len(q), most), stride)
-    for rows, sequences in _row_chunks(len(q), max(len(paged.table), 1), most):
-        table, windows = paged.table[sequences], (starts[rows], ends[rows])
-        scores = scratch[: rows.stop - rows.start, :columns]
-        _score(q[rows], paged._replace(table=table), weights[rows], *windows, scores, hopper, fill=False)
-        lookup = (table, pages, page_size) if slots else (table[:0], 1, columns)
-        _pick(scores, *windows, *lookup, picks[rows])
+    for rows, sequences in row_chunks(len(q), max(len(columns.table), 1), most):
+        part, scores = columns.part(rows, sequences), scratch[: rows.stop - rows.start, :width]
+        _score(q[rows], keys, key_scale, weights[rows], part, scores, hopper, fill=False)
+        if slots and page_table is not None:
+            _pick(scores, part, pages, page_size, picks[rows])
+        else:
+            _pick(scores, part._replace(table=part.table[:0]), 1, length, picks[rows])
+
+
+def _all_columns(
+    starts: Tensor | None, ends: Tensor | None, page_table: Tensor | None, like: Tensor
+) -> _Columns:
+    return _Columns(
+        optional(starts, 1, like),
+        optional(ends, 1, like),
+        optional(None, 2, like),
+        as_table(page_table, like),
+    )
+
+
+def _candidates(columns: _Columns, length: int, blocks: Tensor, block_size: int) -> _Columns:
+    """Lay each query's blocks end to end. They ascend, so those of its columns that it may see come first."""
+    origins = blocks.contiguous() * block_size
+    if len(columns.starts):
+        origins += columns.starts.clamp(0, length)[:, None]
+    ends = columns.ends.clamp(0, length)[:, None] if len(columns.ends) else length
+    visible = torch.where(blocks >= 0, ends - origins, 0).clamp_(0, block_size).sum(1, dtype=torch.int32)
+    return _Columns(columns.starts[:0], visible, origins, columns.table, block_size.bit_length() - 1)
 
 
 def _rows_that_fit(columns: int, wave: int) -> int:
     """How many rows of scores to hold at once: whole waves of thread blocks, where one fits."""
-    rows = max(1, SCRATCH_BYTES // (4 * columns))
+    rows = max(1, _launch.SCRATCH_BYTES // (4 * columns))
     return rows // wave * wave or rows
 
 
-def _row_chunks(rows: int, sequences: int, most: int) -> Iterator[tuple[slice, slice]]:
-    """Yield up to ``most`` rows, and their sequences: several whole ones, or part of one."""
-    group = rows // sequences
-    together = max(1, most // group)
-    for sequence in range(0, sequences, together):
-        last = min(sequence + together, sequences) * group
-        for first in range(sequence * group, last, most):
-            yield slice(first, min(first + most, last)), slice(sequence, sequence + together)
-
-
-def _paged(keys: Tensor, key_scale: Tensor, page_table: Tensor | None) -> _Keys:
-    require_aligned("keys", keys)
-    if key_scale.stride(-1) != 1:
-        key_scale = key_scale.contiguous()
-    if keys.ndim == 2:  # one page, whose stride must not be left to overflow 32 bits
-        keys, key_scale = keys.as_strided((1, *keys.shape), (0, keys.shape[1], 1)), key_scale[None]
-    return _Keys(keys, key_scale, torch.atleast_2d(optional(page_table, 2, keys)))
+def _pools(keys: Tensor, key_scale: Tensor) -> tuple[Tensor, Tensor]:
+    key_scale = key_scale if key_scale.stride(-1) == 1 else key_scale.contiguous()
+    return as_pages("keys", keys, keys.ndim == 3), torch.atleast_2d(key_scale)
 
 
 def _padded_heads(heads: int) -> int:
@@ -130,10 +146,10 @@ def _block_queries(heads: int) -> int:
 
 def _score(
     q: Tensor,
-    paged: _Keys,
+    keys: Tensor,
+    key_scale: Tensor,
     weights: Tensor,
-    starts: Tensor,
-    ends: Tensor,
+    columns: _Columns,
     scores: Tensor,
     hopper: bool,
     *,
@@ -141,45 +157,50 @@ def _score(
 ) -> None:
     """Write the scores inside the windows, and with ``fill`` -inf outside them."""
     tokens, heads, width = q.shape
-    pages, page_size = paged.scales.shape
-    sequences = max(len(paged.table), 1)
+    sequences = max(len(columns.table), 1)
     group, tiles = tokens // sequences, math.ceil(scores.shape[1] / TILE)
     processors = processor_count(q.device)
-    whole_tiles = page_size % TILE == 0 or (pages == 1 and not len(paged.table))
-    if hopper and whole_tiles and group >= SHARED_FROM:
+    if hopper and group >= SHARED_FROM and not len(columns.origins):
         queries = _block_queries(heads)
         kernel = index_scores_hopper_kernel(width, _padded_heads(heads), queries // WARPGROUPS, WARPGROUPS)
         blocks = sequences * math.ceil(group / queries)
         splits = choose_splits(blocks, tiles, processors, SPLIT_OVERHEAD)
     else:
-        if hopper and whole_tiles:
+        if hopper:
             kernel = index_scores_hopper_kernel(width, _padded_heads(heads), 1, 1)
         else:
             kernel = index_scores_portable_kernel(width, _padded_heads(heads))
         # Short blocks even out sequences of unlike lengths.
         blocks = tokens
-        splits = min(tiles, max(SINGLE_RESIDENT * processors // blocks, math.ceil(tiles / SINGLE_TILES)))
+        splits = min(
+            tiles, max(SINGLE_RESIDENT * processors // blocks, math.ceil(tiles / SINGLE_TILES)), 65535
+        )
+    starts, ends, origins, table, block_bits = columns
     kernel(
         q,
-        paged.keys,
-        paged.scales,
+        keys,
+        key_scale,
         weights,
         starts,
         ends,
-        paged.table,
+        origins,
+        table,
         scores,
         group,
         blocks,
         splits,
+        block_bits,
         int(fill),
     )
 
 
-def _pick(
-    scores: Tensor, starts: Tensor, ends: Tensor, table: Tensor, pages: int, page_size: int, picks: Tensor
-) -> None:
-    """With fewer rows than processors, wider blocks keep more of each row in flight."""
-    threads = 1024 if len(scores) <= processor_count(scores.device) else 512
-    topk_kernel(threads, 32)(
-        scores, starts, ends, table, picks, pages, page_size, len(scores) // max(len(table), 1)
+def _pick(scores: Tensor, columns: _Columns, pages: int, page_size: int, picks: Tensor) -> None:
+    rows, width = scores.shape
+    if width <= SHORT_ROWS[-1]:
+        kernel = topk_short_kernel(min(most for most in SHORT_ROWS if width <= most) // 32)
+    else:  # with fewer rows than processors, wider blocks keep more of each row in flight
+        kernel = topk_kernel(1024 if rows <= processor_count(scores.device) else 512, 32)
+    starts, ends, origins, table, block_bits = columns
+    kernel(
+        scores, starts, ends, origins, table, picks, pages, page_size, block_bits, rows // max(len(table), 1)
     )

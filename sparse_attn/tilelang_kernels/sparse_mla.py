@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 
 from sparse_attn.tilelang_kernels import sparse_mla_hopper, sparse_mla_portable
-from sparse_attn.tilelang_kernels._launch import aligned, choose_splits, processor_count, require_aligned
-from sparse_attn.tilelang_kernels.merge_attention import merge_attention
+from sparse_attn.tilelang_kernels._launch import (
+    as_loadable,
+    choose_splits,
+    processor_count,
+    require_aligned,
+    with_positive_scale,
+)
+from sparse_attn.tilelang_kernels.merge_attention import split_results
 
 SPLIT_OVERHEAD = 4  # loading the queries, then writing and merging a float32 part, in tiles' worth of time
 
@@ -41,19 +47,10 @@ def sparse_mla(
         splits = 1 if blocks >= 2 * resident else choose_splits(blocks, tiles, resident, SPLIT_OVERHEAD)
 
     kernel = factory(kv.element_size() == 1, splits > 1, logit_cap > 0)
-    inputs = _as_loadable(q), _as_pages(kv), indices.contiguous()
-    if splits == 1:
-        kernel(*inputs, out[None], lse[None], scale, logit_cap)
-    else:
-        outs, lses = lse.new_empty(splits, *out.shape), lse.new_empty(splits, *lse.shape)
-        kernel(*inputs, outs, lses, scale, logit_cap)
-        merge_attention(outs, lses, out, lse)
-
-
-def _as_loadable(q: Tensor) -> Tensor:
-    """Keep a view over tokens and heads, such as a batched matmul's result, if 16-byte loads can read it."""
-    strides_fit = all(stride % 8 == 0 and stride < 2**31 for stride in q.stride()[:2])
-    return q if q.stride(2) == 1 and strides_fit and q.data_ptr() % 16 == 0 else aligned(q)
+    q, scale = with_positive_scale(q, scale)
+    inputs = as_loadable(q), _as_pages(kv), indices.contiguous()
+    with split_results(out, lse, splits) as results:
+        kernel(*inputs, *results, scale, logit_cap)
 
 
 def _as_pages(kv: Tensor) -> Tensor:

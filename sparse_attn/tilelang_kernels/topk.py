@@ -17,9 +17,12 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
+from sparse_attn.tilelang_kernels import _topk_steps as steps
 from sparse_attn.tilelang_kernels._compile import portable_jit
-from sparse_attn.tilelang_kernels._ptx import once
-from sparse_attn.tilelang_kernels._windows import page_of, window
+from sparse_attn.tilelang_kernels._ptx import once, set_bits
+from sparse_attn.tilelang_kernels._topk_steps import INFINITY, SIGN
+from sparse_attn.tilelang_kernels._warp import block_scan, count_bits, count_bits_below
+from sparse_attn.tilelang_kernels._windows import Windows
 
 CAPACITY = 8192  # candidates
 DIGIT_BITS = 12
@@ -27,7 +30,6 @@ BINS = 1 << DIGIT_BITS
 DIGITS = 5  # a rank's last four bits are zero
 SEGMENT = 32 * BINS  # columns that the bitmap covers at once; it reuses the histogram's memory
 MIN_SAMPLES, SAMPLE_SPACING = 1024, 128
-SIGN, INFINITY = 1 << 31, 0x7F800000
 
 
 class Row(NamedTuple):
@@ -54,12 +56,7 @@ class Source(NamedTuple):
 
 
 def _rank(value: T.PrimExpr, column: T.PrimExpr) -> T.PrimExpr:
-    """Higher is better. NaN is lowest, and the two zeros are equal."""
-    bits = once(T.reinterpret(value, T.uint32))
-    magnitude = bits & T.uint32(SIGN - 1)
-    order = T.Select(bits >= T.uint32(SIGN), T.uint32(SIGN) - magnitude, T.uint32(SIGN) | magnitude)
-    order = T.Select(magnitude > T.uint32(INFINITY), T.uint32(0), order)
-    return once(T.cast(order, T.uint64) << 32 | T.cast(~T.cast(column, T.uint32) << 4, T.uint64))
+    return once(T.cast(steps.order(value), T.uint64) << 32 | T.cast(~T.cast(column, T.uint32) << 4, T.uint64))
 
 
 def _score(rank: T.PrimExpr) -> T.PrimExpr:
@@ -98,30 +95,6 @@ def _clear_bins(row: Row) -> None:
 
 
 @T.macro
-def _warp_scan(total: T.Ref, lane: T.PrimExpr) -> None:
-    for step in T.unroll(5):
-        below = once(T.shfl_up(total, 1 << step))
-        total += T.Select(lane >= 1 << step, below, 0)
-
-
-@T.macro
-def _block_scan(row: Row, counts: T.Buffer, before: T.Ref, total: T.Ref) -> None:
-    """Sum every thread's ``counts``: ``before`` over lower threads, ``total`` over all."""
-    lane, warp = row.thread % 32, row.thread // 32
-    own, running = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32)
-    for j in T.unroll(counts.shape[0]):
-        own += counts[j]
-    running = own
-    _warp_scan(running, lane)
-    if lane == 31:
-        row.warp_sums[warp] = running
-    T.sync_threads()
-    warp_sum = once(T.if_then_else(lane < row.threads // 32, row.warp_sums[lane], 0))
-    total = T.warp_reduce_sum(warp_sum)
-    before = T.warp_reduce_sum(T.Select(lane < warp, warp_sum, 0)) + running - own
-
-
-@T.macro
 def _count_digit(
     row: Row, rank: T.PrimExpr, column: T.PrimExpr, prefix: T.PrimExpr, shift: T.PrimExpr
 ) -> None:
@@ -145,7 +118,7 @@ def _select(row: Row, source: Source, k: T.PrimExpr, threshold: T.Ref) -> None:
         T.sync_threads()
         for j in T.vectorized(per_thread):
             counts[j] = row.bins[row.thread * per_thread + j]
-        _block_scan(row, counts, before, total)
+        block_scan(counts, row.warp_sums, before, total)
         for j in T.unroll(per_thread):
             if before < wanted and wanted <= before + counts[j]:
                 row.found[0] = BINS - 1 - (row.thread * per_thread + j)
@@ -209,7 +182,7 @@ def _collect(
 def _mark(row: Row, rank: T.PrimExpr, column: T.PrimExpr, threshold: T.PrimExpr, first: T.PrimExpr) -> None:
     bit = once(column - first)
     if once(rank >= threshold and bit >= 0 and bit < SEGMENT):
-        T.call_extern(T.int32, "atomicOr", T.access_ptr(row.bins[bit // 32], "rw"), 1 << bit % 32)
+        set_bits(row.bins[bit // 32], 1 << bit % 32)
 
 
 @T.macro
@@ -220,14 +193,13 @@ def _place(
     threshold: T.PrimExpr,
     first: T.PrimExpr,
     places: T.Buffer,
-    picks: T.Buffer,
-    lookup: Callable[[T.PrimExpr], T.PrimExpr],
+    report: steps.Report,
 ) -> None:
     bit = once(column - first)
     if once(rank >= threshold and bit >= 0 and bit < SEGMENT):
-        lower = T.cast(row.bins[bit // 32], T.uint32) & ~(T.uint32(0xFFFFFFFF) << T.cast(bit % 32, T.uint32))
-        place = once(places[bit // 32] + T.cast(T.popcount(lower), T.int32))
-        picks[row.index, place] = lookup(column)
+        place = once(places[bit // 32] + count_bits_below(row.bins[bit // 32], bit % 32))
+        picks = report.args.picks
+        picks[row.index, place] = report.pick(column)
 
 
 @T.macro
@@ -236,8 +208,7 @@ def _emit(
     source: Source,
     threshold: T.PrimExpr,
     places: T.Buffer,
-    picks: T.Buffer,
-    lookup: Callable[[T.PrimExpr], T.PrimExpr],
+    report: steps.Report,
 ) -> None:
     """Write the columns whose ranks reach ``threshold`` in ascending order, then -1."""
     per_thread = BINS // row.threads
@@ -254,8 +225,8 @@ def _emit(
         for j in T.vectorized(per_thread):
             counts[j] = row.bins[row.thread * per_thread + j]
         for j in T.unroll(per_thread):
-            counts[j] = T.cast(T.popcount(T.cast(counts[j], T.uint32)), T.int32)
-        _block_scan(row, counts, before, total)
+            counts[j] = count_bits(counts[j])
+        block_scan(counts, row.warp_sums, before, total)
         for j in T.unroll(per_thread):
             offsets[j] = written + before
             before += counts[j]
@@ -263,40 +234,28 @@ def _emit(
             places[row.thread * per_thread + j] = offsets[j]
         written += total
         T.sync_threads()
-        _for_each(row, part, _place, threshold, first, places, picks, lookup)
+        _for_each(row, part, _place, threshold, first, places, report)
         T.sync_threads()
-    for turn in T.serial(T.ceildiv(picks.shape[1] - written, row.threads)):
-        place = written + turn * row.threads + row.thread
-        if place < picks.shape[1]:
-            picks[row.index, place] = -1
+    steps.pad(report, written, row.thread, row.threads)
 
 
 @portable_jit
 def topk_kernel(threads: int, loads: int) -> T.PrimFunc:
-    """``loads`` is how many scores a thread has in flight. With a page ``table``, picks become slots."""
-    rows, width, row_stride, k = T.dynamic("rows, width, row_stride, k")
-    start_count, end_count, sequences, table_width = T.dynamic(
-        "start_count, end_count, sequences, table_width"
-    )
-
-    def slot_lookup(
-        table: T.Buffer, sequence: T.PrimExpr, pages: T.PrimExpr, page_size: T.PrimExpr
-    ) -> Callable[[T.PrimExpr], T.PrimExpr]:
-        def slot(column: T.PrimExpr) -> T.PrimExpr:
-            page, offset, exists = page_of(table, sequence, column, pages, page_size)
-            return T.Select(exists, page * page_size + offset, -1)
-
-        return slot
+    """``loads`` is how many scores a thread has in flight."""
+    args = steps.signature()
+    (rows, width), k = args.scores.shape, args.picks.shape[1]
 
     @T.prim_func
     def topk(
-        scores: T.StridedTensor((rows, width), (row_stride, 1), T.float32),
-        starts: T.Tensor((start_count,), T.int32),
-        ends: T.Tensor((end_count,), T.int32),
-        table: T.Tensor((sequences, table_width), T.int32),
-        picks: T.Tensor((rows, k), T.int32),
+        scores: args.scores,
+        starts: args.starts,
+        ends: args.ends,
+        origins: args.origins,
+        table: args.table,
+        picks: args.picks,
         pages: T.int32,
         page_size: T.int32,
+        block_bits: T.int32,
         rows_per_sequence: T.int32,
     ) -> None:
         with T.Kernel(rows, threads=threads) as index:
@@ -305,7 +264,7 @@ def topk_kernel(threads: int, loads: int) -> T.PrimFunc:
             columns = T.alloc_shared((CAPACITY,), T.int32)
             bins = T.alloc_shared((BINS,), T.int32)
             places = T.alloc_shared((BINS,), T.int32)
-            warp_sums = T.alloc_shared((32,), T.int32)
+            warp_sums = T.alloc_shared((threads // 32,), T.int32)
             found = T.alloc_shared((2,), T.int32)
             count = T.alloc_shared((1,), T.int32)
             thread = T.get_thread_binding()
@@ -313,7 +272,7 @@ def topk_kernel(threads: int, loads: int) -> T.PrimFunc:
             pivot = T.alloc_var(T.float32, init=-T.infinity(T.float32))
             threshold = T.alloc_var(T.uint64, init=0)
 
-            start, end = window(starts, ends, index, width)
+            start, end = Windows(starts, ends, width).of(index)
             if thread == 0:
                 count[0] = 0
             if end - start > CAPACITY:
@@ -328,6 +287,12 @@ def topk_kernel(threads: int, loads: int) -> T.PrimFunc:
             if end - start > k:
                 _select(row, source, k, threshold)
             sequence = once(T.truncdiv(index, rows_per_sequence))
-            _emit(row, source, threshold, places, picks, slot_lookup(table, sequence, pages, page_size))
+            _emit(
+                row,
+                source,
+                threshold,
+                places,
+                steps.Report(args, index, sequence, pages, page_size, block_bits),
+            )
 
     return topk

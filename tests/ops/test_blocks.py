@@ -36,16 +36,14 @@ def scatter_pages(caches, page_size):
 
 def assert_block_scores(found, q, codes, block_size, starts, ends):
     """The oracle: every token's score in float64, pooled one query at a time."""
-    codes = codes.cpu().double().repeat_interleave(q.shape[1] // codes.shape[1], dim=1)
-    expected = torch.full(found.shape, -math.inf, dtype=torch.float64)
-    for t, (query, start, end) in enumerate(
-        zip(q.cpu().double(), starts.tolist(), ends.tolist(), strict=True)
-    ):
+    codes = codes.double().repeat_interleave(q.shape[1] // codes.shape[1], dim=1)
+    expected = torch.full(found.shape, -math.inf, dtype=torch.float64, device=q.device)
+    for t, (query, start, end) in enumerate(zip(q.double(), starts.tolist(), ends.tolist(), strict=True)):
         if (count := (end - start - 1) // block_size) > 0:
             dots = (codes[start : start + count * block_size] * query).sum(-1)
             expected[t, :, :count] = dots.view(count, block_size, -1).amax(1).T
     # float16 keeps 11 bits, of the result and of the partial sums behind it.
-    torch.testing.assert_close(found.cpu().double(), expected, rtol=2**-9, atol=2**-6)
+    torch.testing.assert_close(found.double(), expected, rtol=2**-9, atol=2**-6)
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from sparse_attn import ops, reference
-from sparse_attn.tilelang_kernels import selection
+from sparse_attn.tilelang_kernels import _launch
 
 FP8 = torch.float8_e4m3fn
-# Hopper's FP8 GEMM keeps about 14 bits of a sum, so errors are judged against the terms' magnitudes.
-FP8_GEMM_ERROR = 2**-13
+# Hopper's FP8 GEMM cuts each term to about 13 bits of the largest, or of the sum so far. Those errors
+# add up, so they are judged against the terms' magnitudes. Small integers lose nothing, and must be exact.
+FP8_GEMM_ERROR = 2**-11
 
 
 def make(tokens, heads, keys, width=128, device="cpu"):
@@ -55,6 +56,18 @@ def test_scores_inside_windows_and_minus_infinity_outside(target, heads, width):
         assert_scores(ops.index_scores(*inputs, backend=target.backend), *inputs)
         windows = random_windows(tokens, keys, target.device)
         assert_scores(ops.index_scores(*inputs, **windows, backend=target.backend), *inputs, **windows)
+
+
+@pytest.mark.parametrize("heads", [1, 64])
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_small_integers_score_exactly(target, heads, tokens):
+    q, keys, key_scale, weights = (
+        torch.randint(-3, 4, t.shape).to(t) for t in make(tokens, heads, 2500, device=target.device)
+    )
+    expected = ((q.double() @ keys.double().T).relu() * weights[..., None]).sum(1) * key_scale
+    assert torch.equal(
+        ops.index_scores(q, keys, key_scale, weights, backend=target.backend).double(), expected
+    )
 
 
 def shared_pages(keys, key_scale):
@@ -142,7 +155,7 @@ def test_picks_do_not_depend_on_the_chunk_size(kernel, rows_held, monkeypatch):
     table = torch.randperm(80).view(5, 16).int().cuda()
     options = {**random_windows(50, 1024, "cuda"), "page_table": table, "slots": True, "backend": kernel}
     whole = ops.select_tokens(*inputs, 64, **options)
-    monkeypatch.setattr(selection, "SCRATCH_BYTES", rows_held * 1024 * 4)
+    monkeypatch.setattr(_launch, "SCRATCH_BYTES", rows_held * 1024 * 4)
     assert torch.equal(ops.select_tokens(*inputs, 64, **options), whole)
 
 

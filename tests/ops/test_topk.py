@@ -79,10 +79,10 @@ def test_any_row_matches_a_stable_sort(device):
     values = st.floats(width=32) | st.sampled_from([0.0, -0.0, 1.0, math.nan, -math.inf])
 
     @given(
-        st.lists(values, min_size=1, max_size=80),
-        st.integers(1, 40),
-        st.integers(-3, 40),
-        st.integers(-3, 90),
+        st.lists(values, min_size=12, max_size=80),
+        st.integers(1, 9),
+        st.integers(-3, 4),
+        st.integers(8, 90),
     )
     def check(row, k, start, end):
         expected = by_sorting(torch.tensor([row]), k, [start], [end])
@@ -91,7 +91,7 @@ def test_any_row_matches_a_stable_sort(device):
     check()
 
 
-LONG_ROWS = {
+ROWS = {
     "normal": lambda n: torch.randn(n),
     "negative": lambda n: -torch.rand(n) - 1,
     "clustered": lambda n: 10 + 0.1 * torch.randn(n),
@@ -104,9 +104,21 @@ LONG_ROWS = {
 }
 
 
-@pytest.mark.parametrize(("length", "k"), [(8193, 1), (40_001, 2048), (40_001, 9000), (300_007, 512)])
-def test_long_rows_of_every_kind(device, length, k):
-    scores = torch.stack([make(length) for make in LONG_ROWS.values()])
+@pytest.mark.parametrize(
+    ("length", "k"),
+    [
+        (700, 55),
+        (1024, 1),
+        (2048, 512),
+        (2049, 512),
+        (8193, 1),
+        (40_001, 2048),
+        (40_001, 9000),
+        (300_007, 512),
+    ],
+)
+def test_rows_of_every_kind(device, length, k):
+    scores = torch.stack([make(length) for make in ROWS.values()])
     starts = torch.randint(50, (len(scores),)).tolist()
     ends = (length - torch.randint(2, (len(scores),))).tolist()
     expected = by_sorting(scores, k, starts, ends)

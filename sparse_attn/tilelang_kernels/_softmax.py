@@ -1,0 +1,91 @@
+"""Online softmax in base 2, on a thread's two rows of GEMM accumulators (``_mma`` gives their layout).
+
+A row's reference ``peak`` moves only when a logit passes it by ``HEADROOM``. After the first tile it seldom
+does, so most tiles need no shuffle and no rescaling of the output. The result is the same: any reference
+will do that keeps the weights in range.
+"""
+
+import math
+from typing import NamedTuple
+
+import tilelang.language as T
+import torch
+
+from sparse_attn.tilelang_kernels._ptx import exp2, once
+
+LOG2_E = math.log2(math.e)
+LOWEST = torch.finfo(torch.float32).min  # a finite first peak: an empty row then sums to 0, not NaN
+HEADROOM = 8
+
+
+class Softmax(NamedTuple):
+    """Three float32 registers for each of the two rows."""
+
+    peak: T.Buffer
+    total: T.Buffer  # of this thread's columns only, until ``finish``
+    rescale: T.Buffer  # what the output so far must be multiplied by
+
+
+def allocate() -> Softmax:
+    return Softmax(*(T.alloc_local((2,), T.float32) for _ in Softmax._fields))
+
+
+@T.macro
+def begin(state: Softmax) -> None:
+    for r in T.unroll(2):
+        state.peak[r] = LOWEST
+        state.total[r] = 0.0
+
+
+@T.macro
+def keep_columns(logits: T.Buffer, word: int, bits: T.PrimExpr, lane: T.PrimExpr) -> None:
+    """Of the 32 columns from ``32 * word``, hide those whose bit is clear."""
+    own = once(bits >> T.cast(lane % 4 * 2, T.uint32))
+    for i in T.unroll(16):
+        kept = own & T.uint32(1) << T.cast(i // 4 * 8 + i % 2, T.uint32) != 0
+        logits[word * 16 + i] = T.Select(kept, logits[word * 16 + i], -T.infinity(T.float32))
+
+
+@T.macro
+def step(state: Softmax, logits: T.Buffer, scale: T.PrimExpr) -> None:
+    """Turn ``logits`` into the weights ``2 ** (scale * logits - peak)``. ``scale`` must be positive."""
+    partial = T.alloc_local((4,), T.float32)  # two chains a row, for the pipelines' sake
+    for i in T.unroll(logits.shape[0]):
+        partial[i % 4] = T.Select(i < 4, logits[i], T.max(partial[i % 4], logits[i]))
+    for r in T.unroll(2):
+        partial[r] = T.max(partial[2 * r], partial[2 * r + 1]) * scale
+        state.rescale[r] = 1.0
+    if once(T.any_sync(T.max(partial[0] - state.peak[0], partial[1] - state.peak[1]) > HEADROOM) != 0):
+        for r in T.unroll(2):
+            for bit in T.unroll(2):
+                partial[r] = T.max(partial[r], T.shfl_xor(partial[r], 1 << bit))
+            peak = once(T.Select(partial[r] - state.peak[r] > HEADROOM, partial[r], state.peak[r]))
+            state.rescale[r] = exp2(state.peak[r] - peak)
+            state.total[r] *= state.rescale[r]
+            state.peak[r] = peak
+    for i in T.unroll(logits.shape[0]):
+        logits[i] = exp2(logits[i] * scale - state.peak[i // 2 % 2])
+        partial[i % 4] = T.Select(i < 4, logits[i], partial[i % 4] + logits[i])
+    for r in T.unroll(2):
+        state.total[r] += partial[2 * r] + partial[2 * r + 1]
+
+
+def any_rescaled(first: T.PrimExpr, second: T.PrimExpr) -> T.PrimExpr:
+    """Whether any lane's factors differ from 1."""
+    return once(T.any_sync(T.min(first, second) < 1) != 0)
+
+
+@T.macro
+def rescale_rows(state: Softmax, result: T.Buffer) -> None:
+    for i in T.unroll(result.shape[0]):
+        result[i] *= state.rescale[i // 2 % 2]
+
+
+@T.macro
+def finish(state: Softmax) -> None:
+    """Leave the natural-log LSE in ``peak``, and in ``rescale`` what normalises the output."""
+    for r in T.unroll(2):
+        for bit in T.unroll(2):
+            state.total[r] += T.shfl_xor(state.total[r], 1 << bit)
+        state.rescale[r] = T.Select(state.total[r] == 0, T.float32(0), 1 / state.total[r])
+        state.peak[r] = (state.peak[r] + T.log2(state.total[r])) * (1 / LOG2_E)

@@ -1,0 +1,99 @@
+"""Block-sparse attention on ``mma.sync`` and ``cp.async``: split decode on any card, and prefill before Hopper.
+
+Each warp of a thread block has 16 (query, head) rows, and all share a ring of 32-key tiles. For decode a
+block is one warp. Compiles once per head width, dtype, block size and warp count.
+"""
+
+import tilelang.language as T
+import torch
+from tilelang.layout import make_swizzled_layout
+
+from sparse_attn.tilelang_kernels import _block_attention_steps as steps
+from sparse_attn.tilelang_kernels import _mma as mma
+from sparse_attn.tilelang_kernels import _paging as paging
+from sparse_attn.tilelang_kernels import _softmax as softmax
+from sparse_attn.tilelang_kernels._compile import portable_jit
+from sparse_attn.tilelang_kernels._ptx import PRELUDE, once
+
+KEYS = 32
+STAGES = 3
+
+
+@T.macro
+def _refill(walk: steps.Walk, tile: T.PrimExpr, key_ring: T.Buffer, value_ring: T.Buffer, warps: int) -> None:
+    """The warps take turns."""
+    thread = T.get_thread_binding()
+    if tile < walk.tiles and tile % warps == thread // 32:
+        place = walk.find_key(tile, thread % 32)
+        for ring, cache in ((key_ring, walk.args.keys), (value_ring, walk.args.values)):
+            paging.copy_rows(
+                ring, tile % STAGES, 0, cache, once(paging.row_address(cache, place, walk.kv_group))
+            )
+    T.ptx_commit_group()
+
+
+@portable_jit
+def block_attention_portable_kernel(
+    width: int, dtype: torch.dtype, block_size: int, warps: int, partial: bool
+) -> T.PrimFunc:
+    args = steps.signature(width, dtype, partial)
+    lists, splits = args.counts.shape[1], args.lse.shape[0]
+    blocks = max(1, KEYS // block_size)
+
+    @T.prim_func
+    def block_attention_portable(
+        q: args.q,
+        keys: args.keys,
+        values: args.values,
+        ends: args.ends,
+        table: args.table,
+        entries: args.entries,
+        counts: args.counts,
+        out: args.out,
+        lse: args.lse,
+        scale: T.float32,
+        per_sequence: T.int32,
+        thread_blocks: T.int32,
+    ) -> None:
+        with T.Kernel(thread_blocks, lists, splits, threads=32 * warps, prelude=PRELUDE) as (
+            block,
+            own_list,
+            split,
+        ):
+            key_ring = T.alloc_shared((STAGES, KEYS, width), T.dtype(dtype))
+            value_ring = T.alloc_shared((STAGES, KEYS, width), T.dtype(dtype))
+            T.annotate_layout({ring: make_swizzled_layout(ring) for ring in (key_ring, value_ring)})
+            q_held = T.alloc_local((width // 2,), T.dtype(dtype))
+            logits, result = T.alloc_local((KEYS // 2,), T.float32), T.alloc_local((width // 2,), T.float32)
+            queries, own_ends = T.alloc_local((2,), T.int32), T.alloc_local((2,), T.int32)
+            visible = T.alloc_local((2, blocks), T.int32)
+            state = softmax.allocate()
+            lane = T.get_thread_binding() % 32
+
+            walk = steps.begin_walk(args, block, own_list, split, per_sequence, 16 * warps, KEYS, block_size)
+            for tile in T.serial(STAGES - 1):
+                _refill(walk, tile, key_ring, value_ring, warps)
+            steps.hold_queries(walk, q_held, queries)
+            for r in T.unroll(2):
+                own_ends[r] = T.max(ends[walk.rows.first_query + queries[r]], 0)
+            softmax.begin(state)
+            T.clear(result)
+            for tile in T.serial(walk.tiles):
+                stage = tile % STAGES
+                for r in T.unroll(2):
+                    for part in T.unroll(blocks):
+                        visible[r, part] = walk.visible(tile, part * block_size, queries[r], own_ends[r])
+                T.ptx_wait_group(STAGES - 2)
+                T.sync_threads()
+                _refill(walk, tile + STAGES - 1, key_ring, value_ring, warps)
+                T.clear(logits)
+                for step in T.unroll(width // 16):
+                    mma.add_dots(logits, q_held, step * 8, key_ring, stage, step * 16, lane)
+                steps.mask(logits, visible)
+                softmax.step(state, logits, scale * softmax.LOG2_E)
+                if softmax.any_rescaled(state.rescale[0], state.rescale[1]):
+                    softmax.rescale_rows(state, result)
+                mma.add_values(result, logits, value_ring, stage, 0, lane)
+            steps.store(walk, state, result, split)
+
+    return block_attention_portable

@@ -1,0 +1,96 @@
+"""From each head's block scores to what its group wants: softmax, mean, and the forced blocks.
+
+A thread block takes one (query, group). Its warps first find the heads' softmax denominators, then its
+threads share out the blocks. Rows are padded to a multiple of 16 entries, for vector loads. Compiles once per dtype.
+"""
+
+import tilelang.language as T
+import torch
+
+from sparse_attn.layout import FORCED_SPAN, SECTOR
+from sparse_attn.tilelang_kernels._compile import portable_jit
+from sparse_attn.tilelang_kernels._ptx import PRELUDE, exp2, once
+from sparse_attn.tilelang_kernels._softmax import LOG2_E
+from sparse_attn.tilelang_kernels._windows import Windows, bounds
+
+THREADS = 128
+MAX_HEADS = 1024
+WIDE, NARROW = 8, 4  # entries that a thread takes at once, in the two passes
+LIMIT = torch.finfo(torch.float16).max
+
+
+def _logit(score: T.PrimExpr) -> T.PrimExpr:
+    """Infinities become the limits of float16, and NaN the lower."""
+    return T.min(T.max(T.cast(score, T.float32), -LIMIT), LIMIT)
+
+
+def _forced(block: T.PrimExpr, own: T.PrimExpr, span_bits: T.PrimExpr, wanted: T.PrimExpr) -> T.PrimExpr:
+    span, own_span = once(block >> span_bits), once(own >> span_bits)
+    nearness = T.cast(block - (span << span_bits), T.float32) * 0.125
+    wanted = T.Select(span == 0, T.float32(3), T.Select(span == own_span - 1, 2 + nearness, wanted))
+    return T.Select(block > own, -T.infinity(T.float32), T.Select(span == own_span, 4 + nearness, wanted))
+
+
+@portable_jit
+def rank_blocks_kernel(dtype: torch.dtype) -> T.PrimFunc:
+    rows, group_heads, sectors = T.dynamic("rows, group_heads, sectors")
+    blocks = sectors * SECTOR
+    Starts, Ends = bounds()
+
+    @T.prim_func
+    def rank_blocks(
+        scores: T.Tensor((rows, group_heads, blocks), T.dtype(dtype)),
+        starts: Starts,
+        ends: Ends,
+        ranks: T.Tensor((rows, blocks), T.float32),
+        groups: T.int32,
+        block_bits: T.int32,
+        real_blocks: T.int32,
+    ) -> None:
+        with T.Kernel(rows, threads=THREADS, prelude=PRELUDE) as row:
+            T.annotate_min_blocks_per_sm(12)
+            heads = T.alloc_shared((MAX_HEADS, 2), T.float32)  # the peak, and 1 / (total * group_heads)
+            batch, wanted = T.alloc_local((WIDE,), T.float32), T.alloc_local((NARROW,), T.float32)
+            peak, total = T.alloc_var(T.float32), T.alloc_var(T.float32)
+            thread = T.get_thread_binding()
+            start, end = Windows(starts, ends, 2**31 - 1).of(once(T.truncdiv(row, groups)))
+            own = once(end - start - 1 >> block_bits)
+            scored = once(T.clamp(own, 0, real_blocks))
+
+            for turn in T.serial(T.ceildiv(group_heads - thread // 32, THREADS // 32)):
+                head = once(turn * (THREADS // 32) + thread // 32)
+                peak, total = -LIMIT, 0.0
+                for part in T.serial(T.ceildiv(scored - thread % 32 * WIDE, 32 * WIDE)):
+                    first = (part * 32 + thread % 32) * WIDE
+                    before = once(peak)
+                    for j in T.vectorized(WIDE):
+                        batch[j] = scores[row, head, first + j]
+                    for j in T.unroll(WIDE):
+                        batch[j] = T.Select(j < scored - first, _logit(batch[j]), -T.infinity(T.float32))
+                        peak = T.max(peak, batch[j])
+                    total *= exp2((before - peak) * LOG2_E)
+                    for j in T.unroll(WIDE):
+                        total += exp2((batch[j] - peak) * LOG2_E)
+                top = once(T.warp_reduce_max(peak))
+                total = T.warp_reduce_sum(total * exp2((peak - top) * LOG2_E))
+                if thread % 32 == 0:
+                    heads[head, 0] = top
+                    heads[head, 1] = 1 / (total * T.cast(group_heads, T.float32))
+            T.sync_threads()
+
+            span_bits = once(T.max(FORCED_SPAN.bit_length() - 1 - block_bits, 0))
+            for part in T.serial(T.ceildiv(blocks - thread * NARROW, THREADS * NARROW)):
+                first = (part * THREADS + thread) * NARROW
+                T.clear(wanted)
+                for head in T.unroll(T.Select(first < scored, group_heads, 0), unroll_factor=4):
+                    for j in T.vectorized(NARROW):
+                        batch[j] = scores[row, head, first + j]
+                    for j in T.unroll(NARROW):
+                        wanted[j] += exp2((_logit(batch[j]) - heads[head, 0]) * LOG2_E) * heads[head, 1]
+                if first < NARROW or first + 3 * NARROW > own:  # a span has four blocks at most
+                    for j in T.unroll(NARROW):
+                        wanted[j] = _forced(first + j, own, span_bits, wanted[j])
+                for j in T.vectorized(NARROW):
+                    ranks[row, first + j] = wanted[j]
+
+    return rank_blocks
