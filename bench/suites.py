@@ -42,6 +42,15 @@ SUITES: dict[str, list[Case]] = {
     "act_quant": [_contest(kernels.act_quant, rows=16 * K, width=7168)],
     "prefill_pipeline": [_contest(kernels.prefill_pipeline, keys=keys) for keys in (8 * K, 32 * K, 128 * K)],
     "decode_pipeline": [_contest(kernels.decode_pipeline, batch=batch, keys=128 * K) for batch in (1, 8, 64)],
+    "block_prefill": [_contest(blocks.block_prefill, keys=128 * K, blocks=55)],
+    "shared_prefill": [_contest(blocks.shared_prefill, keys=128 * K, blocks=55)],
+    "token_prefill": [
+        _contest(blocks.token_prefill, keys=128 * K, budget=4 * K, block_size=size) for size in (64, 128)
+    ],
+    "gated_decode": [
+        _contest(blocks.gated_decode, batch=16, keys=128 * K, budget=4 * K, block_size=size)
+        for size in (64, 128)
+    ],
     "layer": [
         _late("bench.layer:alone", tokens=128 * K),
         _late("bench.layer:alone", tokens=128 * K // 10),

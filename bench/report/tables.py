@@ -19,6 +19,8 @@ HEADLINE = {
     ("prefill_pipeline", "keys=128K"): "All three steps: prefill at 128K",
     ("decode_pipeline", "batch=1 keys=128K"): "All three steps: decode at 128K, batch 1",
     ("decode_pipeline", "batch=64 keys=128K"): "All three steps: decode at 128K, batch 64",
+    ("shared_prefill", "keys=128K blocks=55"): "Gated GQA prefill at 128K, 55 blocks a tile",
+    ("gated_decode", "batch=16 keys=128K budget=4K block_size=64"): "Gated GQA decode at 128K, batch 16",
 }
 
 
@@ -57,6 +59,8 @@ def _contest_rows(record: Record) -> list[dict[str, str]]:
         start["TFLOPS"] = f"{ours['flops'] / ours['us'] / 1e6:.0f}"
     if "bytes" in ours:
         start["TB/s"] = f"{ours['bytes'] / ours['us'] / 1e6:.2f}"
+    if "blocks_visited" in ours:
+        start["Blocks a tile visits"] = f"{ours['blocks_visited']:.0f}"
     rows = []
     for peer in record.peers:
         theirs, ratio = record.results[peer], record.ratio(peer)

@@ -1,0 +1,175 @@
+"""The contests of block-sparse GQA with 32 heads in 8 groups: the kernel alone, and behind a gate."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from bench import inputs
+from bench.accuracy import gap, sample_rows
+from bench.contest import Contest
+from bench.inputs import PAGE_SIZE
+from bench.kernels import ATTENTION_GAP
+from bench.timing import Run
+from sparse_attn import ops, reference
+from sparse_attn.gates import FixedBudget, GateLayer, GateSpec, MLPGate, select_blocks
+
+HEADS, GROUPS, WIDTH = 32, 8, 128
+TILE = 128  # queries that share a selection
+KERNEL_TILE = 128 * GROUPS // HEADS  # queries whose union of blocks a thread block walks
+LIMITS = {"gap": ATTENTION_GAP}
+
+
+def block_prefill(backend: str, *, keys: int, blocks: int) -> Contest:
+    """Each head of each tile has its own list: its own block, and uniformly random earlier ones."""
+    q, k, v = _heads(keys, keys)
+    tile = torch.arange(keys // TILE)
+    earlier = torch.rand(HEADS, len(tile), len(tile)).masked_fill_(tile >= tile[:, None], -1)
+    earlier = earlier.argsort(descending=True).int()
+    counts, own = tile.clamp(max=blocks - 1).int().repeat(HEADS, 1), tile.int()[:, None].expand_as(earlier)
+    lists = earlier[..., : blocks - 1].masked_fill(torch.arange(blocks - 1) >= counts[..., None], -1)
+    lists = torch.cat([lists, own[..., :1]], -1).transpose(0, 1).repeat_interleave(TILE, dim=0)
+
+    def flex() -> Run:
+        partial_and_full = (t[None].contiguous() for t in (torch.ones_like(counts), own, counts, earlier))
+        mask = BlockMask.from_kv_blocks(*partial_and_full, TILE, lambda b, h, i, j: i >= j)  # type: ignore[call-arg, arg-type, misc]
+        attend, heads_first = torch.compile(flex_attention), [_heads_first(t[None]) for t in (q, k, v)]
+        return lambda: (attend(*heads_first, block_mask=mask, enable_gqa=True)[0].transpose(0, 1),)
+
+    ends = inputs.causal_ends(keys, keys)
+    return Contest(
+        ours=lambda: ops.block_sparse_attention(q, k, v, lists, TILE, backend=backend)[:1],
+        peers={"FlexAttention": flex},
+        judge=lambda out: {"gap": _gap(out, q, k[None], v[None], ends, lists, TILE)},
+        limits=LIMITS,
+        peer_limits=LIMITS,
+        work={"flops": int((counts + 1).sum()) * 4 * TILE * TILE * WIDTH},
+    )
+
+
+def shared_prefill(backend: str, *, keys: int, blocks: int) -> Contest:
+    """A tile of queries shares the blocks that the gate picks for it."""
+    return _gated(backend, *_heads(keys, keys), 1, _gate(TILE), FixedBudget(blocks * TILE, shared=True))
+
+
+def token_prefill(backend: str, *, keys: int, budget: int, block_size: int) -> Contest:
+    """Each query picks for itself.
+
+    Random queries have no locality. These are a vector for each tile plus noise, as much of it as makes the
+    union of a thread block's picks twice the budget, on average over the second half of the context.
+    """
+    (noise, k, v), gate, rule = _heads(keys, keys), _gate(block_size), FixedBudget(budget)
+    common = inputs.normal(keys // TILE, HEADS, WIDTH).repeat_interleave(TILE, dim=0)
+
+    def mixed(angle: float) -> Tensor:
+        return common * math.cos(angle) + noise * math.sin(angle)
+
+    low, high = 0.0, math.pi / 2
+    for _ in range(10):
+        middle = (low + high) / 2
+        blocks = _gated(backend, mixed(middle), k, v, 1, gate, rule).ours()[1]
+        low, high = (middle, high) if _blocks_visited(blocks) * block_size < 2 * budget else (low, middle)
+    return _gated(backend, mixed(high), k, v, 1, gate, rule)
+
+
+def gated_decode(backend: str, *, batch: int, keys: int, budget: int, block_size: int) -> Contest:
+    return _gated(backend, *_heads(batch, batch * keys), batch, _gate(block_size), FixedBudget(budget))
+
+
+def _gated(
+    backend: str, q: Tensor, k: Tensor, v: Tensor, batch: int, gate: GateLayer, rule: FixedBudget
+) -> Contest:
+    """Ours encodes the new tokens' keys, selects and attends, on paged caches. The peer attends to everything."""
+    queries, length = len(q) // batch, len(k) // batch
+    ends = inputs.causal_ends(queries, length).repeat(batch)
+    starts, table = (
+        torch.zeros_like(ends),
+        torch.arange(len(k) // PAGE_SIZE, dtype=torch.int32).view(batch, -1),
+    )
+    k, v = k.unflatten(0, (batch, -1)), v.unflatten(0, (batch, -1))
+    codes = torch.stack([gate.encode_keys(sequence) for sequence in k])
+    code_pages, key_pages, value_pages = (t.view(-1, PAGE_SIZE, *t.shape[2:]) for t in (codes, k, v))
+    new_keys = k[:, -queries:].flatten(0, 1)
+
+    def ours() -> tuple[Tensor, Tensor]:
+        codes[:, -queries:] = gate.encode_keys(new_keys).unflatten(0, (batch, -1))
+        blocks = select_blocks(
+            gate, q, code_pages, rule, starts=starts, ends=ends, page_table=table, backend=backend
+        )
+        out, _ = ops.block_sparse_attention(
+            q, key_pages, value_pages, blocks, gate.block_size, ends=ends, page_table=table, backend=backend
+        )
+        return out, blocks
+
+    def judge(out: Tensor, blocks: Tensor | None = None) -> dict[str, float]:
+        if blocks is None:
+            every = torch.arange(length // TILE, dtype=torch.int32, device=q.device).expand(
+                len(q), GROUPS, -1
+            )
+            return {"gap": _gap(out, q, k, v, ends, every, TILE)}
+        visited = _blocks_visited(blocks) if queries > 1 else blocks.shape[2]
+        return {"gap": _gap(out, q, k, v, ends, blocks, gate.block_size), "blocks_visited": visited}
+
+    return Contest(ours, {"cuDNN, dense": _cudnn(q.unflatten(0, (batch, -1)), k, v)}, judge, LIMITS, LIMITS)
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Run]:
+    def prepare() -> Run:
+        queries, keys, values = map(_heads_first, (q, k, v))
+
+        def attend() -> tuple[Tensor]:
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                out = scaled_dot_product_attention(
+                    queries, keys, values, is_causal=q.shape[1] > 1, enable_gqa=True
+                )
+            return (out.transpose(1, 2).flatten(0, 1),)  # a view, with one sequence or one query
+
+        return attend
+
+    return prepare
+
+
+def _heads(queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        inputs.normal(queries, HEADS, WIDTH),
+        inputs.normal(keys, GROUPS, WIDTH),
+        inputs.normal(keys, GROUPS, WIDTH),
+    )
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    return tensor.transpose(1, 2).contiguous()
+
+
+def _gate(block_size: int) -> GateLayer:
+    """An untrained gate of the default size, which costs what a trained one does."""
+    spec = GateSpec(target="gqa", layers=(0,), heads=HEADS, groups=GROUPS, head_dim=WIDTH, scale=WIDTH**-0.5)
+    layer = MLPGate(spec, block_size=block_size, dense_layers=()).layer(0)
+    assert layer is not None
+    return layer.frozen().bfloat16()
+
+
+def _blocks_visited(blocks: Tensor) -> float:
+    """Return the mean size of the union of a thread block's lists, over the second half of the queries."""
+    tiles = (
+        blocks[len(blocks) // 2 :].unflatten(0, (-1, KERNEL_TILE)).transpose(1, 2).flatten(2).sort().values
+    )
+    return (tiles.diff(prepend=tiles.new_full((*tiles.shape[:2], 1), -1)) > 0).sum(2).double().mean().item()
+
+
+def _gap(
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, ends: Tensor, blocks: Tensor, block_size: int
+) -> float:
+    """``k`` and ``v`` are [sequences, N, G, D]."""
+    gaps = []
+    for row in sample_rows(q).tolist():
+        rows, own = slice(row, row + 1), row * len(k) // len(q)
+        expected, _ = reference.block_sparse_attention(
+            q[rows].float(), k[own], v[own], blocks[rows], block_size, ends=ends[rows]
+        )
+        gaps.append(gap(out[rows], expected))
+    return torch.tensor(gaps).max().item()
