@@ -26,7 +26,7 @@ demo: $(VENV)/.installed
 
 test: lint $(OLDEST)/.installed
 	$(BIN)/python -m pytest
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -p no:huggingface_hub tests/hf tests/evals tests/cli
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -p no:huggingface_hub tests/hf tests/evals tests/cli tests/distill
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

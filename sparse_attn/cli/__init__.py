@@ -1,6 +1,7 @@
 """The ``sparse-attn`` command."""
 
 import argparse
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -8,16 +9,18 @@ from pathlib import Path
 
 import torch
 
-from sparse_attn.cache.latent import FORMATS
+from sparse_attn.cli.flags import DEFAULT_STEPS, parser
 from sparse_attn.cli.terminal import one_line
-from sparse_attn.evals import EXAMPLE_MODEL
-from sparse_attn.evals.text import read_text
+from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL
+from sparse_attn.evals.corpus import held_out_size, read_dataset, read_files
+from sparse_attn.evals.facts import TASKS
+from sparse_attn.evals.text import read_text, standard_library_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = parser().parse_args(argv)
     try:
-        args.run(args)
+        {"demo": _demo, "generate": _generate, "distill": _distill, "eval": _eval}[args.command](args)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has left, as `head` does; Python would flush again at exit
@@ -27,70 +30,112 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"
-        print(f"sparse-attn: error: {one_line(message)}", file=sys.stderr)
+        _tell("error", message)
         return 1
     return 0
 
 
 # Each command imports its module late: transformers takes seconds, and a mistake should not wait for it.
-def _generate(args: argparse.Namespace) -> None:
-    prompt = read_text(args.prompt_file, args.encoding).removesuffix("\n")  # editors add that one
-    _check_folder(args.model)
-    from sparse_attn.cli.generate import generate
-
-    generate(args.model, prompt, new_tokens=args.max_new_tokens, budget=args.budget, kv_cache=args.kv_cache)
-
-
 def _demo(args: argparse.Namespace) -> None:
-    if args.model is None and not EXAMPLE_MODEL.is_dir():
-        raise ValueError(
-            "the example model is not installed with the package; "
-            "pass --model with the path of examples/tiny-dsa in a checkout"
-        )
-    model = str(EXAMPLE_MODEL) if args.model is None else args.model
-    _check_folder(model)
+    model, gate = args.model, args.gate
+    if model is None:
+        if not EXAMPLE_MODEL.is_dir():
+            raise ValueError(
+                "the example model is not installed with the package; "
+                "pass --model with the path of examples/tiny-dsa in a checkout"
+            )
+        model, gate = str(EXAMPLE_MODEL), gate or str(EXAMPLE_GATE)
+    _check_paths(model, gate)
     from sparse_attn.cli.demo import demo
 
-    demo(model)
+    demo(model, gate)
 
 
-def _check_folder(model: str) -> None:
-    """A mistyped path would otherwise be looked up on the hub."""
-    path = Path(model)
-    local = path.exists() or model.startswith((".", "/", "~")) or ("/" in model and path.parent.is_dir())
-    if local and not (path / "config.json").is_file():
+def _generate(args: argparse.Namespace) -> None:
+    prompt = read_text(args.prompt_file, args.encoding).removesuffix("\n")  # editors add that one
+    _check_paths(args.model, args.gate)
+    from sparse_attn.cli.generate import generate
+
+    generate(
+        args.model,
+        prompt,
+        new_tokens=args.max_new_tokens,
+        budget=args.budget,
+        gate=args.gate,
+        candidates=args.candidates,
+        kv_cache=args.kv_cache,
+    )
+
+
+def _distill(args: argparse.Namespace) -> None:
+    if args.width and args.kind != "mlp":
+        raise ValueError(f"--width is for --kind mlp, got --kind {args.kind}")
+    if any(args.out.resolve().is_relative_to(path.resolve()) for path in args.data or ()):
+        raise ValueError(f"--out must lie outside --data, or its log would be read as text, got {args.out}")
+    _check_paths(args.model)
+    text = _read_corpus(args) or standard_library_text()
+    from sparse_attn.cli.checkpoint import Source
+    from sparse_attn.cli.distill import Recipe, distill
+    from sparse_attn.distill.loop import Budget
+
+    steps = args.steps or (math.inf if args.minutes else DEFAULT_STEPS)
+    distill(
+        Source(args.model, args.dtype, args.without_indexer),
+        text,
+        Recipe(args.kind, args.block_size, args.width, args.budget, args.seed),
+        length=args.length,
+        budget=Budget(steps, 60 * (args.minutes or math.inf)),
+        out=args.out,
+    )
+
+
+def _eval(args: argparse.Namespace) -> None:
+    _check_paths(args.model, *args.gate)
+    if not (text := _read_corpus(args)):
+        text = standard_library_text()
+        text = text[-held_out_size(text) :]  # which a gate distilled on the default text has not seen
+    from sparse_attn.cli.checkpoint import Source
+    from sparse_attn.cli.evaluate import evaluate
+
+    evaluate(
+        Source(args.model, args.dtype, args.without_indexer),
+        text,
+        gates=args.gate,
+        budgets=args.budgets,
+        candidates=args.candidates,
+        lengths=args.lengths,
+        windows=args.windows,
+        tasks=[task for task in TASKS if task in args.tasks or not args.tasks],
+        out=args.out,
+    )
+
+
+def _read_corpus(args: argparse.Namespace) -> str | None:
+    if args.data and args.dataset:
+        raise ValueError("pass --data or --dataset, not both")
+    if args.data:
+        return read_files(
+            args.data,
+            field=args.field,
+            encoding=args.encoding,
+            on_skip=lambda reason: _tell("skipped", reason),
+        )
+    return read_dataset(args.dataset, field=args.field) if args.dataset else None
+
+
+def _check_paths(model: str, *gates: str | None) -> None:
+    """A mistyped path would otherwise be looked up on the hub, or show only after the weights have loaded."""
+    if _is_local(model) and not (Path(model) / "config.json").is_file():
         raise ValueError(f"--model must be a folder with a config.json, or a hub id, got {model!r}")
+    for gate in gates:
+        if gate and gate != "mean" and (_is_local(gate) or "/" not in gate) and not Path(gate).exists():
+            raise ValueError(f"--gate must be a gate's file, folder or hub id, or 'mean', got {gate!r}")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="sparse-attn", description="Fast, exact sparse attention for long contexts.", allow_abbrev=False
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        # With abbreviations, any flag added later could break a script.
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-
-    demo = command("demo", "Hide facts in a long text, and compare dense with sparse attention on it.")
-    demo.set_defaults(run=_demo)
-    demo.add_argument(
-        "--model", metavar="DIR_OR_ID", help="a deepseek_v32 model (default: the checkout's example)"
-    )
-
-    generate = command("generate", "Continue a prompt greedily, with sparse attention.")
-    generate.set_defaults(run=_generate)
-    add = generate.add_argument
-    add("--model", required=True, metavar="DIR_OR_ID", help="a deepseek_v32 or glm_moe_dsa model")
-    add("--prompt-file", required=True, type=Path, metavar="FILE", help="the text to continue")
-    add("--encoding", metavar="NAME", help="the file's encoding, if it is not UTF-8 or UTF-16")
-    add("--max-new-tokens", type=_positive, default=128, metavar="N", help="default: %(default)s")
-    add("--budget", type=_positive, metavar="N", help="tokens that a query attends to (default: the model's)")
-    add("--kv-cache", choices=FORMATS, default="auto", help="the cache's format (default: %(default)s)")
-    return parser
+def _is_local(name: str) -> bool:
+    path = Path(name)
+    return path.exists() or name.startswith((".", "/", "~")) or ("/" in name and path.parent.is_dir())
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
-    return int(text)
+def _tell(kind: str, message: str) -> None:
+    print(f"sparse-attn: {kind}: {one_line(message)}", file=sys.stderr)

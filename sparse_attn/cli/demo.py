@@ -1,27 +1,26 @@
-"""``sparse-attn demo``: one model reads one text with dense and with sparse attention."""
+"""``sparse-attn demo``: one model reads one text with dense, sparse and gated attention."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from rich.console import Console
 from rich.table import Table
 
 from sparse_attn import SparseMLAConfig, ops, sparsify
-from sparse_attn.cli.checkpoint import context_limit, loading
-from sparse_attn.cli.terminal import one_line, size
+from sparse_attn.cli.checkpoint import CPU_TOKENS, GPU_TOKENS, context_limit, loading
+from sparse_attn.cli.evaluate import settings_for
+from sparse_attn.cli.terminal import console, one_line, size
 from sparse_attn.evals.haystack import Haystack, make_haystacks
 from sparse_attn.evals.layer import layer_cost
 from sparse_attn.evals.quality import Quality, evaluate
 from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, standard_library_text
 from sparse_attn.hf import load_model, load_tokenizer
 
-GPU_TOKENS, CPU_TOKENS = 32768, 4096
 FACTS = 8
 LAYER_TOKENS = 131072
 
 
-def demo(name: str) -> None:
+def demo(name: str, gate: str | None) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     gpu, backend = device.type == "cuda", ops.resolve_backend(device)
     length = min(GPU_TOKENS if gpu else CPU_TOKENS, context_limit(name, ["deepseek_v32"]))
@@ -29,27 +28,32 @@ def demo(name: str) -> None:
     with loading("files", name):
         tokenizer = load_tokenizer(name)
         stock, model = (load_model(name, device=device, dtype=dtype, dense=dense) for dense in (True, False))
+    gated = settings_for(model, [gate])[-1] if gate else None
     sparsify(model, kv_cache="fp8")
     text = standard_library_text(length * CHARACTERS_PER_TOKEN)
     haystacks = make_haystacks(tokenizer, text, length=length, windows=1, facts=FACTS)
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    say = console().print
 
-    console.print(f"Hiding {FACTS} facts in {length:,} tokens of Python's standard library.")
-    console.print(f"Dense: stock transformers, with a {str(dtype).removeprefix('torch.')} cache.")
-    dense = _evaluate_warm(stock, haystacks)
+    say(f"Hiding {FACTS} facts in {length:,} tokens of Python's standard library.")
+    say(f"Dense: stock transformers, with a {str(dtype).removeprefix('torch.')} cache.")
+    runs = {"Dense": _evaluate_warm(stock, haystacks)}
     where = torch.cuda.get_device_name(device) if gpu else "the CPU"
-    console.print(f"Sparse: top {model.config.index_topk} tokens, FP8 cache, {backend} backend on {where}.")
-    sparse = _evaluate_warm(model, haystacks)
-    console.print(_answers(dense, sparse, tokenizer, length), _summary(dense, sparse))
+    say(f"Sparse: top {model.config.index_topk} tokens, FP8 cache, {backend} backend on {where}.")
+    runs["Sparse"] = _evaluate_warm(model, haystacks)
+    if gated is not None:
+        say(f"Gated: the same, but the indexer reads only the {gated.candidates} tokens that a gate picks.")
+        sparsify(model, gate=gated.gate, candidates=gated.candidates, kv_cache="fp8")
+        runs["Gated"] = _evaluate_warm(model, haystacks)
+    say(_answers(runs, tokenizer, length), _summary(runs))
 
     if gpu:
         cost = layer_cost(SparseMLAConfig(), LAYER_TOKENS, device)
-        console.print(
+        say(
             f"One layer of DeepSeek-V3.2's size prefills {LAYER_TOKENS:,} tokens in {cost.seconds:.2f} s, "
             f"with {size(cost.peak_bytes or 0)} beyond its weights, input, output and cache."
         )
     else:
-        console.print("A CPU runs the slow PyTorch reference. The fast kernels need a GPU.")
+        say("A CPU runs the slow PyTorch reference. The fast kernels need a GPU.")
 
 
 def _evaluate_warm(model: Any, haystacks: list[Haystack]) -> Quality:
@@ -58,29 +62,29 @@ def _evaluate_warm(model: Any, haystacks: list[Haystack]) -> Quality:
     return evaluate(model, haystacks)
 
 
-def _answers(dense: Quality, sparse: Quality, tokenizer: Any, length: int) -> Table:
-    table = Table("The secret code of the", "Depth", "Planted", "Dense says", "Sparse says")
-    for answers in zip(dense.answers, sparse.answers, strict=True):
+def _answers(runs: dict[str, Quality], tokenizer: Any, length: int) -> Table:
+    table = Table("The secret code of the", "Depth", "Planted", *(f"{name} says" for name in runs))
+    for answers in zip(*(quality.answers for quality in runs.values()), strict=True):
         fact = answers[0].fact
         said = [
             one_line(tokenizer.decode(answer.generated))
             + ("" if answer.generated == fact.answer else " (wrong)")
             for answer in answers
         ]
-        table.add_row(fact.place, f"{fact.position / length:.0%}", fact.code, *said)
+        table.add_row(fact.key, f"{fact.position / length:.0%}", fact.value, *said)
     return table
 
 
-def _summary(dense: Quality, sparse: Quality) -> Table:
+def _summary(runs: dict[str, Quality]) -> Table:
     rows: dict[str, Callable[[Quality], str]] = {
         "Facts found": lambda quality: f"{quality.found_generated} of {len(quality.answers)}",
         "Perplexity": lambda quality: f"{quality.perplexity:.2f}",
         "Time to read the text": lambda quality: f"{quality.prefill.seconds:.3f} s",
         "Cache memory": lambda quality: size(quality.cache_bytes),
     }
-    if dense.prefill.peak_bytes is not None:
+    if runs["Dense"].prefill.peak_bytes is not None:
         rows["Peak GPU memory beyond weights"] = lambda quality: size(quality.prefill.peak_bytes or 0)
-    table = Table("", "Dense", "Sparse")
+    table = Table("", *runs)
     for title, show in rows.items():
-        table.add_row(title, show(dense), show(sparse))
+        table.add_row(title, *map(show, runs.values()))
     return table

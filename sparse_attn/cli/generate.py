@@ -15,19 +15,27 @@ from sparse_attn.evals.cost import measure
 from sparse_attn.evals.text import CHARACTERS_PER_TOKEN
 from sparse_attn.hf import CACHE_KEYWORD, cache_bytes, load_model, load_tokenizer, prefill
 
-MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa")
 GPU_CHUNK, CPU_CHUNK = 8192, 512  # tokens read between two updates of the progress bar
 PROGRESS_DELAY = 1.0  # seconds; a shorter prefill shows no bar
 
 
-def generate(name: str, prompt: str, *, new_tokens: int, budget: int | None, kv_cache: str) -> None:
-    limit = context_limit(name, MODEL_TYPES)
+def generate(
+    name: str,
+    prompt: str,
+    *,
+    new_tokens: int,
+    budget: int | None,
+    gate: str | None,
+    candidates: int | None,
+    kv_cache: str,
+) -> None:
+    limit = context_limit(name)
     with loading("tokenizer", name):
         tokenizer = load_tokenizer(name)
     ids = _encode(tokenizer, prompt, limit)
     with loading("weights", name):
         model = load_model(name)
-    sparsify(model, budget=budget, kv_cache=kv_cache)
+    sparsify(model, budget=budget, gate=gate, candidates=candidates, kv_cache=kv_cache)
     ids, backend = ids.to(model.device), ops.resolve_backend(model.device)
     length = ids.shape[1]
 

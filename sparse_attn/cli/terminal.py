@@ -3,6 +3,8 @@
 import re
 import sys
 
+from rich.console import Console
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
@@ -19,3 +21,9 @@ def one_line(text: str) -> str:
 
 def size(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def console() -> Console:
+    """Return a console that obeys nothing in the text. A pipe has no width, so tables do not wrap there."""
+    width = None if sys.stdout.isatty() else 1000
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, width=width)

@@ -1,22 +1,24 @@
 """Windows of a long text, with facts planted in them."""
 
-import random
+from collections.abc import Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor
 
-PLACES = (
-    *("harbour", "castle", "garden", "library", "bridge", "tower", "market", "forest"),
-    *("river", "island", "temple", "mountain", "station", "village", "museum", "palace"),
-)
+from sparse_attn.evals.facts import MAX_FACTS, TASKS, Needle
+from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode
+
+WHOLE_TEXT = 1 << 21  # characters; of a longer text only some passages are tokenised
 
 
 @dataclass(frozen=True)
 class Fact:
-    place: str
-    code: str
+    task: str
+    key: str
+    value: str
     position: int  # of its first token in the window
     question: list[int]
     answer: list[int]
@@ -29,44 +31,53 @@ class Haystack:
     facts: list[Fact]
 
 
-def make_haystacks(tokenizer: Any, text: str, *, length: int, windows: int, facts: int) -> list[Haystack]:
-    """Spread ``windows`` windows over ``text``, overlapping if they must, and ``facts`` facts through each.
+def make_haystacks(
+    tokenizer: Any, text: str, *, length: int, windows: int, facts: int, tasks: Sequence[str] = ("multi-key",)
+) -> list[Haystack]:
+    """Spread ``windows`` windows over ``text``, overlapping if they must, and each task's facts through each.
 
-    A window with any one of its questions and that question's answer is at most ``length`` tokens.
+    A task plants up to ``facts`` in a window. With any one of its questions and that question's answer, a
+    window is at most ``length`` tokens.
     """
-    if not 1 <= facts <= len(PLACES):
-        raise ValueError(f"facts must be from 1 to {len(PLACES)}, got {facts}")
-    tokens = _encode(tokenizer, text)
+    if not 1 <= facts <= MAX_FACTS:
+        raise ValueError(f"facts must be from 1 to {MAX_FACTS}, got {facts}")
+    tokens = encode(tokenizer, _thinned(text, windows, 2 * length * CHARACTERS_PER_TOKEN))
     if len(tokens) < length:
         raise ValueError(f"the text must have at least {length} tokens, got {len(tokens)}")
     starts = torch.linspace(0, len(tokens) - length, windows).long().tolist()
     return [
-        _plant(tokenizer, tokens[start : start + length], facts, random.Random(seed))
+        _plant(tokenizer, tokens[start : start + length], _draw(tasks, facts, Random(seed)))
         for seed, start in enumerate(starts)
     ]
 
 
-def _plant(tokenizer: Any, filler: list[int], count: int, rng: random.Random) -> Haystack:
-    codes = {place: str(rng.randrange(10_000, 100_000)) for place in rng.sample(PLACES, count)}
-    lines = [_encode(tokenizer, f"{_question(place)} {code}.\n") for place, code in codes.items()]
-    room = len(filler) - sum(map(len, lines)) - max(map(len, lines))
-    if room < count:
-        raise ValueError(f"{len(filler)} tokens are too few to hide {count} facts in")
-    cuts = [int((index + rng.random()) * room / count) for index in range(count)]  # one in each equal part
+def _thinned(text: str, passages: int, size: int) -> str:
+    if len(text) <= max(WHOLE_TEXT, passages * size):
+        return text
+    return "".join(text[number * len(text) // passages :][:size] for number in range(passages))
+
+
+def _draw(tasks: Sequence[str], count: int, rng: Random) -> list[tuple[float, str, Needle]]:
+    """Return facts in the order of their depths. A task has one in each equal part of the window."""
+    drawn = []
+    for task in tasks:
+        needles = TASKS[task](rng, count)
+        drawn += [((part + rng.random()) / len(needles), task, needle) for part, needle in enumerate(needles)]
+    return sorted(drawn, key=lambda fact: fact[0])
+
+
+def _plant(tokenizer: Any, filler: list[int], drawn: list[tuple[float, str, Needle]]) -> Haystack:
+    lines = [encode(tokenizer, needle.line) for *_, needle in drawn]
+    asked = [encode(tokenizer, f"{needle.question} {needle.value}") for *_, needle in drawn]
+    room = len(filler) - sum(map(len, lines)) - max(map(len, lines + asked))
+    if room < len(drawn):
+        raise ValueError(f"{len(filler)} tokens are too few to hide {len(drawn)} facts in")
+    cuts = [int(depth * room) for depth, *_ in drawn] + [room]
     ids, facts = filler[: cuts[0]], []
     planted = torch.zeros(room + sum(map(len, lines)), dtype=torch.bool)
-    for (place, code), line, cut, next_cut in zip(codes.items(), lines, cuts, [*cuts[1:], room], strict=True):
-        question = _encode(tokenizer, _question(place))
-        answer = _encode(tokenizer, f"{_question(place)} {code}")[len(question) :]
-        facts.append(Fact(place, code, len(ids), question, answer))
+    for number, (_, task, needle) in enumerate(drawn):
+        line, question = lines[number], encode(tokenizer, needle.question)
+        facts.append(Fact(task, needle.key, needle.value, len(ids), question, asked[number][len(question) :]))
         planted[len(ids) : len(ids) + len(line)] = True
-        ids += line + filler[cut:next_cut]
+        ids += line + filler[cuts[number] : cuts[number + 1]]
     return Haystack(torch.tensor(ids), planted, facts)
-
-
-def _question(place: str) -> str:
-    return f"\nThe secret code of the {place} is"
-
-
-def _encode(tokenizer: Any, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparse_attn.evals.cost import Cost, measure
@@ -23,19 +24,27 @@ NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 class Answer:
     fact: Fact
     forced: list[int]
-    generated: list[int]
+    generated: list[int] | None  # if it was asked for
+
+    @property
+    def found(self) -> bool:
+        return self.forced == self.fact.answer
 
 
 @dataclass(frozen=True)
 class Quality:
-    perplexity: float
+    losses: Tensor  # of each scored token
     answers: list[Answer]
     prefill: Cost  # of the fastest window, since the first may compile kernels
     cache_bytes: int
 
     @property
+    def perplexity(self) -> float:
+        return self.losses.mean().exp().item()
+
+    @property
     def found_forced(self) -> int:
-        return sum(answer.forced == answer.fact.answer for answer in self.answers)
+        return sum(answer.found for answer in self.answers)
 
     @property
     def found_generated(self) -> int:
@@ -43,8 +52,8 @@ class Quality:
 
 
 @torch.no_grad()
-def evaluate(model: Any, haystacks: Iterable[Haystack]) -> Quality:
-    """Read each haystack once, then ask for each of its facts."""
+def evaluate(model: Any, haystacks: Iterable[Haystack], *, generate: bool = True) -> Quality:
+    """Read each haystack once, then ask for each of its facts: in one pass, and by ``generate()`` too."""
     losses, answers, costs, size = [], [], [], 0
     for haystack in haystacks:
         chunk = len(haystack.ids) if model.device.type == "cuda" else CPU_CHUNK
@@ -54,11 +63,8 @@ def evaluate(model: Any, haystacks: Iterable[Haystack]) -> Quality:
         costs.append(cost)
         size = max(size, cache_bytes(cache))
         with sdpa_kernel(NOT_CUDNN):
-            answers += [
-                Answer(
-                    fact, forced_answer(model, cache, fact), generated_answer(model, cache, haystack, fact)
-                )
-                for fact in haystack.facts
-            ]
-    perplexity = torch.cat(losses).mean().exp().item()
-    return Quality(perplexity, answers, min(costs, key=lambda cost: cost.seconds), size)
+            for fact in haystack.facts:
+                generated = generated_answer(model, cache, haystack, fact) if generate else None
+                answers.append(Answer(fact, forced_answer(model, cache, fact), generated))
+        del cache  # or the next window's would be made beside it
+    return Quality(torch.cat(losses).cpu(), answers, min(costs, key=lambda cost: cost.seconds), size)

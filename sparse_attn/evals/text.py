@@ -3,6 +3,7 @@
 import codecs
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 MAX_BYTES = 64 << 20
 CHARACTERS_PER_TOKEN = 8  # more than ordinary text has, under any tokenizer
@@ -14,6 +15,10 @@ _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes firs
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+
+
+class NotText(ValueError):
+    """A file is empty or binary."""
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -29,7 +34,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     encoding = _marked_encoding(data) or encoding or _unmarked_encoding(data)
     try:
         if "\0" in data.decode(encoding, errors="replace"):
-            raise ValueError(f"{path} is a binary file, not text")
+            raise NotText(f"{path} is a binary file, not text")
         text = data.decode(encoding)
     except LookupError:
         raise ValueError(f"{encoding!r} is not a text encoding; try cp1252 or utf-16-le") from None
@@ -41,18 +46,24 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         ) from None
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
-        raise ValueError(f"{path} is empty")
+        raise NotText(f"{path} is empty")
     return text
 
 
-def standard_library_text(characters: int) -> str:
-    """Return that many characters of the interpreter's own Python sources."""
+def standard_library_text(characters: int | None = None) -> str:
+    """Return that many characters of the interpreter's own Python sources, or all of its top modules."""
     text = ""
     for source in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         text += source.read_text(encoding="utf-8", errors="replace")
-        if len(text) >= characters:
+        if characters and len(text) >= characters:
             return text[:characters]
-    raise ValueError(f"this Python's standard library has {len(text)} characters of source, not {characters}")
+    if characters or not text:
+        raise ValueError(f"this Python's standard library has only {len(text)} characters of source")
+    return text
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 def _marked_encoding(data: bytes) -> str | None:

@@ -6,14 +6,14 @@ from sparse_attn import cli, ops
 from sparse_attn.cli import demo
 
 
-def test_the_demo_finds_its_facts_both_ways(monkeypatch, capsys):
+def test_the_demo_finds_its_facts_all_three_ways(monkeypatch, capsys):
     for name in ("CPU_TOKENS", "GPU_TOKENS", "LAYER_TOKENS"):
         monkeypatch.setattr(demo, name, 640)  # just past the budget
     monkeypatch.setattr(demo, "FACTS", 2)
     assert cli.main(["demo"]) == 0
     out = capsys.readouterr().out
-    assert re.search(r"Facts found\W+2 of 2\W+2 of 2", out)
-    assert len(re.findall(r"(\d{5})\W+\1\W+\1", out)) == 2
+    assert re.search(r"Facts found\W+2 of 2\W+2 of 2\W+2 of 2", out)
+    assert len(re.findall(r"(\d{5})\W+\1\W+\1\W+\1", out)) == 2
     assert f"{ops.resolve_backend('cuda' if torch.cuda.is_available() else 'cpu')} backend" in out
 
 

@@ -8,7 +8,7 @@ import pytest
 from sparse_attn.cli import generate as command
 from sparse_attn.cli import main
 from sparse_attn.cli.terminal import printable
-from sparse_attn.evals import EXAMPLE_MODEL
+from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL
 from sparse_attn.evals.text import standard_library_text
 
 QUESTION = "\nThe secret code of the harbour is"
@@ -68,6 +68,11 @@ def test_budget_and_cache_format_reach_the_model(run):
     assert packed < 0.7 * plain
 
 
+def test_a_gate_and_its_candidates_reach_the_model(run):
+    flags = ["--max-new-tokens", "6", "--budget", "64", "--gate", str(EXAMPLE_GATE), "--candidates"]
+    assert ["48213" in run(*flags, candidates)[1] for candidates in ("64", "224")] == [False, True]
+
+
 def test_a_slow_prefill_shows_progress(run, monkeypatch):
     monkeypatch.setattr(command, "PROGRESS_DELAY", 0)
     assert "%|" in run("--max-new-tokens", "1")[2]
@@ -92,7 +97,7 @@ def test_a_bad_prompt_file_is_one_line(run, prompt_file, data, reason):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "llama"}, "deepseek_v32 or glm_moe_dsa, got llama"),
+        ({"model_type": "gpt2"}, "deepseek_v32 or glm_moe_dsa, got gpt2"),
         ({"model_type": "new\x1b[2J"}, "got new\\x1b[2J"),
         ({"max_position_embeddings": 16}, "limit of 16 tokens, got over"),
         ({"max_position_embeddings": 200}, "limit of 200 tokens, got"),

@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 from sparse_attn import sparsify
 from sparse_attn.evals import EXAMPLE_MODEL
+from sparse_attn.evals.facts import TASKS
 from sparse_attn.evals.haystack import make_haystacks
 from sparse_attn.evals.perplexity import prefill_with_losses
 from sparse_attn.evals.quality import evaluate
@@ -34,13 +36,25 @@ def test_facts_are_spread_through_windows_that_leave_room_to_ask(tokenizer, text
         == text[: len(tokenizer.decode(first.ids[~first.planted]))]
     )
     assert not torch.equal(first.ids[~first.planted][:50], last.ids[~last.planted][:50])
-    assert len({fact.place for fact in last.facts}) == 16
+    assert len({fact.key for fact in last.facts}) == 16
     for index, fact in enumerate(last.facts):
         told = fact.question + fact.answer
         assert last.ids[fact.position :][: len(told)].tolist() == told
-        assert tokenizer.decode(fact.answer) == f" {fact.code}"
+        assert tokenizer.decode(fact.answer) == f" {fact.value}"
         assert index - 0.5 < 16 * fact.position / len(last.ids) < index + 1.5
         assert len(last.ids) + len(told) <= 4000
+
+
+def test_every_task_plants_its_answers_and_asks_each_question_once(tokenizer, text):
+    (haystack,) = make_haystacks(tokenizer, text, length=2000, windows=1, facts=16, tasks=list(TASKS))
+    counts = Counter(fact.task for fact in haystack.facts)
+    assert counts == {"single": 4, "multi-key": 16, "multi-value": 8, "unseen-form": 16}
+    assert len({tuple(fact.question) for fact in haystack.facts}) == len(haystack.facts)
+    for fact in haystack.facts:
+        line = tokenizer.decode(haystack.ids[fact.position :]).split("\n")[1]
+        assert fact.key in line and line.endswith(f"{tokenizer.decode(fact.answer)}.")
+        assert fact.value not in tokenizer.decode(fact.question)
+        assert len(haystack.ids) + len(fact.question + fact.answer) <= 2000
 
 
 @pytest.mark.parametrize(

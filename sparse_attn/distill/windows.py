@@ -1,0 +1,76 @@
+"""Training windows. Each is a function of its seed alone, so a resumed run reads the same ones."""
+
+import re
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_attn.distill.examples import draw_examples
+from sparse_attn.evals.corpus import held_out_size
+from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode
+
+TOKENS_PER_EXAMPLE = 160  # an example and its repeat take about 40
+
+
+@dataclass(frozen=True)
+class Window:
+    ids: Tensor  # [tokens]
+    recalling: Tensor  # [tokens], true where the next token repeats the value of an earlier example
+
+
+def hold_out(tokenizer: Any, text: str, length: int) -> tuple[str, str]:
+    """Split ``text`` into a start to train on and an end to validate on, each a window or more."""
+    cut = len(text) - _end_with(tokenizer, text, length)
+    if cut <= 0 or not _fills(tokenizer, text[:cut], length):
+        raise ValueError(
+            f"the text must fill two windows of {length:,} tokens, one to train on and one to hold out, got "
+            f"{len(encode(tokenizer, text)):,} tokens; add text or lower --length"
+        )
+    return text[:cut], text[cut:]
+
+
+def draw_window(tokenizer: Any, text: str, length: int, seed: str) -> Window:
+    """Return ``length`` tokens from anywhere in ``text``, with examples stated and repeated among them."""
+    rng = Random(seed)
+    passage, filler = _passage(tokenizer, text, rng.randrange(len(text)), length)
+    examples = draw_examples(rng, re.findall(r"\b\w{4,12}\b", passage), length // TOKENS_PER_EXAMPLE)
+    inserts = []  # of a depth, tokens, and which of them are recalling
+    for example in examples:
+        line, asked = encode(tokenizer, example.line), len(encode(tokenizer, example.prompt)) - 1
+        repeated = rng.random() ** (1 / 3)  # mostly late, so that there is much to search
+        inserts.append((rng.uniform(0, repeated), line, [False] * len(line)))
+        inserts.append((repeated, line, [asked <= index < len(line) - 2 for index in range(len(line))]))
+
+    room = max(0, length - sum(len(line) for _, line, _ in inserts))
+    ids, recalling, used = [], [], 0
+    for depth, line, marks in [*sorted(inserts), (1.0, [], [])]:
+        between = filler[used : int(depth * room)]
+        ids += between + line
+        recalling += [False] * len(between) + marks
+        used += len(between)
+    return Window(torch.tensor(ids[:length]), torch.tensor(recalling[:length]))
+
+
+def _passage(tokenizer: Any, text: str, start: int, length: int) -> tuple[str, list[int]]:
+    """Return text of at least ``length`` tokens, and those. Past its end, the text starts again."""
+    passage, ids, size = "", list[int](), length * CHARACTERS_PER_TOKEN // 2
+    while len(ids) < length:
+        more = text[start : start + size]
+        passage, start = passage + more, (start + len(more)) % len(text)
+        ids += encode(tokenizer, more)
+    return passage, ids
+
+
+def _end_with(tokenizer: Any, text: str, length: int) -> int:
+    """Return how much to hold out: the usual share, or more if that is not ``length`` tokens."""
+    size = held_out_size(text)
+    while size < len(text) and not _fills(tokenizer, text[-size:], length):
+        size += size // 4 + 1
+    return size
+
+
+def _fills(tokenizer: Any, text: str, length: int) -> bool:
+    return len(encode(tokenizer, text[: 2 * length * CHARACTERS_PER_TOKEN])) >= length

@@ -1,0 +1,58 @@
+import json
+
+import pytest
+from matplotlib.image import imread
+
+from sparse_attn.cli import main
+from sparse_attn.evals import EXAMPLE_MODEL
+from sparse_attn.gates import MLPGate
+from sparse_attn.hf import describe, load_model
+
+COMMAND = ["eval", "--model", str(EXAMPLE_MODEL), "--windows", "1"]
+
+
+def test_a_sweep_gives_a_table_json_and_two_plots(tmp_path, capsys):
+    gate = (
+        tmp_path / "$\\broken$ [red]\x1b[2J"
+    )  # a formula to matplotlib, markup to rich, an order to a terminal
+    MLPGate(describe(load_model(EXAMPLE_MODEL)), block_size=16).save(gate)
+    sweep = ["--lengths", "512", "300", "--budgets", "64", "1", "--candidates", "64", "--tasks", "multi-key"]
+    assert main([*COMMAND, *sweep, "--gate", str(gate), "--out", str(tmp_path / "out")]) == 0
+
+    table = capsys.readouterr().out
+    assert "$\\broken$ [red]\\x1b[2J" in table and "\x1b" not in table
+    results = json.loads((tmp_path / "out" / "results.json").read_text())["results"]
+    assert [(row["length"], row["budget"], row["candidates"]) for row in results] == [
+        (length, *setting)
+        for length in (300, 512)
+        for setting in [(None, None), (1, None), (64, None), (1, 64), (64, 64)]
+    ]
+    dense, starved, indexer, _, gated = results[5:]
+    assert [row["retrieval"]["multi-key"]["found"] for row in (dense, starved, indexer, gated)] == [
+        2,
+        0,
+        2,
+        0,
+    ]
+    assert starved["perplexity"] == pytest.approx(dense["perplexity"] * starved["perplexity_ratio"])
+    assert 1 < starved["ratio_interval"][0] < starved["perplexity_ratio"]
+    assert all(f"{row['perplexity']:.2f}" in table for row in results)
+    assert all(imread(tmp_path / "out" / name).std() > 0 for name in ("depths.png", "budgets.png"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--lengths", "40000"], "limit of 32,768 tokens"),
+        (["--lengths", "20"], "too few to hide"),
+        (["--gate", "absent"], "--gate must be"),
+        (["--candidates", "4096"], "--candidates needs a --gate"),
+        (["--gate", "mean", "--candidates", "64"], "at least the budget of 512"),
+        (["--without-indexer"], "needs --gate"),
+        (["--data", "absent.txt"], "No such file"),
+    ],
+)
+def test_bad_flags_are_one_line(capsys, flags, reason):
+    assert main([*COMMAND, *flags]) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1) and reason in err

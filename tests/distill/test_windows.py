@@ -1,0 +1,47 @@
+import re
+from random import Random
+
+import pytest
+import torch
+
+from sparse_attn.distill.examples import draw_examples
+from sparse_attn.distill.windows import draw_window, hold_out
+from sparse_attn.evals.facts import TASKS
+from sparse_attn.evals.text import encode
+
+
+def test_a_window_depends_on_its_seed_alone(tokenizer, text):
+    first, again, other = (draw_window(tokenizer, text, 700, seed).ids for seed in "aab")
+    assert len(first) == 700 and torch.equal(first, again) and not torch.equal(first, other)
+
+
+def test_what_a_recalling_token_predicts_stands_earlier_in_the_window(tokenizer, text):
+    window = draw_window(tokenizer, text, 2000, "seed")
+    ids, rows = window.ids.tolist(), window.recalling.nonzero()[:, 0].tolist()
+    assert len(rows) > 20
+    for row in rows:
+        assert any(ids[at : at + 3] == ids[row - 1 : row + 2] for at in range(row - 1))
+
+
+def test_a_text_without_words_or_shorter_than_a_window_still_fills_one(tokenizer):
+    assert len(draw_window(tokenizer, "1 2 3 ", 512, "seed").ids) == 512
+
+
+def test_training_never_shows_the_unseen_form():
+    lines = "".join(example.line for example in draw_examples(Random(0), ["plain", "words"], 5000))
+    needles = TASKS["unseen-form"](Random(0), 16)
+    assert all(re.fullmatch(r"[A-Z]-\d{4}", needle.value) for needle in needles)
+    assert not re.search(r"[A-Z]-\d{4}", lines)
+    assert set(needles[0].question.split()) & set(lines.split()) == set()
+    assert "The secret code of the harbour is" in lines
+
+
+def test_the_held_out_end_fills_a_window_and_is_not_trained_on(tokenizer, text):
+    training, held_out = hold_out(tokenizer, text, 2000)
+    assert training + held_out == text
+    assert 2000 <= len(encode(tokenizer, held_out)) < 3000
+
+
+def test_too_little_text_is_refused(tokenizer, text):
+    with pytest.raises(ValueError, match="two windows of 2,000 tokens"):
+        hold_out(tokenizer, text[:8000], 2000)
