@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparse_attn.distill.examples import draw_examples
 from sparse_attn.evals.corpus import held_out_size
-from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode
+from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode, opening
 
 TOKENS_PER_EXAMPLE = 160  # an example and its repeat take about 40
 
@@ -44,8 +44,9 @@ def draw_window(tokenizer: Any, text: str, length: int, seed: str) -> Window:
         inserts.append((rng.uniform(0, repeated), line, [False] * len(line)))
         inserts.append((repeated, line, [asked <= index < len(line) - 2 for index in range(len(line))]))
 
-    room = max(0, length - sum(len(line) for _, line, _ in inserts))
-    ids, recalling, used = [], [], 0
+    ids = opening(tokenizer)
+    recalling, used = [False] * len(ids), 0
+    room = max(0, length - len(ids) - sum(len(line) for _, line, _ in inserts))
     for depth, line, marks in [*sorted(inserts), (1.0, [], [])]:
         between = filler[used : int(depth * room)]
         ids += between + line

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.evals.facts import MAX_FACTS, TASKS, Needle
-from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode
+from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode, opening
 
 WHOLE_TEXT = 1 << 21  # characters; of a longer text only some passages are tokenised
 
@@ -69,12 +69,13 @@ def _draw(tasks: Sequence[str], count: int, rng: Random) -> list[tuple[float, st
 def _plant(tokenizer: Any, filler: list[int], drawn: list[tuple[float, str, Needle]]) -> Haystack:
     lines = [encode(tokenizer, needle.line) for *_, needle in drawn]
     asked = [encode(tokenizer, f"{needle.question} {needle.value}") for *_, needle in drawn]
-    room = len(filler) - sum(map(len, lines)) - max(map(len, lines + asked))
+    ids = opening(tokenizer)
+    room = len(filler) - len(ids) - sum(map(len, lines)) - max(map(len, lines + asked))
     if room < len(drawn):
         raise ValueError(f"{len(filler)} tokens are too few to hide {len(drawn)} facts in")
     cuts = [int(depth * room) for depth, *_ in drawn] + [room]
-    ids, facts = filler[: cuts[0]], []
-    planted = torch.zeros(room + sum(map(len, lines)), dtype=torch.bool)
+    planted = torch.zeros(len(ids) + room + sum(map(len, lines)), dtype=torch.bool)
+    ids, facts = ids + filler[: cuts[0]], []
     for number, (_, task, needle) in enumerate(drawn):
         line, question = lines[number], encode(tokenizer, needle.question)
         facts.append(Fact(task, needle.key, needle.value, len(ids), question, asked[number][len(question) :]))

@@ -66,6 +66,11 @@ def encode(tokenizer: Any, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
+def opening(tokenizer: Any) -> list[int]:
+    """Return the start token if the tokenizer puts one before a prompt: such a model leans on it."""
+    return [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+
+
 def _marked_encoding(data: bytes) -> str | None:
     return next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
 

@@ -3,11 +3,15 @@ from random import Random
 
 import pytest
 import torch
+from tokenizers.processors import TemplateProcessing
 
 from sparse_attn.distill.examples import draw_examples
 from sparse_attn.distill.windows import draw_window, hold_out
+from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.evals.facts import TASKS
+from sparse_attn.evals.haystack import make_haystacks
 from sparse_attn.evals.text import encode
+from sparse_attn.hf import load_tokenizer
 
 
 def test_a_window_depends_on_its_seed_alone(tokenizer, text):
@@ -25,6 +29,17 @@ def test_what_a_recalling_token_predicts_stands_earlier_in_the_window(tokenizer,
 
 def test_a_text_without_words_or_shorter_than_a_window_still_fills_one(tokenizer):
     assert len(draw_window(tokenizer, "1 2 3 ", 512, "seed").ids) == 512
+
+
+def test_windows_open_with_a_start_token_only_if_prompts_do(tokenizer, text):
+    def firsts(tokenizer):
+        (haystack,) = make_haystacks(tokenizer, text, length=512, windows=1, facts=2)
+        return [ids[0].item() for ids in (draw_window(tokenizer, text, 512, "seed").ids, haystack.ids)]
+
+    with_start = load_tokenizer(EXAMPLE_MODEL)
+    with_start.backend_tokenizer.post_processor = TemplateProcessing(single="S $A", special_tokens=[("S", 0)])
+    with_start.bos_token_id = 0
+    assert firsts(with_start) == [0, 0] and 0 not in firsts(tokenizer)
 
 
 def test_training_never_shows_the_unseen_form():
