@@ -75,6 +75,12 @@ class PagedCache:
         self, name: str, values: Tensor, slots: Tensor, history: History, page_rows: int = PAGE_SIZE
     ) -> Tensor:
         """Store ``values`` [n, ...] at ``slots`` of pool ``name``, grown to fit ``history``; return it."""
+        pool = self.pool(name, values, history, page_rows)
+        pool.flatten(0, 1).index_copy_(0, slots, values)
+        return pool
+
+    def pool(self, name: str, values: Tensor, history: History, page_rows: int = PAGE_SIZE) -> Tensor:
+        """Return pool ``name``, for rows like those of ``values``, grown to fit ``history`` and writable."""
         pool = self._pools.get(name)
         if pool is None and not self.length:
             pool = values.new_empty(0, page_rows, *values.shape[1:])
@@ -84,7 +90,6 @@ class PagedCache:
                 f"got {'none' if pool is None else _describe(pool, 2)}; start a new cache"
             )
         pool = self._pools[name] = _writable(pool, history.batch, pages_for(history.length))
-        pool.flatten(0, 1).index_copy_(0, slots, values)
         return pool
 
     def commit(self, history: History) -> None:

@@ -27,6 +27,16 @@ def slots_of(columns: Tensor, table: Tensor) -> Tensor:
     return torch.add(columns % PAGE_SIZE, pages, alpha=PAGE_SIZE)
 
 
+def write_by_group(pool: Tensor, pages: Tensor, offsets: Tensor, values: Tensor) -> Tensor:
+    """Put ``values`` [n, G, C] in ``pool`` [pages, G * PAGE_SIZE, C]; return it as [pages, PAGE_SIZE, G, C].
+
+    A page keeps each group's rows together. Narrow rows that alternate between groups read a third slower.
+    """
+    by_token = pool.unflatten(1, (-1, PAGE_SIZE)).transpose(1, 2)
+    by_token.view(torch.uint8)[pages, offsets] = values.view(torch.uint8)
+    return by_token
+
+
 def select_rows(pool: Tensor, batch: int, rows: Tensor) -> Tensor:
     """Return a pool for the batch made of ``rows``."""
     return pool.unflatten(0, (-1, batch))[:, rows.to(pool.device)].flatten(0, 1).contiguous()

@@ -31,7 +31,7 @@ class GateLayer(nn.Module):
         """Return the estimated logits [T, H or 1, N // span], for training: differentiable and unmasked."""
         raise NotImplementedError
 
-    def encode_keys(self, keys: Tensor) -> Tensor:
+    def encode_keys(self, keys: Tensor, backend: str = "auto") -> Tensor:
         """Return the codes to cache for ``keys`` [N, G, D], as [N // span, G, width]."""
         raise NotImplementedError
 

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from einops import einsum
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from sparse_attn import ops
 from sparse_attn.config import check_positive
 from sparse_attn.gates.base import DEFAULT_BUDGET, Gate, GateLayer
 from sparse_attn.gates.spec import GateSpec
-from sparse_attn.layout import FP8, FP8_MAX
+from sparse_attn.reference.codes import mlp, to_codes
 
 CODE_WIDTHS = (16, 32, 64)
 
@@ -29,11 +28,15 @@ class Encoder(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map ``x`` [T, heads, head_dim], which is read where it lies, to [T, heads, width]."""
-        x = x.to(self.linear.dtype).transpose(0, 1)
-        hidden, codes = silu(torch.bmm(x, self.up)), torch.bmm(x, self.linear)
-        return codes.baddbmm_(hidden, self.down.to(codes.dtype)).transpose(
-            0, 1
-        )  # autocast skips in-place ops
+        return mlp(x.to(self.linear.dtype), self.linear, self.up, self.down)
+
+    def has_kernel(self) -> bool:
+        """Whether ``fused`` serves these weights. Those in float32 keep their precision instead."""
+        return self.linear.is_cuda and self.linear.element_size() == 2 and self.linear.shape[1] % 8 == 0
+
+    def fused(self, x: Tensor, backend: str) -> Tensor:
+        """``to_codes(self(x))`` in one launch."""
+        return ops.mlp_codes(x.to(self.linear.dtype), self.linear, self.up, self.down, backend=backend)
 
 
 class MLPGateLayer(GateLayer):
@@ -56,8 +59,8 @@ class MLPGateLayer(GateLayer):
         codes = self.query(q)
         return codes if weights is None else weights[:, None].to(codes.dtype) @ codes
 
-    def encode_keys(self, keys: Tensor) -> Tensor:
-        return _to_fp8(self.key(keys))
+    def encode_keys(self, keys: Tensor, backend: str = "auto") -> Tensor:
+        return self.key.fused(keys, backend) if self.key.has_kernel() else to_codes(self.key(keys))
 
     def score_blocks(
         self,
@@ -69,7 +72,8 @@ class MLPGateLayer(GateLayer):
         page_table: Tensor,
         backend: str,
     ) -> Tensor:
-        queries = _to_fp8(self.query_codes(q, weights))
+        fused = weights is None and self.query.has_kernel()
+        queries = self.query.fused(q, backend) if fused else to_codes(self.query_codes(q, weights))
         return ops.block_scores(
             queries, codes, self.block_size, starts=starts, ends=ends, page_table=page_table, backend=backend
         )
@@ -111,8 +115,3 @@ class MLPGate(Gate):
     def _options(self) -> dict[str, Any]:
         sizes = {"width": self.width, "query_hidden": self.query_hidden, "key_hidden": self.key_hidden}
         return super()._options() | sizes
-
-
-def _to_fp8(codes: Tensor) -> Tensor:
-    """Cast with no scale. The cast alone would turn what is too large into NaN."""
-    return codes.detach().clamp_(-FP8_MAX, FP8_MAX).to(FP8, memory_format=torch.contiguous_format)

@@ -28,7 +28,7 @@ class PooledGateLayer(GateLayer):
     def forward(self, q: Tensor, keys: Tensor, weights: Tensor | None = None) -> Tensor:
         return self._logits(q, weights, self._pool(keys)[None])
 
-    def encode_keys(self, keys: Tensor) -> Tensor:
+    def encode_keys(self, keys: Tensor, backend: str = "auto") -> Tensor:
         return self._pool(keys).detach().to(keys.dtype)
 
     def score_blocks(

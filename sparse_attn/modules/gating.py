@@ -42,7 +42,7 @@ class Gating(nn.Module):
     def store_codes(self, keys: Tensor, read_keys: KeyReader, chunk: Chunk, cache: PagedCache) -> Tensor:
         """Cache the codes that the chunk's ``keys``, already cached, complete; return the pages of all."""
         if self.layer.span == 1:
-            return chunk.store(cache, "codes", self.layer.encode_keys(keys))
+            return chunk.store_by_group(cache, "codes", self.layer.encode_keys(keys, self.backend))
         return self._store_summaries(read_keys, chunk, cache)
 
     def select(self, q: Tensor, codes: Tensor, chunk: Chunk, weights: Tensor | None = None) -> Tensor:
@@ -66,7 +66,7 @@ class Gating(nn.Module):
         last = ends.where((ends - starts) % size == 0, 0).topk(-(-ends.shape[1] // size)).values - 1
         columns = (last[..., None] + torch.arange(1 - size, 1, device=last.device)).clamp(min=0)
         slots = slots_of(columns.flatten(1), chunk.page_table).flatten()
-        summaries = self.layer.encode_keys(read_keys(slots))
+        summaries = self.layer.encode_keys(read_keys(slots), self.backend)
         places, page_rows = summary_slots(slots[size - 1 :: size], last.flatten() >= 0, size)
         return cache.write(f"summaries of {size} keys", summaries, places, chunk.history, page_rows)
 

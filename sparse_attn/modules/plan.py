@@ -5,6 +5,7 @@ A model makes one plan a forward pass. Making it reads no tensor's values, so it
 
 import functools
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from sparse_attn.cache import PagedCache
 from sparse_attn.cache.history import History
-from sparse_attn.cache.pages import page_table, slots_of
+from sparse_attn.cache.pages import PAGE_SIZE, page_table, slots_of, write_by_group
 from sparse_attn.config import LayerConfig
 from sparse_attn.gates.selection import TILE
 from sparse_attn.layout import FP8
@@ -48,6 +49,15 @@ class Chunk:
         if values.dtype == FP8:  # which has no index_copy
             return self.store(cache, name, values.view(torch.uint8)).view(FP8)
         return cache.write(name, values, self.slots, self.history)
+
+    def store_by_group(self, cache: PagedCache, name: str, values: Tensor) -> Tensor:
+        """Like ``store``, for narrow FP8 ``values`` [T, G, C] that are read a group at a time."""
+        pool = cache.pool(name, values[:, 0].view(torch.uint8), self.history, values.shape[1] * PAGE_SIZE)
+        return write_by_group(pool, *self._places, values).view(FP8)
+
+    @cached_property
+    def _places(self) -> tuple[Tensor, Tensor]:
+        return self.slots // PAGE_SIZE, self.slots % PAGE_SIZE
 
     def window_slots(self) -> Tensor:
         """Return int32 [T, length]: the slot of every token that each token sees, then -1."""

@@ -2,7 +2,7 @@
 
 from sparse_attn.ops._dispatch import resolve_backend
 from sparse_attn.ops.attention import merge_attention, sparse_mla
-from sparse_attn.ops.blocks import block_scores, block_sparse_attention, rank_blocks
+from sparse_attn.ops.blocks import block_scores, block_sparse_attention, mlp_codes, rank_blocks
 from sparse_attn.ops.quantization import act_quant, pack_kv, unpack_kv
 from sparse_attn.ops.selection import index_scores, select_tokens, topk
 
@@ -12,6 +12,7 @@ __all__ = [
     "block_sparse_attention",
     "index_scores",
     "merge_attention",
+    "mlp_codes",
     "pack_kv",
     "rank_blocks",
     "resolve_backend",

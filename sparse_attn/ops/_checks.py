@@ -80,7 +80,8 @@ def check_cache(
         sequences = page_table.shape[0] if page_table.ndim == 2 else 1
         if q.shape[0] and (not sequences or q.shape[0] % sequences):
             raise ValueError(
-                f"each row of page_table must serve equally many queries, got {sequences} rows for {q.shape[0]}"
+                f"each row of page_table must serve equally many queries, "
+                f"got {sequences} rows for {q.shape[0]}"
             )
     return leading
 

@@ -33,6 +33,26 @@ _CODE_WIDTHS = (16, 32, 64)
 _HEAD_WIDTHS = (32, 64, 128, 256)
 
 
+def mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor, *, backend: str = "auto") -> Tensor:
+    """Return ``x @ linear + silu(x @ up) @ down`` as FP8 [T, H, C], saturated and with no scale.
+
+    ``x`` is [T, H, D], and each head has its own ``linear`` [H, D, C], ``up`` [H, D, M] and
+    ``down`` [H, M, C], in the dtype of ``x``.
+    """
+    check_tensor("x", x, ["tokens", "heads", "width"], FLOATS)
+    check_tensor("linear", linear, [*x.shape[1:], "code_width"], [x.dtype], x.device)
+    check_tensor("up", up, [*x.shape[1:], "hidden"], [x.dtype], x.device)
+    check_tensor("down", down, [x.shape[1], up.shape[2], linear.shape[2]], [x.dtype], x.device)
+    check_count("the width of x", x.shape[2])
+    check_count("the hidden width", up.shape[2])
+    if resolve_backend(x.device, backend) == "reference":
+        return reference.mlp_codes(x, linear, up, down)
+    check_served("x of dtype", x.dtype, [torch.bfloat16, torch.float16])
+    check_served("x of width, modulo 8,", x.shape[2] % 8, [0])
+    check_served("codes of width", linear.shape[2], _CODE_WIDTHS)
+    return _mlp_codes(x.detach(), linear.detach(), up.detach(), down.detach())
+
+
 def block_scores(
     q: Tensor,
     codes: Tensor,
@@ -99,7 +119,7 @@ def block_sparse_attention(
     page_table: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Attend ``q`` [T, H, D] to the columns of its window that lie in int32 ``blocks`` [T, G, n] or [T, H, n].
+    """Attend ``q`` [T, H, D] to what its window holds of int32 ``blocks`` [T, G, n] or [T, H, n].
 
     A block outside the window, such as -1, is skipped, and one listed twice counts once. ``scale``
     defaults to ``D ** -0.5``. Returns the output [T, H, D] and the natural-log LSE [T, H]: 0 and -inf
@@ -111,7 +131,8 @@ def block_sparse_attention(
     check_tensor("blocks", blocks, [q.shape[0], "groups", "n"], [torch.int32], q.device)
     if blocks.shape[1] not in (keys.shape[-2], q.shape[1]):
         raise ValueError(
-            f"blocks must have a list for each of the {keys.shape[-2]} groups or {q.shape[1]} heads, got {list(blocks.shape)}"
+            f"blocks must have a list for each of the {keys.shape[-2]} groups or {q.shape[1]} heads, "
+            f"got {list(blocks.shape)}"
         )
     scale = q.shape[2] ** -0.5 if scale is None else scale
     if not -math.inf < scale < math.inf:
@@ -157,6 +178,11 @@ def _check_groups(heads: int, groups: int) -> None:
 
 def _padded_rows(like: Tensor, heads: int, blocks: int, dtype: torch.dtype) -> Tensor:
     return like.new_empty(like.shape[0], heads, -(-blocks // SECTOR) * SECTOR, dtype=dtype)[..., :blocks]
+
+
+@kernel_op("tilelang_kernels.mlp_codes")
+def _mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:2], linear.shape[2], dtype=FP8)
 
 
 @kernel_op("tilelang_kernels.blocks")

@@ -6,6 +6,7 @@ the functions of the same name in ``sparse_attn.ops`` do.
 
 from sparse_attn.reference.attention import merge_attention, sparse_mla
 from sparse_attn.reference.blocks import block_scores, block_sparse_attention, rank_blocks
+from sparse_attn.reference.codes import mlp_codes
 from sparse_attn.reference.quantization import act_quant, pack_kv, unpack_kv
 from sparse_attn.reference.selection import index_scores, select_tokens, topk
 
@@ -15,6 +16,7 @@ __all__ = [
     "block_sparse_attention",
     "index_scores",
     "merge_attention",
+    "mlp_codes",
     "pack_kv",
     "rank_blocks",
     "select_tokens",

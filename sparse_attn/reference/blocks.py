@@ -19,7 +19,7 @@ def block_scores(
     ends: Tensor | None = None,
     page_table: Tensor | None = None,
 ) -> Tensor:
-    """Return float16 [T, H, blocks]: the best ``q . code`` in each block before the query's own, else -inf."""
+    """Return float16 [T, H, blocks]: the best ``q . code`` in each block before the own, else -inf."""
     codes = codes if codes.ndim == 4 else codes[None]
     columns = _columns(codes, page_table)
     starts, ends = _windows(q, columns, starts, ends, page_table)

@@ -115,7 +115,7 @@ def own_row(r: T.PrimExpr) -> T.PrimExpr:
 
 @T.macro
 def hold_queries(walk: Walk, q_held: T.Buffer, queries: T.Buffer) -> None:
-    """Load this thread's part of its two rows as GEMM operands, and note the rows' ``queries`` in the tile."""
+    """Load this thread's part of its two rows as GEMM operands, and note the rows' ``queries``."""
     q = walk.args.q
     for r in T.unroll(2):
         queries[r], head, _ = walk.rows.at(own_row(r))

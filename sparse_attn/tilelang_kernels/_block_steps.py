@@ -21,7 +21,7 @@ class Rows(NamedTuple):
     heads_per_query: T.PrimExpr  # rows apart that two queries lie; ``heads`` at least
 
     def at(self, row: T.PrimExpr) -> tuple[T.PrimExpr, T.PrimExpr, T.PrimExpr]:
-        """Return a row's query within the tile, its head, and whether it is real. A spare row repeats the first."""
+        """Return a row's query in the tile, its head, and whether it is real. Spares repeat the first."""
         query = once(T.truncdiv(row, self.heads_per_query))
         head = once(row - query * self.heads_per_query)
         real = once(T.And(query < self.queries, head < self.heads))

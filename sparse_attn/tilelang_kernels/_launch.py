@@ -21,8 +21,21 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def as_loadable(q: Tensor) -> Tensor:
     """Keep a view over tokens and heads, such as a batched matmul's result, if 16-byte loads can read it."""
+    q = _without_idle_strides(q)
     strides_fit = all(stride % 8 == 0 and stride < 2**31 for stride in q.stride()[:2])
-    return q if q.stride(2) == 1 and strides_fit and q.data_ptr() % 16 == 0 else aligned(q)
+    return (
+        q
+        if q.stride(2) == 1 and strides_fit and q.data_ptr() % 16 == 0
+        else _without_idle_strides(aligned(q))
+    )
+
+
+def _without_idle_strides(tensor: Tensor) -> Tensor:
+    """The stride of an axis of size 1 can be anything, and kernels check their strides."""
+    *outer, last = tensor.stride()
+    return tensor.as_strided(
+        tensor.shape, [*(s * (n > 1) for n, s in zip(tensor.shape, outer, strict=False)), last]
+    )
 
 
 def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
@@ -48,7 +61,7 @@ def as_pages(name: str, cache: Tensor, paged: bool) -> Tensor:
         raise ValueError(
             f"{name} must span under 64 GiB, got {span * cache.element_size() / 2**30:.0f}; split it"
         )
-    return cache if paged else cache.as_strided((1, *cache.shape), (0, *cache.stride()))
+    return _without_idle_strides(cache if paged else cache[None])
 
 
 def as_table(page_table: Tensor | None, like: Tensor) -> Tensor:
@@ -66,7 +79,7 @@ def row_chunks(rows: int, sequences: int, most: int) -> Iterator[tuple[slice, sl
 
 
 def row_tiles(queries: int, sequences: int, group_heads: int, rows: int) -> tuple[int, int, int]:
-    """Return the queries in a tile of ``rows`` (query, head) pairs, the tiles, and the thread blocks of a group."""
+    """Return the queries in a tile of ``rows`` (query, head) pairs, the tiles, and a group's blocks."""
     tile_queries = max(1, rows // group_heads)
     tiles = sequences * math.ceil(queries // sequences / tile_queries)
     return tile_queries, tiles, tiles * math.ceil(group_heads / rows)

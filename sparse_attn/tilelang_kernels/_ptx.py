@@ -35,6 +35,10 @@ __device__ __forceinline__ void widen_fp8(void* target, const void* values, cons
                                   scale_fp8_pair(b, scale), scale_fp8_pair(b >> 16, scale)};
 }
 
+__device__ __forceinline__ void store_word(void* target, unsigned word) {
+  *static_cast<unsigned*>(target) = word;
+}
+
 __device__ __forceinline__ void store_matrices(void* row, const void* fragment) {
   const unsigned* x = static_cast<const unsigned*>(fragment);
   asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -77,6 +81,11 @@ def set_bits(word: T.BufferLoad, bits: T.PrimExpr) -> T.PrimExpr:
 def widen_fp8(target: T.BufferLoad, values: T.BufferLoad, scale: T.BufferLoad) -> T.PrimExpr:
     """Write the 8 FP8 values whose bytes start at ``values``, times the float32 at ``scale``, as bfloat16."""
     return T.call_extern("handle", "widen_fp8", _address(target, 8), _address(values, 4), _address(scale, 2))
+
+
+def store_word(target: T.BufferLoad, word: T.PrimExpr) -> T.PrimExpr:
+    """``target = word``, in shared memory that no GEMM reads: see ``_address``."""
+    return T.call_extern("handle", "store_word", _address(target, 1), word)
 
 
 def store_matrices(row: T.BufferLoad, fragment: T.BufferLoad) -> T.PrimExpr:

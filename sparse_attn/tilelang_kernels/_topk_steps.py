@@ -24,7 +24,7 @@ class Signature(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Writes a row's picks: through ``origins`` if the scores are of candidates, then through the ``table``."""
+    """How a row's positions become picks: through the candidates' ``origins``, then the ``table``."""
 
     args: Signature
     row: T.PrimExpr

@@ -52,5 +52,5 @@ def block_scan(counts: T.Buffer, warp_sums: T.Buffer, before: T.Ref, total: T.Re
         warp_sums[warp] = running
     T.sync_threads()
     warp_sum = once(T.if_then_else(lane < warp_sums.shape[0], warp_sums[lane], 0))
-    total = T.warp_reduce_sum(warp_sum)
-    before = T.warp_reduce_sum(T.Select(lane < warp, warp_sum, 0)) + running - own
+    total = T.warp_reduce_sum(warp_sum)  # noqa: F841
+    before = T.warp_reduce_sum(T.Select(lane < warp, warp_sum, 0)) + running - own  # noqa: F841

@@ -17,7 +17,7 @@ _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 def describe(
     descriptor: T.Buffer, tile: T.Buffer, row_bytes: int, offset_bytes: T.PrimExpr, panel_bytes: int = 16
 ) -> None:
-    """Point ``descriptor`` into a shared ``tile``. Only a B that is read across its rows needs ``panel_bytes``."""
+    """Point ``descriptor`` into a shared ``tile``. Only a B read across its rows needs ``panel_bytes``."""
     mode = _SWIZZLE_MODES[row_bytes]
     T.initialize_wgmma_descriptor(
         descriptor, tile.access_ptr("r"), mode, panel_bytes // 16, 8 * row_bytes // 16
@@ -60,7 +60,7 @@ def step_from_registers(
     transpose: bool = True,
     add: T.PrimExpr = True,
 ) -> T.PrimExpr:
-    """Start the same, with ``B`` in place of ``B^T`` unless ``transpose``, for the 16-bit A in ``a[a_at : a_at + 8]``."""
+    """The same for the 16-bit A in ``a[a_at : a_at + 8]``; with B for B^T unless ``transpose``."""
     name = DTYPE_NAMES[str(a.dtype)]
     operands = a.data, a_at, b.data, b_bytes // 16, result.data, 0
     return T.ptx_wgmma_rs(

@@ -29,7 +29,7 @@ def bounds() -> tuple[T.Buffer, T.Buffer]:
 def query_tile(
     tile: T.PrimExpr, group: T.PrimExpr, size: T.PrimExpr
 ) -> tuple[T.PrimExpr, T.PrimExpr, T.PrimExpr]:
-    """Cut each sequence's ``group`` queries into tiles of ``size``; return one's sequence, first query and count."""
+    """Return the sequence, first query and count of a tile, of ``size`` out of each ``group`` queries."""
     tiles = once(T.truncdiv(group + size - 1, size))
     sequence = once(T.truncdiv(tile, tiles))
     within = once((tile - sequence * tiles) * size)
@@ -46,7 +46,7 @@ def split_of(count: T.PrimExpr, split: T.PrimExpr, splits: T.PrimExpr) -> tuple[
 def find_run(
     windows: Windows, first: T.PrimExpr, last: T.PrimExpr, stop: T.Ref, start: T.Ref, end: T.Ref
 ) -> None:
-    """Find the queries ``[first, stop)``, before ``last``, that share a ``start``, and their furthest ``end``.
+    """Find the queries ``[first, stop)``, before ``last``, that share a ``start``, and their last ``end``.
 
     Such queries have the same blocks. Whole warps must call this.
     """

@@ -20,7 +20,7 @@ MANTISSA = (1 << 23) - 1
 
 @T.macro
 def scale_to_fp8_range(values: T.Buffer, scale: T.Ref, lanes: int, power_of_two: bool) -> None:
-    """Find the ``scale`` of the block whose ``values`` lie in ``lanes`` neighbouring threads, and divide by it."""
+    """Divide ``values`` by the ``scale`` of their block, which lies in ``lanes`` neighbouring threads."""
     amax = T.alloc_var(T.float32, init=AMAX_FLOOR)
     for i in T.unroll(PER_THREAD):
         amax = max_or_nan(amax, T.abs(values[i]))

@@ -27,7 +27,6 @@ KEYS = 128
 STAGES = 3
 MATH, LOADERS = 256, 128  # threads
 TURN_BARRIER = 14  # and the next
-TURNS = True
 
 
 class Ring(NamedTuple):
@@ -124,7 +123,23 @@ def _weigh(
 
 
 @T.macro
-def _narrow(weights: T.Buffer, logits: T.Buffer) -> None:
+def _settle(
+    result: T.Buffer,
+    weights: T.Buffer,
+    logits: T.Buffer,
+    state: softmax.Softmax,
+    values: Ring,
+    tile: T.PrimExpr,
+) -> None:
+    """Wait for the values of ``tile``, if there is one, and get ready for the next.
+
+    This opens a turn of the loop: at the end of one, ptxas would move the wait ahead of the softmax.
+    """
+    wgmma.wait(result)
+    if tile >= 0:
+        _release(values, tile)
+    if softmax.any_rescaled(state.rescale[0], state.rescale[1]):
+        softmax.rescale_rows(state, result)
     for step in T.unroll(KEYS // 16):
         for i in T.vectorized(8):
             weights[step * 8 + i] = logits[step * 8 + i]
@@ -190,22 +205,17 @@ def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: in
                 if walk.tiles > 0:
                     _start_dots(logits, q_held, key_ring, key_descriptor, 0)
                     _weigh(logits, state, scale, key_ring, seen, queries, 0, 0)
-                    _narrow(weights, logits)
-                    if TURNS and warpgroup == 1 and walk.tiles > 1:
+                    if warpgroup == 1 and walk.tiles > 1:
                         T.named_barrier_arrive(TURN_BARRIER, MATH)
                     for tile in T.serial(1, walk.tiles):
-                        if TURNS:
-                            T.sync_threads(TURN_BARRIER + warpgroup, MATH)
+                        _settle(result, weights, logits, state, value_ring, tile - 2)
+                        T.sync_threads(TURN_BARRIER + warpgroup, MATH)
                         _start_dots(logits, q_held, key_ring, key_descriptor, tile)
                         _start_values(result, weights, value_ring, value_descriptor, tile - 1)
-                        if TURNS and (warpgroup == 0 or tile + 1 < walk.tiles):
+                        if warpgroup == 0 or tile + 1 < walk.tiles:
                             T.named_barrier_arrive(TURN_BARRIER + 1 - warpgroup, MATH)
                         _weigh(logits, state, scale, key_ring, seen, queries, tile, 1)
-                        wgmma.wait(result)
-                        _release(value_ring, tile - 1)
-                        if softmax.any_rescaled(state.rescale[0], state.rescale[1]):
-                            softmax.rescale_rows(state, result)
-                        _narrow(weights, logits)
+                    _settle(result, weights, logits, state, value_ring, walk.tiles - 2)
                     _start_values(result, weights, value_ring, value_descriptor, walk.tiles - 1)
                     wgmma.wait(result)
                 steps.store(walk, state, result, 0)

@@ -1,4 +1,4 @@
-"""Block-sparse attention on ``mma.sync`` and ``cp.async``: split decode on any card, and prefill before Hopper.
+"""Block-sparse attention on ``mma.sync``: split decode on any card, and prefill without Hopper.
 
 Each warp of a thread block has 16 (query, head) rows, and all share a ring of 32-key tiles. For decode a
 block is one warp. Compiles once per head width, dtype, block size and warp count.

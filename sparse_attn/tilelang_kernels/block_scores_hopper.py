@@ -17,13 +17,15 @@ from sparse_attn.tilelang_kernels import _paging as paging
 from sparse_attn.tilelang_kernels import _wgmma as wgmma
 from sparse_attn.tilelang_kernels._block_steps import Rows
 from sparse_attn.tilelang_kernels._compile import hopper_jit
-from sparse_attn.tilelang_kernels._ptx import PRELUDE, copy_async, max_halves, once, permute_bytes
+from sparse_attn.tilelang_kernels._ptx import PRELUDE, copy_async, max_halves, once, permute_bytes, store_word
 from sparse_attn.tilelang_kernels._warp import trade
 from sparse_attn.tilelang_kernels._windows import Windows, find_run, split_of
 
 THREADS = 128
 KEYS = 512  # in a stage
 N = 128  # keys in a GEMM
+PARTS = KEYS // N
+BANK_SHIFT = 4  # spare words that spread the rows of results over the banks
 CHUNK = paging.CHUNK_BYTES
 
 
@@ -78,19 +80,39 @@ def _pool(dots: T.Buffer, best: T.Buffer, first: int, block_size: int) -> None:
 
 
 @T.macro
+def _keep(best: T.Buffer, results: T.Buffer, row_tile: T.PrimExpr, first: T.PrimExpr) -> None:
+    """Reduce ``best`` over the four lanes that share its rows, into ``results`` from block ``first`` on."""
+    thread = T.get_thread_binding()
+    for j in T.unroll(best.shape[0] // 4):
+        low = once(trade(best[4 * j], best[4 * j + 1], 1, max_halves))
+        high = once(trade(best[4 * j + 2], best[4 * j + 3], 1, max_halves))
+        store_word(
+            results[row_tile * 32 + thread // 4, first + 4 * j + thread % 4], trade(low, high, 2, max_halves)
+        )
+
+
+@T.macro
 def _write(
-    scores: T.Buffer, results: T.Buffer, targets: T.Buffer, first_row: T.PrimExpr, first_block: T.PrimExpr
+    scores: T.Buffer, results: T.Buffer, targets: T.Buffer, row_tile: T.PrimExpr, first_block: T.PrimExpr
 ) -> None:
-    """Write a warp's 16 rows of ``results``. The last may spill into the padding of a row of ``scores``."""
-    lane = T.get_thread_binding() % 32
-    row = first_row + lane // 2
-    target = once(targets[row, 0])
-    T.sync_warp()
-    for at in T.unroll(0, results.shape[1], SECTOR):
-        if target >= 0 and first_block + at < scores.shape[1]:
+    """Write the 16 rows of a tile that this warp scored. Two lanes write a sector between them."""
+    thread = T.get_thread_binding()
+    pair, r = row_tile * 32 + thread // 4, thread // 2 % 2
+    row = pair // 8 * 16 + pair % 8 + 8 * r
+    target, scored = once(targets[row, 0]), once(targets[row, 1])
+    words, halves = T.alloc_local((8,), T.uint32), T.alloc_local((8,), T.float16)
+    for sector in T.unroll(0, results.shape[1] - BANK_SHIFT, SECTOR):
+        at = sector + thread % 2 * 8
+        for i in T.vectorized(8):
+            words[i] = results[pair, at + i]
+        for i in T.unroll(8):
+            halves[i] = T.reinterpret(once(T.cast(words[i] >> T.cast(16 * r, T.uint32), T.uint16)), T.float16)
+        if first_block + at + 8 > scored:
+            for i in T.unroll(8):
+                halves[i] = T.Select(first_block + at + i < scored, halves[i], -T.infinity(T.float16))
+        if target >= 0 and first_block + sector < scores.shape[1]:
             for i in T.vectorized(8):
-                scores[target, first_block + at + lane % 2 * 8 + i] = results[row, at + lane % 2 * 8 + i]
-    T.sync_warp()
+                scores[target, first_block + at + i] = halves[i]
 
 
 @hopper_jit
@@ -119,15 +141,19 @@ def block_scores_hopper_kernel(width: int, block_size: int, block_rows: int) -> 
             q_shared = T.alloc_shared((block_rows, padded), T.float8_e4m3fn)
             ring = T.alloc_shared((2, KEYS, padded), T.float8_e4m3fn)
             targets = T.alloc_shared((block_rows, 2), T.int32)  # a row in scores, and how many blocks it gets
-            results = T.alloc_shared((block_rows, round_blocks), T.float16)
+            results = T.alloc_shared(
+                (block_rows // 2, round_blocks + BANK_SHIFT), T.uint32
+            )  # two rows a word
             T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (q_shared, ring)})
             # Each GEMM has sums of its own: ptxas drops one whose float16 sums a later one reuses.
-            dots = [T.alloc_local((N // 4,), T.uint32) for _ in range(KEYS // N)]
+            dots = [T.alloc_local((N // 4,), T.uint32) for _ in range(PARTS)]
             best = T.alloc_local((stage_blocks,), T.uint32)
             addresses = T.alloc_local((KEYS // THREADS,), T.uint32)
             queries, keys = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
             wgmma.describe(queries, q_shared, padded, 0)
             wgmma.describe(keys, ring, padded, 0)
+
+            T.clear(best)
 
             thread = T.get_thread_binding()
             windows = Windows(starts, ends, columns)
@@ -173,41 +199,27 @@ def block_scores_hopper_kernel(width: int, block_size: int, block_rows: int) -> 
                     T.sync_threads()
                     if tile + 1 < tiles:
                         _load(ring, (tile + 1) % 2, codes, addresses)
+                    place = tile % round_tiles * stage_blocks
                     for row_tile in T.serial(row_tiles):
-                        _start(dots[0], queries, row_tile * 64, keys, tile % 2 * KEYS, padded)
-                        for part in tuple(range(KEYS // N)):
-                            ahead = part + 1 < KEYS // N
-                            if ahead:
-                                _start(
-                                    dots[part + 1],
-                                    queries,
-                                    row_tile * 64,
-                                    keys,
-                                    tile % 2 * KEYS + (part + 1) * N,
-                                    padded,
-                                )
-                            wgmma.wait(dots[part], int(ahead))
+                        for part in tuple(range(PARTS)):
+                            _start(
+                                dots[part], queries, row_tile * 64, keys, tile % 2 * KEYS + part * N, padded
+                            )
+                        _keep(
+                            best, results, T.max(row_tile - 1, 0), place
+                        )  # the last tile's, under these GEMMs
+                        for part in tuple(range(PARTS)):
+                            wgmma.wait(dots[part], PARTS - 1 - part)
                             _pool(dots[part], best, part * N // block_size, block_size)
-                        for j in T.unroll(stage_blocks // 4):
-                            low = once(trade(best[4 * j], best[4 * j + 1], 1, max_halves))
-                            high = once(trade(best[4 * j + 2], best[4 * j + 3], 1, max_halves))
-                            best[j] = trade(low, high, 2, max_halves)
-                        first_row = row_tile * 64 + thread // 32 * 16
-                        for r in T.unroll(2):
-                            row = first_row + thread % 32 // 4 + 8 * r
-                            left = once(targets[row, 1] - (first_tile + tile) * stage_blocks - thread % 4)
-                            for j in T.unroll(stage_blocks // 4):
-                                half = once(T.cast(best[j] >> T.cast(16 * r, T.uint32), T.uint16))
-                                score = T.Select(
-                                    4 * j < left, T.reinterpret(half, T.float16), -T.infinity(T.float16)
-                                )
-                                results[row, tile % round_tiles * stage_blocks + 4 * j + thread % 4] = score
-                        if tile % round_tiles == round_tiles - 1:
+                    _keep(best, results, row_tiles - 1, place)
+                    if tile % round_tiles == round_tiles - 1:
+                        T.sync_warp()
+                        for row_tile in T.serial(row_tiles):
                             _write(
                                 scores,
                                 results,
                                 targets,
-                                first_row,
+                                row_tile,
                                 (first_round + tile // round_tiles) * round_blocks,
                             )
 

@@ -1,5 +1,7 @@
 """Packing latents into 656-byte cache rows and back, bit-equal to the reference. A warp takes a row."""
 
+from typing import NamedTuple
+
 import tilelang.language as T
 import torch
 from torch import Tensor
@@ -15,9 +17,16 @@ LANES = SCALE_BLOCK // PER_THREAD  # that share a scale
 ROPE_PER_THREAD = ROPE_DIM // 32
 
 
-def _fields(rows: T.PrimExpr) -> tuple[T.Buffer, T.Buffer, T.Buffer]:
-    """A packed tensor's latents, scales and RoPE values: the arguments that ``_split`` makes."""
-    return (
+class Fields(NamedTuple):
+    """The parts of a packed tensor: the arguments that ``_split`` makes."""
+
+    latent: T.Buffer
+    scales: T.Buffer
+    rope: T.Buffer
+
+
+def _fields(rows: T.PrimExpr) -> Fields:
+    return Fields(
         T.StridedTensor((rows, LATENT_DIM), (PACKED_BYTES, 1), T.float8_e4m3fn),
         T.StridedTensor((rows, LATENT_DIM // SCALE_BLOCK), (PACKED_BYTES // 4, 1), T.float32),
         T.StridedTensor((rows, ROPE_DIM), (PACKED_BYTES // 2, 1), T.bfloat16),
@@ -33,11 +42,14 @@ def _split(packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 @portable_jit
 def pack_kv_kernel(dtype: torch.dtype, power_of_two: bool) -> T.PrimFunc:
     rows = T.dynamic("rows")
-    Latent, Scales, Rope = _fields(rows)
+    fields = _fields(rows)
 
     @T.prim_func
     def pack_kv(
-        kv: T.Tensor((rows, KEY_DIM), T.dtype(dtype)), latent: Latent, scales: Scales, rope: Rope
+        kv: T.Tensor((rows, KEY_DIM), T.dtype(dtype)),
+        latent: fields.latent,
+        scales: fields.scales,
+        rope: fields.rope,
     ) -> None:
         with T.Kernel(T.ceildiv(rows, ROWS), threads=32 * ROWS, prelude=PRELUDE) as block:
             row, lane = block * ROWS + T.get_thread_binding() // 32, T.get_thread_binding() % 32
@@ -60,11 +72,14 @@ def pack_kv_kernel(dtype: torch.dtype, power_of_two: bool) -> T.PrimFunc:
 @portable_jit
 def unpack_kv_kernel() -> T.PrimFunc:
     rows = T.dynamic("rows")
-    Latent, Scales, Rope = _fields(rows)
+    fields = _fields(rows)
 
     @T.prim_func
     def unpack_kv(
-        latent: Latent, scales: Scales, rope: Rope, kv: T.Tensor((rows, KEY_DIM), T.bfloat16)
+        latent: fields.latent,
+        scales: fields.scales,
+        rope: fields.rope,
+        kv: T.Tensor((rows, KEY_DIM), T.bfloat16),
     ) -> None:
         with T.Kernel(T.ceildiv(rows, ROWS), threads=32 * ROWS) as block:
             row, lane = block * ROWS + T.get_thread_binding() // 32, T.get_thread_binding() % 32

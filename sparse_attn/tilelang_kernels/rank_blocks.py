@@ -1,7 +1,8 @@
 """From each head's block scores to what its group wants: softmax, mean, and the forced blocks.
 
 A thread block takes one (query, group). Its warps first find the heads' softmax denominators, then its
-threads share out the blocks. Rows are padded to a multiple of 16 entries, for vector loads. Compiles once per dtype.
+threads share out the blocks. Rows are padded to a multiple of 16 entries, for vector loads.
+Compiles once per dtype.
 """
 
 import tilelang.language as T

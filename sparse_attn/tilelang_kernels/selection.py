@@ -196,10 +196,11 @@ def _score(
 
 def _pick(scores: Tensor, columns: _Columns, pages: int, page_size: int, picks: Tensor) -> None:
     rows, width = scores.shape
-    if width <= SHORT_ROWS[-1]:
+    few = rows <= processor_count(scores.device)  # then wider blocks keep more of each row in flight
+    if width <= SHORT_ROWS[-1] and not few:
         kernel = topk_short_kernel(min(most for most in SHORT_ROWS if width <= most) // 32)
-    else:  # with fewer rows than processors, wider blocks keep more of each row in flight
-        kernel = topk_kernel(1024 if rows <= processor_count(scores.device) else 512, 32)
+    else:
+        kernel = topk_kernel(1024 if few else 512, 32)
     starts, ends, origins, table, block_bits = columns
     kernel(
         scores, starts, ends, origins, table, picks, pages, page_size, block_bits, rows // max(len(table), 1)

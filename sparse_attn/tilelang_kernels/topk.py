@@ -145,7 +145,7 @@ def _estimate_pivot(row: Row, start: T.PrimExpr, length: T.PrimExpr, k: T.PrimEx
     wanted = once(T.min(T.cast(expected + 4 * T.sqrt(expected), T.int32) + 3, samples))
     threshold = T.alloc_var(T.uint64)
     _select(row, Source(True, samples, 0, 0), wanted, threshold)
-    pivot = _score(threshold)
+    pivot = _score(threshold)  # noqa: F841
 
 
 @T.macro

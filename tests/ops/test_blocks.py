@@ -257,3 +257,33 @@ def test_a_full_card_repeats_bitwise(kernel, block_size):
     )
     for _ in range(20):
         assert torch.equal(ops.block_sparse_attention(*inputs, blocks, block_size, backend=kernel)[0], out)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "hidden", "width", "dtype"),
+    [
+        (128, 32, 32, torch.bfloat16),
+        (128, 128, 32, torch.bfloat16),
+        (576, 200, 16, torch.float16),
+        (72, 5, 64, torch.float16),
+    ],
+)
+def test_codes_are_the_saturated_mlp(target, head_dim, hidden, width, dtype):
+    sizes = (head_dim, width), (head_dim, hidden), (hidden, width)
+    weights = [(torch.randn(3, *size) * size[0] ** -0.5).to(target.device, dtype) for size in sizes]
+    x = torch.randn(3, 131, head_dim).to(target.device, dtype).transpose(0, 1)
+    x[7] *= 1000
+    linear, up, down = (weight.double() for weight in weights)
+    hidden_units = torch.nn.functional.silu(torch.einsum("thd,hdm->thm", x.double(), up))
+    exact = torch.einsum("thd,hdc->thc", x.double(), linear) + torch.einsum(
+        "thm,hmc->thc", hidden_units, down
+    )
+    codes = ops.mlp_codes(x, *weights, backend=target.backend)
+    # Half a step of FP8, and the rounding of the hidden units to the dtype.
+    slack = exact.abs() / 16 + 2**-10 + torch.einsum("thm,hmc->thc", hidden_units.abs(), down.abs()) * 2**-8
+    assert ((codes.double() - exact.clamp(-448, 448)).abs() <= slack).all()
+    assert codes.float().abs().max() == 448
+    if target.device == "cuda":
+        assert torch.equal(
+            ops.mlp_codes(x[70:71], *weights, backend=target.backend).float(), codes[70:71].float()
+        )

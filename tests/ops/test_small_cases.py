@@ -1,0 +1,82 @@
+"""Each kernel on small, ragged inputs: quick enough to run under compute-sanitizer."""
+
+import pytest
+import torch
+
+from sparse_attn import ops, reference
+
+pytestmark = pytest.mark.gpu
+FP8 = torch.float8_e4m3fn
+
+
+def normal(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape).to("cuda", dtype)
+
+
+def integers(low, high, *shape):
+    return torch.randint(low, high, shape, dtype=torch.int32).cuda()
+
+
+def check(op, backend, *arguments, **options):
+    """Loosely: the other files judge precision."""
+    found = getattr(ops, op)(*arguments, **options, backend=backend)
+    expected = getattr(reference, op)(*arguments, **options)
+    for a, b in zip(*(r if isinstance(r, tuple) else [r] for r in (found, expected)), strict=True):
+        torch.testing.assert_close(a.float(), b.float(), rtol=2**-3 if a.dtype == FP8 else 0.01, atol=0.05)
+
+
+def test_quantisation():
+    check("act_quant", "auto", normal(3, 384))
+    check("pack_kv", "auto", normal(5, 576))
+    check("unpack_kv", "auto", ops.pack_kv(normal(5, 576)))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 9001), (150, 9001), (150, 1001), (150, 2047)])
+def test_topk(rows, columns):
+    for scores in (normal(rows, columns, dtype=torch.float32), torch.zeros(rows, columns).cuda()):
+        assert torch.equal(ops.topk(scores, 99), reference.topk(scores, 99))
+
+
+@pytest.mark.parametrize("tokens", [2, 18])
+def test_indexer(kernel, tokens):
+    q, keys = integers(-2, 3, tokens, 13, 128).to(FP8), integers(-2, 3, 5, 24, 128).to(FP8)
+    inputs = q, keys, integers(1, 3, 5, 24).float(), integers(-2, 3, tokens, 13).float()
+    options = {"ends": integers(-9, 99, tokens), "page_table": integers(-1, 7, 2, 3)}
+    check("index_scores", kernel, *inputs, **options)
+    blocks = torch.tensor([0, 2, 4, 9, -1], dtype=torch.int32).repeat(tokens, 1).cuda()
+    for extra in ({}, {"blocks": blocks, "block_size": 16}):
+        picks = ops.select_tokens(*inputs, 20, slots=True, **options, **extra, backend=kernel)
+        assert torch.equal(picks, reference.select_tokens(*inputs, 20, slots=True, **options, **extra))
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_sparse_mla(kernel, splits):
+    q, kv, indices = normal(2, 70, 576), normal(50, 576), integers(-9, 59, 2, 270)
+    for cache in (kv, ops.pack_kv(kv)):
+        check("sparse_mla", kernel, q, cache, indices, 0.07, splits=splits)
+
+
+@pytest.mark.parametrize("tokens", [2, 74])
+def test_blocks(kernel, tokens):
+    windows = {"starts": integers(0, 2, tokens) * 7, "ends": integers(-9, 700, tokens)}
+    options = windows | {"page_table": integers(-1, 30, 2, 27)}
+    check("mlp_codes", kernel, normal(tokens, 2, 128), *(normal(2, n, 32) / 16 for n in (128, 128, 32)))
+    check(
+        "block_scores",
+        kernel,
+        normal(tokens, 6, 32, dtype=FP8),
+        normal(29, 24, 2, 32, dtype=FP8),
+        16,
+        **options,
+    )
+    check("rank_blocks", kernel, normal(tokens, 6, 45, dtype=torch.float16), 16, groups=2, **windows)
+    caches = normal(29, 24, 2, 128), normal(29, 24, 2, 128)
+    check(
+        "block_sparse_attention",
+        kernel,
+        normal(tokens, 6, 128),
+        *caches,
+        integers(-1, 50, tokens, 2, 21),
+        16,
+        **options,
+    )
