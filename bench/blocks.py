@@ -16,6 +16,7 @@ from bench.inputs import PAGE_SIZE
 from bench.kernels import ATTENTION_GAP
 from bench.timing import Run
 from sparse_attn import ops, reference
+from sparse_attn.cache.pages import write_by_group
 from sparse_attn.gates import FixedBudget, GateLayer, GateSpec, MLPGate, select_blocks
 
 HEADS, GROUPS, WIDTH = 32, 8, 128
@@ -35,10 +36,19 @@ def block_prefill(backend: str, *, keys: int, blocks: int) -> Contest:
     lists = torch.cat([lists, own[..., :1]], -1).transpose(0, 1).repeat_interleave(TILE, dim=0)
 
     def flex() -> Run:
-        partial_and_full = (t[None].contiguous() for t in (torch.ones_like(counts), own, counts, earlier))
-        mask = BlockMask.from_kv_blocks(*partial_and_full, TILE, lambda b, h, i, j: i >= j)  # type: ignore[call-arg, arg-type, misc]
-        attend, heads_first = torch.compile(flex_attention), [_heads_first(t[None]) for t in (q, k, v)]
-        return lambda: (attend(*heads_first, block_mask=mask, enable_gqa=True)[0].transpose(0, 1),)
+        mask = BlockMask.from_kv_blocks(
+            torch.ones_like(counts)[None],
+            own[None].contiguous(),
+            counts[None],
+            earlier[None],
+            BLOCK_SIZE=TILE,
+            mask_mod=lambda batch, head, query, key: query >= key,
+        )
+        attend = torch.compile(flex_attention)
+        queries, key_heads, value_heads = (_heads_first(t[None]) for t in (q, k, v))
+        return lambda: (
+            attend(queries, key_heads, value_heads, block_mask=mask, enable_gqa=True)[0].transpose(0, 1),
+        )
 
     ends = inputs.causal_ends(keys, keys)
     return Contest(
@@ -83,7 +93,7 @@ def gated_decode(backend: str, *, batch: int, keys: int, budget: int, block_size
 def _gated(
     backend: str, q: Tensor, k: Tensor, v: Tensor, batch: int, gate: GateLayer, rule: FixedBudget
 ) -> Contest:
-    """Ours encodes the new tokens' keys, selects and attends, on paged caches. The peer attends to everything."""
+    """Ours encodes the new keys, selects and attends, on paged caches. The peer attends to everything."""
     queries, length = len(q) // batch, len(k) // batch
     ends = inputs.causal_ends(queries, length).repeat(batch)
     starts, table = (
@@ -91,12 +101,15 @@ def _gated(
         torch.arange(len(k) // PAGE_SIZE, dtype=torch.int32).view(batch, -1),
     )
     k, v = k.unflatten(0, (batch, -1)), v.unflatten(0, (batch, -1))
-    codes = torch.stack([gate.encode_keys(sequence) for sequence in k])
-    code_pages, key_pages, value_pages = (t.view(-1, PAGE_SIZE, *t.shape[2:]) for t in (codes, k, v))
-    new_keys = k[:, -queries:].flatten(0, 1)
+    key_pages, value_pages = (t.view(-1, PAGE_SIZE, GROUPS, WIDTH) for t in (k, v))
+    codes, slots = gate.encode_keys(k.flatten(0, 1), backend), torch.arange(batch * length)
+    pool = codes.new_empty(len(key_pages), GROUPS * PAGE_SIZE, codes.shape[2])
+    write_by_group(pool, slots // PAGE_SIZE, slots % PAGE_SIZE, codes)
+    new_keys, new_slots = k[:, -queries:].flatten(0, 1), slots.view(batch, -1)[:, -queries:].flatten()
+    places = new_slots // PAGE_SIZE, new_slots % PAGE_SIZE
 
     def ours() -> tuple[Tensor, Tensor]:
-        codes[:, -queries:] = gate.encode_keys(new_keys).unflatten(0, (batch, -1))
+        code_pages = write_by_group(pool, *places, gate.encode_keys(new_keys, backend))
         blocks = select_blocks(
             gate, q, code_pages, rule, starts=starts, ends=ends, page_table=table, backend=backend
         )

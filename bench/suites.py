@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Callable
 from functools import partial
 
-from bench import kernels
+from bench import blocks, kernels
 from bench.case import Case, K, Options, Results
 from bench.contest import Contest, race
 
