@@ -98,7 +98,7 @@ def check_cache_heads(name: str, cache: Tensor) -> None:
     outer = zip(cache.shape[:-1], cache.stride()[:-1], strict=True)
     steps = [stride for size, stride in outer if size > 1]
     if cache.numel() and (
-        cache.stride(-1) != 1 or any(s * cache.element_size() % 16 or s >= 2**31 for s in steps)
+        cache.stride(-1) != 1 or not all(_is_kernel_stride(s, cache.element_size()) for s in steps)
     ):
         raise ValueError(
             f"{name} must have contiguous channels, and other strides of a multiple of 16 bytes and "
@@ -110,9 +110,13 @@ def check_cache_rows(name: str, cache: Tensor) -> None:
     """A cache is read in place, never copied, so its rows must suit 16-byte loads."""
     size = cache.element_size()
     dense_rows = cache.stride(-1) == 1 and (cache.shape[-2] <= 1 or cache.stride(-2) == cache.shape[-1])
-    aligned_pages = cache.ndim == 2 or cache.shape[0] <= 1 or cache.stride(0) * size % 16 == 0
+    aligned_pages = cache.ndim == 2 or cache.shape[0] <= 1 or _is_kernel_stride(cache.stride(0), size)
     if cache.numel() and not (dense_rows and aligned_pages):
         raise ValueError(
-            f"{name} must have contiguous rows, in pages a multiple of 16 bytes apart, "
-            f"got strides {cache.stride()}; pass {name}.contiguous()"
+            f"{name} must have contiguous rows, in pages a multiple of 16 bytes and under 2^31 elements "
+            f"apart, got strides {cache.stride()}; pass {name}.contiguous()"
         )
+
+
+def _is_kernel_stride(stride: int, element_size: int) -> bool:
+    return stride * element_size % 16 == 0 and stride < 2**31

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from sparse_attn.tilelang_kernels._paging import CHUNK_BYTES, NOWHERE
+
 SCRATCH_BYTES = (
     9 << 26
 )  # 576 MiB: scores over 128K keys, of eight queries for each of an H100's 132 processors
-MAX_CACHE_BYTES = 16 * (2**32 - 1)  # kernels address rows in 32 bits
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -21,16 +22,14 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def as_loadable(q: Tensor) -> Tensor:
     """Keep a view over tokens and heads, such as a batched matmul's result, if 16-byte loads can read it."""
-    q = _without_idle_strides(q)
+    q = without_idle_strides(q)
     strides_fit = all(stride % 8 == 0 and stride < 2**31 for stride in q.stride()[:2])
     return (
-        q
-        if q.stride(2) == 1 and strides_fit and q.data_ptr() % 16 == 0
-        else _without_idle_strides(aligned(q))
+        q if q.stride(2) == 1 and strides_fit and q.data_ptr() % 16 == 0 else without_idle_strides(aligned(q))
     )
 
 
-def _without_idle_strides(tensor: Tensor) -> Tensor:
+def without_idle_strides(tensor: Tensor) -> Tensor:
     """The stride of an axis of size 1 can be anything, and kernels check their strides."""
     *outer, last = tensor.stride()
     return tensor.as_strided(
@@ -53,15 +52,20 @@ def optional(tensor: Tensor | None, ndim: int, like: Tensor) -> Tensor:
     return like.new_empty([0] * ndim, dtype=torch.int32) if tensor is None else tensor.contiguous()
 
 
+def require_span(name: str, cache: Tensor, unit: int) -> None:
+    """Kernels address a cache in 32 bits, which count steps of ``unit`` bytes."""
+    span = sum((size - 1) * stride for size, stride in zip(cache.shape, cache.stride(), strict=True))
+    if span * cache.element_size() >= unit * NOWHERE:
+        raise ValueError(
+            f"{name} must span under {4 * unit} GiB, got {span * cache.element_size() / 2**30:.0f}; split it"
+        )
+
+
 def as_pages(name: str, cache: Tensor, paged: bool) -> Tensor:
     """Return ``cache`` with a page axis, after checking that ``_paging`` can address it."""
     require_aligned(name, cache)
-    span = sum((size - 1) * stride for size, stride in zip(cache.shape, cache.stride(), strict=True))
-    if span * cache.element_size() >= MAX_CACHE_BYTES:
-        raise ValueError(
-            f"{name} must span under 64 GiB, got {span * cache.element_size() / 2**30:.0f}; split it"
-        )
-    return _without_idle_strides(cache if paged else cache[None])
+    require_span(name, cache, CHUNK_BYTES)
+    return without_idle_strides(cache if paged else cache[None])
 
 
 def as_table(page_table: Tensor | None, like: Tensor) -> Tensor:

@@ -4,28 +4,47 @@ A thread block takes 64 tokens of one head. A token's code is the same whatever 
 Compiles once per set of widths and dtype.
 """
 
-import tilelang
 import tilelang.language as T
 import torch
 from torch import Tensor
 
+from sparse_attn.tilelang_kernels._compile import portable_jit
 from sparse_attn.tilelang_kernels._launch import aligned, as_loadable
+from sparse_attn.tilelang_kernels._ptx import copy_async, element, offset_of, once
 
 TOKENS = 64
 THREADS = 128
+CHUNK = 8  # values in a 16-byte copy
 MOST = 128  # input channels, or hidden ones, in a GEMM
 BY_ROW = T.GemmWarpPolicy.FullRow
-PLAIN = {
-    tilelang.PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: True,
-    tilelang.PassConfigKey.TL_DISABLE_WGMMA: True,
-}
 
 
 def _step(channels: int) -> int:
     return min(MOST, max(16, 1 << (channels - 1).bit_length()))
 
 
-@tilelang.jit(pass_configs=PLAIN)
+@T.macro
+def _load(
+    tile: T.Buffer,
+    source: T.Buffer,
+    origin: T.PrimExpr,
+    row_stride: T.PrimExpr,
+    rows: T.PrimExpr,
+    columns: T.PrimExpr,
+) -> None:
+    """Start copying ``rows`` by ``columns`` elements from offset ``origin`` on; the rest of ``tile`` is zeros."""
+    lanes = tile.shape[1] // CHUNK
+    for turn in T.unroll(T.ceildiv(tile.shape[0] * lanes, THREADS)):
+        row, column = (
+            (turn * THREADS + T.get_thread_binding()) // lanes,
+            T.get_thread_binding() % lanes * CHUNK,
+        )
+        if row < tile.shape[0]:
+            offset = once(origin + T.cast(row, T.int64) * row_stride + column)
+            copy_async(tile[row, column], element(source, offset), CHUNK, row < rows and column < columns)
+
+
+@portable_jit
 def mlp_codes_kernel(head_dim: int, hidden: int, width: int, dtype: torch.dtype) -> T.PrimFunc:
     tokens, heads, token_stride, head_stride = T.dynamic("tokens, heads, token_stride, head_stride")
     inputs, units, half = _step(head_dim), _step(hidden), T.dtype(dtype)
@@ -39,8 +58,6 @@ def mlp_codes_kernel(head_dim: int, hidden: int, width: int, dtype: torch.dtype)
         codes: T.Tensor((tokens, heads, width), T.float8_e4m3fn),
     ) -> None:
         with T.Kernel(T.ceildiv(tokens, TOKENS) * heads, threads=THREADS) as block:
-            T.assume(token_stride % 8 == 0)
-            T.assume(head_stride % 8 == 0)
             x_shared = T.alloc_shared((TOKENS, inputs), half)
             linear_shared = T.alloc_shared((inputs, width), half)
             up_shared = T.alloc_shared((inputs, units), half)
@@ -49,17 +66,27 @@ def mlp_codes_kernel(head_dim: int, hidden: int, width: int, dtype: torch.dtype)
             sums = T.alloc_fragment((TOKENS, units), T.float32)
             activations = T.alloc_fragment((TOKENS, units), half)
             result = T.alloc_fragment((TOKENS, width), T.float32)
-            first, head = T.truncdiv(block, heads) * TOKENS, T.truncmod(block, heads)
+            first, head = once(T.truncdiv(block, heads) * TOKENS), once(T.truncmod(block, heads))
 
-            # T.copy pads with zeros past the last token and channel.
             T.clear(result)
             for unit in T.serial(0, hidden, units):
                 T.clear(sums)
-                T.copy(down[head, unit : unit + units, :], down_shared)
                 for at in T.serial(0, head_dim, inputs):
-                    T.copy(x[first : first + TOKENS, head, at : at + inputs], x_shared)
-                    T.copy(up[head, at : at + inputs, unit : unit + units], up_shared)
-                    T.copy(linear[head, at : at + inputs, :], linear_shared)
+                    T.sync_threads()
+                    _load(
+                        x_shared,
+                        x,
+                        offset_of(x, first, head, at),
+                        token_stride,
+                        tokens - first,
+                        head_dim - at,
+                    )
+                    _load(up_shared, up, offset_of(up, head, at, unit), hidden, head_dim - at, hidden - unit)
+                    _load(linear_shared, linear, offset_of(linear, head, at, 0), width, head_dim - at, width)
+                    if at == 0:
+                        _load(down_shared, down, offset_of(down, head, unit, 0), width, hidden - unit, width)
+                    T.ptx_wait_group(0)
+                    T.sync_threads()
                     T.gemm(x_shared, up_shared, sums, policy=BY_ROW)
                     if unit == 0:
                         T.gemm(x_shared, linear_shared, result, policy=BY_ROW)
@@ -67,11 +94,16 @@ def mlp_codes_kernel(head_dim: int, hidden: int, width: int, dtype: torch.dtype)
                     activations[t, u] = sums[t, u] * T.sigmoid(sums[t, u])
                 T.gemm(activations, down_shared, result, policy=BY_ROW)
             T.copy(result, codes_shared)
-            T.copy(codes_shared, codes[first : first + TOKENS, head, :], disable_tma=True)
+            T.sync_threads()
+            for t, c in T.Parallel(TOKENS, width):
+                if first + t < tokens:
+                    codes[first + t, head, c] = codes_shared[t, c]
 
     return mlp_codes
 
 
 def mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor, codes: Tensor) -> None:
+    if spare := -up.shape[2] % CHUNK:  # hidden units that add nothing
+        up, down = torch.nn.functional.pad(up, (0, spare)), torch.nn.functional.pad(down, (0, 0, 0, spare))
     kernel = mlp_codes_kernel(*up.shape[1:], down.shape[2], x.dtype)
     kernel(as_loadable(x), aligned(linear), aligned(up), aligned(down), codes)

@@ -17,6 +17,7 @@ from sparse_attn.tilelang_kernels._windows import Windows, bounds
 THREADS = 128
 MAX_HEADS = 1024
 WIDE, NARROW = 8, 4  # entries that a thread takes at once, in the two passes
+LINE = 64  # float16 entries in a cache line
 LIMIT = torch.finfo(torch.float16).max
 
 
@@ -58,16 +59,23 @@ def rank_blocks_kernel(dtype: torch.dtype) -> T.PrimFunc:
             own = once(end - start - 1 >> block_bits)
             scored = once(T.clamp(own, 0, real_blocks))
 
+            # A decode step is bound by latency: start the loads that the loops below would make one by one.
+            if thread // 32 < group_heads and thread % 32 * LINE < scored:
+                T.prefetch_l1(scores[row, thread // 32, thread % 32 * LINE])
             for turn in T.serial(T.ceildiv(group_heads - thread // 32, THREADS // 32)):
                 head = once(turn * (THREADS // 32) + thread // 32)
                 peak, total = -LIMIT, 0.0
                 for part in T.serial(T.ceildiv(scored - thread % 32 * WIDE, 32 * WIDE)):
                     first = (part * 32 + thread % 32) * WIDE
-                    before = once(peak)
                     for j in T.vectorized(WIDE):
                         batch[j] = scores[row, head, first + j]
                     for j in T.unroll(WIDE):
-                        batch[j] = T.Select(j < scored - first, _logit(batch[j]), -T.infinity(T.float32))
+                        batch[j] = _logit(batch[j])
+                    if once(scored - first < WIDE):
+                        for j in T.unroll(WIDE):
+                            batch[j] = T.Select(j < scored - first, batch[j], -T.infinity(T.float32))
+                    before = once(peak)
+                    for j in T.unroll(WIDE):
                         peak = T.max(peak, batch[j])
                     total *= exp2((before - peak) * LOG2_E)
                     for j in T.unroll(WIDE):

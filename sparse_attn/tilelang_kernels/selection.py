@@ -15,6 +15,7 @@ from sparse_attn.tilelang_kernels._launch import (
     choose_splits,
     optional,
     processor_count,
+    require_span,
     row_chunks,
 )
 from sparse_attn.tilelang_kernels.index_scores_hopper import index_scores_hopper_kernel
@@ -63,7 +64,7 @@ def topk(scores: Tensor, k: int, starts: Tensor | None, ends: Tensor | None, pic
     if not scores.numel():
         picks.fill_(-1)
         return
-    scores = scores if scores.stride(1) == 1 else scores.contiguous()
+    scores = scores if scores.stride(1) == 1 and scores.stride(0) < 2**31 else scores.contiguous()
     _pick(scores, _all_columns(starts, ends, None, scores), 1, scores.shape[1], picks)
 
 
@@ -133,6 +134,7 @@ def _rows_that_fit(columns: int, wave: int) -> int:
 
 def _pools(keys: Tensor, key_scale: Tensor) -> tuple[Tensor, Tensor]:
     key_scale = key_scale if key_scale.stride(-1) == 1 else key_scale.contiguous()
+    require_span("key_scale", key_scale, key_scale.element_size())
     return as_pages("keys", keys, keys.ndim == 3), torch.atleast_2d(key_scale)
 
 

@@ -12,6 +12,7 @@ from sparse_attn.tilelang_kernels._launch import (
     processor_count,
     require_aligned,
     with_positive_scale,
+    without_idle_strides,
 )
 from sparse_attn.tilelang_kernels.merge_attention import split_results
 
@@ -57,4 +58,4 @@ def _as_pages(kv: Tensor) -> Tensor:
     """Return bfloat16 [pages, page_size, row]; rows that are evenly spaced become pages of one."""
     if kv.is_contiguous():
         kv = kv.view(-1).view(torch.bfloat16).view(math.prod(kv.shape[:-1]), 1, -1)
-    return kv.view(torch.bfloat16)
+    return without_idle_strides(kv).view(torch.bfloat16)
