@@ -32,7 +32,7 @@ def _load(
     rows: T.PrimExpr,
     columns: T.PrimExpr,
 ) -> None:
-    """Start copying ``rows`` by ``columns`` elements from offset ``origin`` on; the rest of ``tile`` is zeros."""
+    """Start copying ``rows`` by ``columns`` elements from offset ``origin`` on; the rest is zeros."""
     lanes = tile.shape[1] // CHUNK
     for turn in T.unroll(T.ceildiv(tile.shape[0] * lanes, THREADS)):
         row, column = (
