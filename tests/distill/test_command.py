@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import sparse_attn
 from sparse_attn.cli import main
 from sparse_attn.evals import EXAMPLE_MODEL
+from sparse_attn.gates import load_gate
 from sparse_attn.hf import load_model
 
 ROOT = EXAMPLE_MODEL.parents[1]
@@ -69,6 +70,15 @@ def test_a_finished_run_is_evaluated_again_and_its_last_line_loads_the_gate(flag
     code = printed.splitlines()[-1].removeprefix("Load it with: ")
     model = eval(code, {"sparse_attn": sparse_attn, "model": load_model(llama_folder)})
     assert model.model.layers[0].self_attn.gating.selection == 256
+
+
+def test_the_flags_shape_the_gate(flags, tmp_path, capsys):
+    shape = ["--kind", "plas", "--block-size", "32", "--budget", "320", "--dense-layers", "0", "2"]
+    command = ["distill", *flags, "--steps", "1", "--out", str(tmp_path), *shape]
+    assert main([*command, "1"]) == 1 and "must leave a layer" in capsys.readouterr().err
+    assert main(command) == 0
+    gate = load_gate(tmp_path)
+    assert (gate.kind, gate.block_size, gate.budget, gate.dense_layers) == ("plas", 32, 320, (0, 2))
 
 
 @pytest.mark.parametrize(
