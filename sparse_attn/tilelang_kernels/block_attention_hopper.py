@@ -2,8 +2,8 @@
 
 A thread block has 128 (query, head) rows, 64 in the registers of each of two math warpgroups. A third
 warpgroup gathers tiles of 128 keys into a ring, and works out how much of each block each query sees. A math
-warpgroup runs a tile's softmax under its own GEMM on the previous tile's values, and the two take turns at
-the tensor cores.
+warpgroup starts a tile's logits and the previous tile's values together, and one's softmax runs under the
+other's GEMMs. Making them take strict turns gains nothing.
 
 Compiles once per head width (64 or 128), dtype and block size.
 """
@@ -26,7 +26,6 @@ ROWS = 128
 KEYS = 128
 STAGES = 3
 MATH, LOADERS = 256, 128  # threads
-TURN_BARRIER = 14  # and the next
 
 
 class Ring(NamedTuple):
@@ -123,23 +122,7 @@ def _weigh(
 
 
 @T.macro
-def _settle(
-    result: T.Buffer,
-    weights: T.Buffer,
-    logits: T.Buffer,
-    state: softmax.Softmax,
-    values: Ring,
-    tile: T.PrimExpr,
-) -> None:
-    """Wait for the values of ``tile``, if there is one, and get ready for the next.
-
-    This opens a turn of the loop: at the end of one, ptxas would move the wait ahead of the softmax.
-    """
-    wgmma.wait(result)
-    if tile >= 0:
-        _release(values, tile)
-    if softmax.any_rescaled(state.rescale[0], state.rescale[1]):
-        softmax.rescale_rows(state, result)
+def _narrow(weights: T.Buffer, logits: T.Buffer) -> None:
     for step in T.unroll(KEYS // 16):
         for i in T.vectorized(8):
             weights[step * 8 + i] = logits[step * 8 + i]
@@ -174,10 +157,8 @@ def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: in
             values_full = T.alloc_barrier([LOADERS] * STAGES)
             keys_empty = T.alloc_barrier([MATH // 32] * STAGES)
             values_empty = T.alloc_barrier([MATH // 32] * STAGES)
-            key_ring, value_ring = (
-                Ring(key_tiles, keys_full, keys_empty),
-                Ring(value_tiles, values_full, values_empty),
-            )
+            key_ring = Ring(key_tiles, keys_full, keys_empty)
+            value_ring = Ring(value_tiles, values_full, values_empty)
             walk = steps.begin_walk(args, block, own_list, 0, per_sequence, ROWS, KEYS, block_size)
 
             if T.get_thread_binding() >= MATH:
@@ -185,19 +166,14 @@ def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: in
                 _load_tiles(walk, key_ring, value_ring, seen)
             else:
                 T.inc_max_nreg(224)
-                q_held, weights = (
-                    T.alloc_local((width // 2,), T.dtype(dtype)),
-                    T.alloc_local((KEYS // 2,), T.dtype(dtype)),
-                )
-                logits, result = (
-                    T.alloc_local((KEYS // 2,), T.float32),
-                    T.alloc_local((width // 2,), T.float32),
-                )
+                q_held = T.alloc_local((width // 2,), T.dtype(dtype))
+                weights = T.alloc_local((KEYS // 2,), T.dtype(dtype))
+                logits = T.alloc_local((KEYS // 2,), T.float32)
+                result = T.alloc_local((width // 2,), T.float32)
                 queries = T.alloc_local((2,), T.int32)
                 key_descriptor, value_descriptor = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
                 wgmma.describe(key_descriptor, key_tiles, 128, 0)
                 wgmma.describe(value_descriptor, value_tiles, 128, 0, KEYS * 128)
-                warpgroup = once(T.shfl_sync(T.get_thread_binding() // 128, 0))
                 state = softmax.allocate()
                 steps.hold_queries(walk, q_held, queries)
                 softmax.begin(state)
@@ -205,17 +181,16 @@ def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: in
                 if walk.tiles > 0:
                     _start_dots(logits, q_held, key_ring, key_descriptor, 0)
                     _weigh(logits, state, scale, key_ring, seen, queries, 0, 0)
-                    if warpgroup == 1 and walk.tiles > 1:
-                        T.named_barrier_arrive(TURN_BARRIER, MATH)
+                    _narrow(weights, logits)
                     for tile in T.serial(1, walk.tiles):
-                        _settle(result, weights, logits, state, value_ring, tile - 2)
-                        T.sync_threads(TURN_BARRIER + warpgroup, MATH)
                         _start_dots(logits, q_held, key_ring, key_descriptor, tile)
                         _start_values(result, weights, value_ring, value_descriptor, tile - 1)
-                        if warpgroup == 0 or tile + 1 < walk.tiles:
-                            T.named_barrier_arrive(TURN_BARRIER + 1 - warpgroup, MATH)
                         _weigh(logits, state, scale, key_ring, seen, queries, tile, 1)
-                    _settle(result, weights, logits, state, value_ring, walk.tiles - 2)
+                        wgmma.wait(result)
+                        _release(value_ring, tile - 1)
+                        if softmax.any_rescaled(state.rescale[0], state.rescale[1]):
+                            softmax.rescale_rows(state, result)
+                        _narrow(weights, logits)
                     _start_values(result, weights, value_ring, value_descriptor, walk.tiles - 1)
                     wgmma.wait(result)
                 steps.store(walk, state, result, 0)

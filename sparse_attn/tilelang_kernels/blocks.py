@@ -52,10 +52,8 @@ def block_scores(
     sequences, columns = max(len(table), 1), _columns(codes, page_table)
     if hopper:
         rows, resident = 64 if tokens // sequences * heads // groups <= 64 else 512, 3
-        kernel, keys = (
-            block_scores_hopper.block_scores_hopper_kernel(width, block_size, rows),
-            max(block_scores_hopper.KEYS, SECTOR * block_size),
-        )
+        kernel = block_scores_hopper.block_scores_hopper_kernel(width, block_size, rows)
+        keys = max(block_scores_hopper.KEYS, SECTOR * block_size)
     else:
         rows, resident, keys = block_scores_portable.ROWS, 16, block_scores_portable.KEYS
         kernel = block_scores_portable.block_scores_portable_kernel(width, block_size)
@@ -105,12 +103,10 @@ def block_sparse_attention(
         lse.fill_(-math.inf)
         return
     q, scale = with_positive_scale(q, scale)
-    q, table, starts, ends = (
-        as_loadable(q),
-        as_table(page_table, q),
-        optional(starts, 1, q),
-        ends.contiguous(),
-    )
+    q = as_loadable(q)
+    table = as_table(page_table, q)
+    starts = optional(starts, 1, q)
+    ends = ends.contiguous()
     blocks = blocks if blocks.stride(2) == 1 else blocks.contiguous()
     (tokens, heads, width), (_, lists, listed) = q.shape, blocks.shape
     sequences, list_heads = max(len(table), 1), heads // lists

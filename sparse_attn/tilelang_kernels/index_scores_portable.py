@@ -53,12 +53,11 @@ def index_scores_portable_kernel(width: int, heads: int) -> T.PrimFunc:
             share = steps.locate(args, token, split, splits, group, 1)
             start, end = Windows(starts, ends, columns).of(token)
 
+            # Spare heads repeat the last, with no weight. A vectorised if_then_else would read both its arms.
             for h, d in T.Parallel(heads, width):
-                q_shared[h, d] = T.if_then_else(
-                    h < real_heads, T.cast(q[token, h, d], T.float16), T.float16(0)
-                )
-            for h in T.Parallel(heads):
-                own_weights[h] = T.if_then_else(h < real_heads, weights[token, h], 0.0)
+                q_shared[h, d] = q[token, T.min(h, real_heads - 1), d]
+            if thread < heads:
+                own_weights[thread] = T.if_then_else(thread < real_heads, weights[token, thread], 0.0)
 
             for tile in T.serial(share.tiles):
                 first = (share.first_tile + tile) * TILE

@@ -35,10 +35,8 @@ def _load(
     """Start copying ``rows`` by ``columns`` elements from offset ``origin`` on; the rest is zeros."""
     lanes = tile.shape[1] // CHUNK
     for turn in T.unroll(T.ceildiv(tile.shape[0] * lanes, THREADS)):
-        row, column = (
-            (turn * THREADS + T.get_thread_binding()) // lanes,
-            T.get_thread_binding() % lanes * CHUNK,
-        )
+        row = (turn * THREADS + T.get_thread_binding()) // lanes
+        column = T.get_thread_binding() % lanes * CHUNK
         if row < tile.shape[0]:
             offset = once(origin + T.cast(row, T.int64) * row_stride + column)
             copy_async(tile[row, column], element(source, offset), CHUNK, row < rows and column < columns)
