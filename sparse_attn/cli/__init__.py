@@ -82,7 +82,7 @@ def _distill(args: argparse.Namespace) -> None:
     distill(
         Source(args.model, args.dtype, args.without_indexer),
         text,
-        Recipe(args.kind, args.block_size, args.width, args.budget, args.dense_layers, args.seed),
+        Recipe(args.kind, args.block_size, args.width, args.budget, args.seed),
         length=args.length,
         budget=Budget(steps, 60 * (args.minutes or math.inf)),
         out=args.out,

@@ -1,6 +1,5 @@
 """``sparse-attn distill``: train a gate, save it, evaluate it, and say how to load it."""
 
-import functools
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -36,7 +35,6 @@ class Recipe:
     block_size: int
     width: int | None
     budget: int | None
-    dense_layers: list[int] | None
     seed: int
 
     def new_gate(self, model: Any, length: int) -> Gate:
@@ -45,11 +43,10 @@ class Recipe:
             budget = self.budget or CANDIDATES_PER_PICK * model.config.index_topk
         else:
             budget = self.budget or min(DEFAULT_BUDGET, max(256, length // TOKENS_PER_KEPT))
-        if set(spec.layers) <= set(self.dense_layers or ()):
-            raise ValueError(f"--dense-layers must leave a layer to gate, got all {len(spec.layers)}")
         torch.manual_seed(self.seed)
-        kind = PlasGate if self.kind == "plas" else functools.partial(MLPGate, width=self.width)
-        return kind(spec, block_size=self.block_size, budget=budget, dense_layers=self.dense_layers)
+        if self.kind == "plas":
+            return PlasGate(spec, block_size=self.block_size, budget=budget)
+        return MLPGate(spec, block_size=self.block_size, budget=budget, width=self.width)
 
 
 def distill(

@@ -60,7 +60,6 @@ def _distill(add: _Add) -> None:
     add("--kind", choices=("mlp", "plas"), default="mlp", help=_DEFAULT)
     add("--block-size", type=int, choices=BLOCK_SIZES, default=64, help=_DEFAULT)
     add("--width", type=int, choices=CODE_WIDTHS, help="bytes of a code (default: 32, for narrow heads 16)")
-    add("--dense-layers", nargs="*", type=_natural, metavar="N", help="ungated ones (default: GQA's last)")
     add("--seed", type=_natural, default=0, metavar="N", help=_DEFAULT)
 
 

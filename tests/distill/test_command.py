@@ -72,13 +72,11 @@ def test_a_finished_run_is_evaluated_again_and_its_last_line_loads_the_gate(flag
     assert model.model.layers[0].self_attn.gating.selection == 256
 
 
-def test_the_flags_shape_the_gate(flags, tmp_path, capsys):
-    shape = ["--kind", "plas", "--block-size", "32", "--budget", "320", "--dense-layers", "0", "2"]
-    command = ["distill", *flags, "--steps", "1", "--out", str(tmp_path), *shape]
-    assert main([*command, "1"]) == 1 and "must leave a layer" in capsys.readouterr().err
-    assert main(command) == 0
+def test_the_flags_shape_the_gate(flags, tmp_path):
+    shape = ["--kind", "plas", "--block-size", "32", "--budget", "320"]
+    assert main(["distill", *flags, "--steps", "1", "--out", str(tmp_path), *shape]) == 0
     gate = load_gate(tmp_path)
-    assert (gate.kind, gate.block_size, gate.budget, gate.dense_layers) == ("plas", 32, 320, (0, 2))
+    assert (gate.kind, gate.block_size, gate.budget) == ("plas", 32, 320)
 
 
 @pytest.mark.parametrize(
