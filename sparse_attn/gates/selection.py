@@ -14,7 +14,7 @@ from sparse_attn.ops._checks import FLOATS, check_tensor
 TILE = 128  # consecutive queries that can share a selection
 MIN_SHARED_BUDGET = 512  # leaves room for the own span of every query in a tile
 BISECTIONS = 6
-SCORES_AT_ONCE = 1 << 27
+SCORES_AT_ONCE = 1 << 28  # 512 MiB; half as many leave the card idle between launches
 
 
 @dataclass(frozen=True)
