@@ -20,7 +20,7 @@ HEADLINE = {
     ("decode_pipeline", "batch=1 keys=128K"): "All three steps: decode at 128K, batch 1",
     ("decode_pipeline", "batch=64 keys=128K"): "All three steps: decode at 128K, batch 64",
     ("shared_prefill", "keys=128K blocks=55"): "Gated GQA prefill at 128K, 55 blocks a tile",
-    ("gated_decode", "batch=16 keys=128K budget=4K block_size=64"): "Gated GQA decode at 128K, batch 16",
+    ("gated_decode", "batch=16 keys=128K budget=4096 block_size=64"): "Gated GQA decode at 128K, batch 16",
 }
 
 
