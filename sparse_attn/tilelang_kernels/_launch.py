@@ -9,9 +9,8 @@ from torch import Tensor
 
 from sparse_attn.tilelang_kernels._paging import CHUNK_BYTES, NOWHERE
 
-SCRATCH_BYTES = (
-    9 << 26
-)  # 576 MiB: scores over 128K keys, of eight queries for each of an H100's 132 processors
+# Holds scores over 128K keys, of eight queries for each of an H100's 132 processors.
+SCRATCH_BYTES = 576 << 20
 
 
 def aligned(tensor: Tensor) -> Tensor:

@@ -141,9 +141,8 @@ def block_scores_hopper_kernel(width: int, block_size: int, block_rows: int) -> 
             q_shared = T.alloc_shared((block_rows, padded), T.float8_e4m3fn)
             ring = T.alloc_shared((2, KEYS, padded), T.float8_e4m3fn)
             targets = T.alloc_shared((block_rows, 2), T.int32)  # a row in scores, and how many blocks it gets
-            results = T.alloc_shared(
-                (block_rows // 2, round_blocks + BANK_SHIFT), T.uint32
-            )  # two rows a word
+            # A word holds a block's score for two rows.
+            results = T.alloc_shared((block_rows // 2, round_blocks + BANK_SHIFT), T.uint32)
             T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (q_shared, ring)})
             # Each GEMM has sums of its own: ptxas drops one whose float16 sums a later one reuses.
             dots = [T.alloc_local((N // 4,), T.uint32) for _ in range(PARTS)]
@@ -205,9 +204,8 @@ def block_scores_hopper_kernel(width: int, block_size: int, block_rows: int) -> 
                             _start(
                                 dots[part], queries, row_tile * 64, keys, tile % 2 * KEYS + part * N, padded
                             )
-                        _keep(
-                            best, results, T.max(row_tile - 1, 0), place
-                        )  # the last tile's, under these GEMMs
+                        # That of the row tile before; the first turn's is overwritten.
+                        _keep(best, results, T.max(row_tile - 1, 0), place)
                         for part in tuple(range(PARTS)):
                             wgmma.wait(dots[part], PARTS - 1 - part)
                             _pool(dots[part], best, part * N // block_size, block_size)

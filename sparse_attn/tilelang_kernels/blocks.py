@@ -31,10 +31,8 @@ from sparse_attn.tilelang_kernels.merge_attention import split_results
 from sparse_attn.tilelang_kernels.rank_blocks import rank_blocks_kernel
 
 DECODE_ROWS = 32  # (query, head) pairs of a sequence and group up to which attention is split over keys
-DECODE_RESIDENT, DECODE_OVERHEAD = (
-    4,
-    4,
-)  # one-warp blocks on a processor, and their start in tiles' worth of time
+DECODE_RESIDENT = 4  # one-warp blocks on a processor
+DECODE_OVERHEAD = 4  # starting one, in tiles' worth of time
 
 
 def block_scores(
