@@ -27,6 +27,8 @@ def sparse_mla(
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=exact)
     if not kv.numel() or not indices.numel():
         return out, lse
+    if kv.element_size() == 1 and kv.shape[:-1].numel() <= indices.numel():
+        kv = unpack_kv(kv).to(exact)  # once, and not for each query that lists a row
     for rows in row_chunks(0, len(q), indices.shape[1] * q.shape[2]):
         keys, valid = _gather(kv, indices[rows].long())
         keys = keys.to(exact)
