@@ -34,9 +34,12 @@ class Encoder(nn.Module):
         """Whether ``fused`` serves these weights. Those in float32 keep their precision instead."""
         return self.linear.is_cuda and self.linear.element_size() == 2 and self.linear.shape[1] % 8 == 0
 
-    def fused(self, x: Tensor, backend: str) -> Tensor:
-        """``to_codes(self(x))`` in one launch."""
-        return ops.mlp_codes(x.to(self.linear.dtype), self.linear, self.up, self.down, backend=backend)
+    def fused(self, x: Tensor, backend: str, weights: Tensor | None = None) -> Tensor:
+        """``to_codes(self(x))``, or of its sum over the heads with ``weights``, by the kernel."""
+        weights = None if weights is None else weights.float()
+        return ops.mlp_codes(
+            x.to(self.linear.dtype), self.linear, self.up, self.down, weights=weights, backend=backend
+        )
 
 
 class MLPGateLayer(GateLayer):
@@ -72,8 +75,10 @@ class MLPGateLayer(GateLayer):
         page_table: Tensor,
         backend: str,
     ) -> Tensor:
-        fused = weights is None and self.query.has_kernel()
-        queries = self.query.fused(q, backend) if fused else to_codes(self.query_codes(q, weights))
+        if self.query.has_kernel():
+            queries = self.query.fused(q, backend, weights)
+        else:
+            queries = to_codes(self.query_codes(q, weights))
         return ops.block_scores(
             queries, codes, self.block_size, starts=starts, ends=ends, page_table=page_table, backend=backend
         )

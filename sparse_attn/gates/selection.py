@@ -44,18 +44,16 @@ class FixedBudget:
     def choose(self, scores: Tensor, gate: GateLayer, starts: Tensor, ends: Tensor, backend: str) -> Tensor:
         """Return int32 [sequences, n, G, blocks] for ``scores`` [sequences, n, H, all blocks]."""
         size, groups = gate.block_size, gate.spec.groups
-        ranks = ops.rank_blocks(
-            scores.flatten(0, 1),
-            size,
-            groups=groups,
-            starts=starts.flatten(),
-            ends=ends.flatten(),
-            backend=backend,
-        ).unflatten(0, ends.shape)
+        count = min(self.dense_up_to(size) // size, scores.shape[3])
+        rows, windows = scores.flatten(0, 1), {"starts": starts.flatten(), "ends": ends.flatten()}
+        if scores.shape[2] == groups and scores.dtype == torch.float16 and not self.shared:
+            return ops.best_blocks(rows, count, size, **windows, backend=backend).unflatten(0, ends.shape)
+        ranks = ops.rank_blocks(rows, size, groups=groups, **windows, backend=backend).unflatten(
+            0, ends.shape
+        )
         seen = (ends - starts).add_(size - 1).floor_divide_(size)
         if self.shared:
             ranks, seen = _best_of_tiles(ranks), _best_of_tiles(seen)
-        count = min(self.dense_up_to(size) // size, ranks.shape[3])
         seen = seen.flatten().repeat_interleave(groups)
         best = ops.topk(ranks.flatten(0, 2), count, ends=seen, backend=backend).unflatten(0, ranks.shape[:3])
         return _for_each_query(best, ends.shape[1]) if self.shared else best
@@ -172,7 +170,8 @@ def select_blocks(
     sequences, columns = len(page_table), page_table.shape[1] * PAGE_SIZE
     seq = len(q) // sequences
     rule = rule_for(selection, seq)
-    scores_per_position = sequences * gate.spec.heads * -(-columns // gate.block_size)
+    scored_heads = gate.spec.heads if weights is None else 1
+    scores_per_position = sequences * scored_heads * -(-columns // gate.block_size)
     step = max(1, SCORES_AT_ONCE // scores_per_position // TILE) * TILE
 
     def choose(q: Tensor, weights: Tensor | None, starts: Tensor, ends: Tensor, page_table: Tensor) -> Tensor:

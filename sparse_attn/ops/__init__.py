@@ -2,12 +2,13 @@
 
 from sparse_attn.ops._dispatch import resolve_backend
 from sparse_attn.ops.attention import merge_attention, sparse_mla
-from sparse_attn.ops.blocks import block_scores, block_sparse_attention, mlp_codes, rank_blocks
+from sparse_attn.ops.blocks import best_blocks, block_scores, block_sparse_attention, mlp_codes, rank_blocks
 from sparse_attn.ops.quantization import act_quant, pack_kv, unpack_kv
 from sparse_attn.ops.selection import index_scores, select_tokens, topk
 
 __all__ = [
     "act_quant",
+    "best_blocks",
     "block_scores",
     "block_sparse_attention",
     "index_scores",

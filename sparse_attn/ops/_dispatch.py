@@ -31,7 +31,9 @@ def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
     return "hopper" if card.major == 9 and backend != "portable" else "portable"
 
 
-def kernel_op(module: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def kernel_op(
+    module: str, mutates: tuple[str, ...] = ()
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Turn a function that allocates an op's results into that op.
 
     The decorated function gives the name, the schema and the fake kernel. The launcher of the same
@@ -53,11 +55,12 @@ def kernel_op(module: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
         def refuse_backward(*_: Any) -> NoReturn:
             raise NotImplementedError(f"the {name} kernel has no backward pass; {USE_REFERENCE}")
 
-        _LIBRARY.define(name + torch.library.infer_schema(allocate, mutates_args=()))
+        _LIBRARY.define(name + torch.library.infer_schema(allocate, mutates_args=mutates))
         _LIBRARY.impl(name, launch, "CUDA")
         op = getattr(torch.ops.sparse_attn, name).default
         torch.library.register_fake(op, allocate, lib=_LIBRARY)
-        torch.library.register_autograd(op, refuse_backward, lib=_LIBRARY)
+        if not mutates:  # an op that changes its arguments cannot have a backward
+            torch.library.register_autograd(op, refuse_backward, lib=_LIBRARY)
         return op
 
     return register

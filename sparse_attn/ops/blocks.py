@@ -33,11 +33,20 @@ _CODE_WIDTHS = (16, 32, 64)
 _HEAD_WIDTHS = (32, 64, 128, 256)
 
 
-def mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor, *, backend: str = "auto") -> Tensor:
+def mlp_codes(
+    x: Tensor,
+    linear: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    weights: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
     """Return ``x @ linear + silu(x @ up) @ down`` as FP8 [T, H, C], saturated and with no scale.
 
     ``x`` is [T, H, D], and each head has its own ``linear`` [H, D, C], ``up`` [H, D, M] and
-    ``down`` [H, M, C], in the dtype of ``x``.
+    ``down`` [H, M, C], in the dtype of ``x``. With float32 ``weights`` [T, H] the result is [T, 1, C]:
+    the weighted sum over the heads, rounded once.
     """
     check_tensor("x", x, ["tokens", "heads", "width"], FLOATS)
     check_tensor("linear", linear, [*x.shape[1:], "code_width"], [x.dtype], x.device)
@@ -45,12 +54,16 @@ def mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor, *, backend: s
     check_tensor("down", down, [x.shape[1], up.shape[2], linear.shape[2]], [x.dtype], x.device)
     check_count("the width of x", x.shape[2])
     check_count("the hidden width", up.shape[2])
+    if weights is not None:
+        check_tensor("weights", weights, x.shape[:2], [torch.float32], x.device)
+        check_count("the number of heads", x.shape[1])
+        weights = weights.detach()
     if resolve_backend(x.device, backend) == "reference":
-        return reference.mlp_codes(x, linear, up, down)
+        return reference.mlp_codes(x, linear, up, down, weights=weights)
     check_served("x of dtype", x.dtype, [torch.bfloat16, torch.float16])
     check_served("x of width, modulo 8,", x.shape[2] % 8, [0])
     check_served("codes of width", linear.shape[2], _CODE_WIDTHS)
-    return _mlp_codes(x.detach(), linear.detach(), up.detach(), down.detach())
+    return _mlp_codes(x.detach(), linear.detach(), up.detach(), down.detach(), weights)
 
 
 def block_scores(
@@ -104,6 +117,32 @@ def rank_blocks(
     if resolve_backend(scores.device, backend) == "reference":
         return reference.rank_blocks(scores.detach(), block_size, groups=groups, ends=ends, starts=starts)
     return _rank_blocks(scores.detach(), block_size, groups, starts, ends)
+
+
+def best_blocks(
+    scores: Tensor,
+    count: int,
+    block_size: int,
+    *,
+    ends: Tensor,
+    starts: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Return int32 [T, H, count]: each head's forced and then best blocks by its float16 ``scores``.
+
+    That is ``topk(rank_blocks(...))`` for heads that are each a group, in one launch. Blocks ascend, and
+    -1 pads the list of a query that sees fewer.
+    """
+    check_tensor("scores", scores, ["tokens", "heads", "blocks"], [torch.float16])
+    check_count("the number of blocks", scores.shape[2], 1, MAX_COLUMNS)
+    check_count("count", count, 0, MAX_COLUMNS)
+    check_block_size(block_size)
+    check_tensor("ends", ends, [scores.shape[0]], [torch.int32], scores.device)
+    check_windows(starts, None, scores)
+    backend = resolve_backend(scores.device, backend)
+    if backend == "reference":
+        return reference.best_blocks(scores.detach(), count, block_size, ends=ends, starts=starts)
+    return _best_blocks(scores.detach(), count, block_size, starts, ends, backend == "hopper")
 
 
 def block_sparse_attention(
@@ -181,8 +220,8 @@ def _padded_rows(like: Tensor, heads: int, blocks: int, dtype: torch.dtype) -> T
 
 
 @kernel_op("tilelang_kernels.mlp_codes")
-def _mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return x.new_empty(*x.shape[:2], linear.shape[2], dtype=FP8)
+def _mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor, weights: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape[0], x.shape[1] if weights is None else 1, linear.shape[2], dtype=FP8)
 
 
 @kernel_op("tilelang_kernels.blocks")
@@ -202,6 +241,13 @@ def _block_scores(
 @kernel_op("tilelang_kernels.blocks")
 def _rank_blocks(scores: Tensor, block_size: int, groups: int, starts: Tensor | None, ends: Tensor) -> Tensor:
     return _padded_rows(scores, groups, scores.shape[2], torch.float32)
+
+
+@kernel_op("tilelang_kernels.blocks")
+def _best_blocks(
+    scores: Tensor, count: int, block_size: int, starts: Tensor | None, ends: Tensor, hopper: bool
+) -> Tensor:
+    return ends.new_empty(*scores.shape[:2], count)
 
 
 @kernel_op("tilelang_kernels.blocks")

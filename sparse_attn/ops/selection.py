@@ -63,9 +63,10 @@ def topk(
     check_count("the number of columns", scores.shape[1], 0, MAX_COLUMNS)
     check_count("k", k, 0, MAX_COLUMNS)
     check_windows(starts, ends, scores)
-    if resolve_backend(scores.device, backend) == "reference":
+    backend = resolve_backend(scores.device, backend)
+    if backend == "reference":
         return reference.topk(scores.detach(), k, starts=starts, ends=ends)
-    return _topk(scores.detach(), k, starts, ends)
+    return _topk(scores.detach(), k, starts, ends, backend == "hopper")
 
 
 def select_tokens(
@@ -167,7 +168,7 @@ def _index_scores(
 
 
 @kernel_op("tilelang_kernels.selection")
-def _topk(scores: Tensor, k: int, starts: Tensor | None, ends: Tensor | None) -> Tensor:
+def _topk(scores: Tensor, k: int, starts: Tensor | None, ends: Tensor | None, hopper: bool) -> Tensor:
     return scores.new_empty(scores.shape[0], k, dtype=torch.int32)
 
 

@@ -5,13 +5,14 @@ the functions of the same name in ``sparse_attn.ops`` do.
 """
 
 from sparse_attn.reference.attention import merge_attention, sparse_mla
-from sparse_attn.reference.blocks import block_scores, block_sparse_attention, rank_blocks
+from sparse_attn.reference.blocks import best_blocks, block_scores, block_sparse_attention, rank_blocks
 from sparse_attn.reference.codes import mlp_codes
 from sparse_attn.reference.quantization import act_quant, pack_kv, unpack_kv
 from sparse_attn.reference.selection import index_scores, select_tokens, topk
 
 __all__ = [
     "act_quant",
+    "best_blocks",
     "block_scores",
     "block_sparse_attention",
     "index_scores",

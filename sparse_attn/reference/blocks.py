@@ -8,6 +8,7 @@ from sparse_attn.layout import FORCED_SPAN
 from sparse_attn.reference._chunks import row_chunks
 from sparse_attn.reference._paging import in_blocks, sequences
 from sparse_attn.reference.attention import softmax_and_lse
+from sparse_attn.reference.selection import topk
 
 
 def block_scores(
@@ -50,11 +51,32 @@ def rank_blocks(
     That is the mean of its heads' softmaxes over the blocks before the query's own. The own span gets
     4 and more, the first 3 and the previous 2 and more, the nearer block higher; later blocks get -inf.
     """
-    block = torch.arange(scores.shape[2], device=scores.device)
-    own = (((ends if starts is None else ends - starts.clamp(min=0)) - 1) // block_size)[:, None, None]
-    limit = torch.finfo(torch.float16).max
-    logits = scores.float().nan_to_num(-limit).clamp(-limit, limit).masked_fill(block >= own, -torch.inf)
+    own, logits = _own_and_logits(scores, block_size, starts, ends)
     wanted = reduce(softmax_and_lse(logits, dim=-1)[0], "t (g h) b -> t g b", "mean", g=groups)
+    return _with_forced(wanted, own, block_size)
+
+
+def best_blocks(
+    scores: Tensor, count: int, block_size: int, *, ends: Tensor, starts: Tensor | None = None
+) -> Tensor:
+    """Return int32 [T, H, count]. One head's softmax keeps the order of its scores, so they are ranks."""
+    own, logits = _own_and_logits(scores, block_size, starts, ends)
+    ranks = _with_forced(logits * 2.0**-16, own, block_size).flatten(0, 1)
+    seen = (own + 1).expand(-1, scores.shape[1], -1).flatten()
+    return topk(ranks, count, ends=seen).view(*scores.shape[:2], count)
+
+
+def _own_and_logits(
+    scores: Tensor, block_size: int, starts: Tensor | None, ends: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return each query's own block [T, 1, 1], and finite scores for the blocks before it."""
+    own = (((ends if starts is None else ends - starts.clamp(min=0)) - 1) // block_size)[:, None, None]
+    later, limit = torch.arange(scores.shape[2], device=scores.device) >= own, torch.finfo(torch.float16).max
+    return own, scores.float().nan_to_num(-limit).clamp(-limit, limit).masked_fill(later, -torch.inf)
+
+
+def _with_forced(wanted: Tensor, own: Tensor, block_size: int) -> Tensor:
+    block = torch.arange(wanted.shape[2], device=wanted.device)
     per_span = max(1, FORCED_SPAN // block_size)
     span, own_span, nearness = block // per_span, own // per_span, block % per_span / 8
     wanted = torch.where(span == own_span - 1, 2 + nearness, wanted)

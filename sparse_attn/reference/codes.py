@@ -18,6 +18,9 @@ def to_codes(values: Tensor) -> Tensor:
     return values.detach().clamp(-FP8_MAX, FP8_MAX).to(FP8, memory_format=torch.contiguous_format)
 
 
-def mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """Return ``mlp(...)``, summed in float32, as FP8 [T, H, width]."""
-    return to_codes(mlp(x.float(), linear.float(), up.float(), down.float()))
+def mlp_codes(
+    x: Tensor, linear: Tensor, up: Tensor, down: Tensor, *, weights: Tensor | None = None
+) -> Tensor:
+    """Return ``mlp(...)``, summed in float32, as FP8 [T, H, width]; with ``weights``, as [T, 1, width]."""
+    codes = mlp(x.float(), linear.float(), up.float(), down.float())
+    return to_codes(codes if weights is None else weights[:, None] @ codes)

@@ -60,6 +60,16 @@ def candidate_column(
     )
 
 
+def list_counts() -> T.Buffer:
+    """The annotation of ``counts``: the scores offered to each of a query's lists, ``TILE`` a split."""
+    return T.Tensor(T.dynamic("count_rows, lists"), T.int32)
+
+
+def list_length(scores: T.Buffer, counts: T.Buffer) -> T.PrimExpr:
+    """How many (score, column) pairs fit each list. Between them the lists fill a row of ``scores``."""
+    return once(T.truncdiv(scores.shape[1], 2 * counts.shape[1]))
+
+
 def signature(width: int) -> Signature:
     tokens, heads, columns, pages, page_size = T.dynamic("tokens, heads, columns, pages, page_size")
     key_stride, scale_stride, score_stride = T.dynamic("key_stride, scale_stride, score_stride")

@@ -93,13 +93,8 @@ def processor_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-@functools.cache
-def has_dependent_launch(device: torch.device) -> bool:
-    return torch.cuda.get_device_properties(device).major >= 9
-
-
 @functools.lru_cache(maxsize=4096)
-def choose_splits(blocks: int, tiles: int, resident: int, overhead: float) -> int:
+def choose_splits(blocks: int, tiles: int, resident: int, overhead: float, most: int | None = None) -> int:
     """Return into how many parts to cut each of ``blocks`` loops of ``tiles`` steps, to finish soonest.
 
     The card runs ``resident`` parts at a time, and starting and ending one costs ``overhead`` steps.
@@ -108,4 +103,4 @@ def choose_splits(blocks: int, tiles: int, resident: int, overhead: float) -> in
     def cost(splits: int) -> float:
         return math.ceil(blocks * splits / resident) * (math.ceil(tiles / splits) + overhead)
 
-    return min(range(1, max(1, min(tiles, resident)) + 1), key=cost)
+    return min(range(1, max(1, min(tiles, resident, most or tiles)) + 1), key=cost)

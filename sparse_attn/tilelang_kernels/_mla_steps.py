@@ -83,11 +83,15 @@ class Walk(NamedTuple):
 
 
 def locate(
-    args: Signature, block: T.PrimExpr, split: T.PrimExpr, block_heads: int, tile_keys: int
+    args: Signature,
+    block: T.PrimExpr,
+    split: T.PrimExpr,
+    splits: T.PrimExpr,
+    block_heads: int,
+    tile_keys: int,
 ) -> tuple[T.PrimExpr, T.PrimExpr, T.PrimExpr, T.PrimExpr]:
     """Return a thread block's token, first head, first position in ``indices`` and tile count (maybe 0)."""
-    splits, _, heads = args.lse.shape
-    head_blocks = T.ceildiv(heads, block_heads)
+    head_blocks = T.ceildiv(args.lse.shape[2], block_heads)
     token = once(T.truncdiv(block, head_blocks))
     first_tile, tiles = split_of(T.ceildiv(args.indices.shape[1], tile_keys), split, splits)
     return token, once((block - token * head_blocks) * block_heads), once(first_tile * tile_keys), tiles

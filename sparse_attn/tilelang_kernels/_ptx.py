@@ -1,7 +1,14 @@
-"""The few instructions that TileLang cannot spell. A kernel that calls one passes ``prelude=PRELUDE``."""
+"""The few instructions that TileLang cannot spell. A kernel that calls one passes ``prelude=PRELUDE``.
+
+Files with instructions of their own have a longer ``PRELUDE``, which includes this one.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import tilelang.language as T
 from tvm.runtime import convert
+from tvm.tirx.script import builder
 
 PRELUDE = r"""
 #include <cuda_bf16.h>
@@ -54,6 +61,17 @@ def once(value: T.PrimExpr) -> T.PrimExpr:
     return T.alloc_var(value.dtype, init=value)[0]
 
 
+@contextmanager
+def when(condition: T.PrimExpr) -> Iterator[None]:
+    """One branch round a long body. TileLang gives each statement under a plain ``if`` a branch of its
+    own, which keeps the body's registers alive outside it; an ``else`` stops that."""
+    with builder.If(condition):
+        with builder.Then():
+            yield
+        with builder.Else():
+            builder.evaluate(0)
+
+
 def exp2(x: T.PrimExpr) -> T.PrimExpr:
     """``2 ** x`` in one instruction: within 2 ulps, and 0 where the result would be subnormal."""
     return T.call_pure_extern(T.float32, "exp2_approx", x)
@@ -80,22 +98,22 @@ def set_bits(word: T.BufferLoad, bits: T.PrimExpr) -> T.PrimExpr:
 
 def widen_fp8(target: T.BufferLoad, values: T.BufferLoad, scale: T.BufferLoad) -> T.PrimExpr:
     """Write the 8 FP8 values whose bytes start at ``values``, times the float32 at ``scale``, as bfloat16."""
-    return T.call_extern("handle", "widen_fp8", _address(target, 8), _address(values, 4), _address(scale, 2))
+    return T.call_extern("handle", "widen_fp8", address(target, 8), address(values, 4), address(scale, 2))
 
 
 def store_word(target: T.BufferLoad, word: T.PrimExpr) -> T.PrimExpr:
-    """``target = word``, in shared memory that no GEMM reads: see ``_address``."""
-    return T.call_extern("handle", "store_word", _address(target, 1), word)
+    """``target = word``, in shared memory that no GEMM reads: see ``address``."""
+    return T.call_extern("handle", "store_word", address(target, 1), word)
 
 
 def store_matrices(row: T.BufferLoad, fragment: T.BufferLoad) -> T.PrimExpr:
     """The inverse of ``_mma.load_matrices``, on Hopper."""
-    return T.call_extern("handle", "store_matrices", _address(row, 8), _address(fragment, 8))
+    return T.call_extern("handle", "store_matrices", address(row, 8), address(fragment, 8))
 
 
 def copy_async(target: T.BufferLoad, source: T.BufferLoad, count: int, valid: T.PrimExpr) -> T.PrimExpr:
     """Start copying ``count`` elements into shared memory. Unless ``valid``, write zeros and read nothing."""
-    return T.ptx_cp_async(_address(target, count), _address(source, count), count, valid)
+    return T.ptx_cp_async(address(target, count), address(source, count), count, valid)
 
 
 def element(tensor: T.Buffer, offset: T.PrimExpr) -> T.BufferLoad:
@@ -109,7 +127,7 @@ def offset_of(tensor: T.Buffer, *indices: T.PrimExpr) -> T.PrimExpr:
     return once(sum(T.cast(index, T.int64) * T.cast(stride, T.int64) for index, stride in steps))
 
 
-def _address(item: T.BufferLoad, count: int) -> T.PrimExpr:
+def address(item: T.BufferLoad, count: int) -> T.PrimExpr:
     """Declared read-only even where we write. TileLang answers a write with a proxy fence in the writing
     thread, which stalls on its copies in flight; our kernels fence in the thread that reads instead."""
     return T.access_ptr(item, "r", count)

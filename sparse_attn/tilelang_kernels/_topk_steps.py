@@ -1,15 +1,40 @@
-"""What both top-k kernels share: their arguments, the order of scores, and how a pick is reported."""
+"""What the top-k kernels share: their arguments, the order of scores, and how a pick is reported."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tilelang.language as T
 
+from sparse_attn.tilelang_kernels import _grid
 from sparse_attn.tilelang_kernels import _paging as paging
-from sparse_attn.tilelang_kernels._indexer_steps import candidate_column, candidate_origins
-from sparse_attn.tilelang_kernels._ptx import once
+from sparse_attn.tilelang_kernels._indexer_steps import candidate_origins
+from sparse_attn.tilelang_kernels._ptx import element, offset_of, once, when
 from sparse_attn.tilelang_kernels._windows import bounds
 
 SIGN, INFINITY = 1 << 31, 0x7F800000
+LOOKUPS = 4
+
+PRELUDE = (
+    _grid.PRELUDE
+    + r"""
+__device__ __forceinline__ unsigned transpose_bits(unsigned word) {
+#pragma unroll
+  for (unsigned step = 16, low = 0xFFFF; step; step /= 2, low ^= low << step) {
+    unsigned other = __shfl_xor_sync(0xFFFFFFFF, word, step);
+    unsigned kept = threadIdx.x & step ? ~low : low;
+    word = word & kept | __funnelshift_l(other, other, threadIdx.x & step ? 32 - step : step) & ~kept;
+  }
+  return word;
+}
+
+__device__ __forceinline__ unsigned order_of(float x) {
+  unsigned order = 0 - __float_as_uint(x);
+  asm("{.reg .pred p; setp.ge.f32 p, %1, 0f00000000; @p or.b32 %0, %2, 0x80000000;"
+      " setp.nan.f32 p, %1, %1; @p mov.b32 %0, 1;}" : "+r"(order) : "f"(x), "r"(__float_as_uint(x)));
+  return order;
+}
+"""
+)
 
 
 class Signature(NamedTuple):
@@ -33,30 +58,70 @@ class Report(NamedTuple):
     page_size: T.PrimExpr
     block_bits: T.PrimExpr
 
-    def pick(self, position: T.PrimExpr) -> T.PrimExpr:
-        column = candidate_column(self.args.origins, self.row, position, self.block_bits)
-        table = self.args.table
-        wanted = T.cast(column, T.uint32) < T.cast(
-            T.Select(table.shape[0] > 0, table.shape[1], 1) * self.page_size, T.uint32
-        )
-        place = paging.find(table, self.sequence, column, wanted, self.pages, self.page_size)
-        return T.Select(place.exists, place.page * self.page_size + place.offset, -1)
 
-
-def signature() -> Signature:
+def signature(dtype: T.dtype = T.float32) -> Signature:
     rows, width, row_stride, k = T.dynamic("rows, width, row_stride, k")
-    scores = T.StridedTensor((rows, width), (row_stride, 1), T.float32)
+    scores = T.StridedTensor((rows, width), (row_stride, 1), dtype)
     return Signature(
         scores, *bounds(), candidate_origins(), paging.page_table(), T.Tensor((rows, k), T.int32)
     )
 
 
+def not_a_number() -> T.PrimExpr:
+    """What stands for a score past the window: it reaches no pivot, and loses every tie by its column."""
+    return T.reinterpret(T.uint32(SIGN - 1), T.float32)
+
+
 def order(score: T.PrimExpr) -> T.PrimExpr:
     """A uint32 that is higher for a better score. NaN gets 1, below -inf, and the two zeros are equal."""
-    bits = once(T.reinterpret(score, T.uint32))
-    magnitude = bits & T.uint32(SIGN - 1)
-    number = T.Select(bits >= T.uint32(SIGN), T.uint32(SIGN) - magnitude, T.uint32(SIGN) | magnitude)
-    return T.Select(magnitude > T.uint32(INFINITY), T.uint32(1), number)
+    return T.call_pure_extern(T.uint32, "order_of", score)
+
+
+def lowest_score(bar: T.PrimExpr) -> T.PrimExpr:
+    """The lowest number whose order could be ``bar`` or more."""
+    negative = T.min(T.uint32(SIGN) - T.min(bar, T.uint32(SIGN)), T.uint32(INFINITY)) | T.uint32(SIGN)
+    return T.reinterpret(once(T.Select(bar >= T.uint32(SIGN), bar ^ T.uint32(SIGN), negative)), T.float32)
+
+
+@T.macro
+def write(
+    report: Report,
+    column_at: Callable[[T.PrimExpr], T.PrimExpr],
+    count: T.PrimExpr,
+    at: T.PrimExpr,
+    threads: int,
+) -> None:
+    """Write the picks for ``count`` columns from place ``at`` on, a few at once to overlap their lookups."""
+    origins, table, picks = report.args.origins, report.args.table, report.args.picks
+    batch, found = T.alloc_local((LOOKUPS,), T.int32), T.alloc_local((LOOKUPS,), T.int32)
+    own_origins, own_table = offset_of(origins, report.row, 0), offset_of(table, report.sequence, 0)
+    columns = once(T.Select(table.shape[0] > 0, table.shape[1], 1) * report.page_size)
+    target = offset_of(picks, report.row, at)
+    for turn in T.serial(T.ceildiv(count - T.get_thread_binding(), LOOKUPS * threads)):
+        first = once(turn * LOOKUPS * threads + T.get_thread_binding())
+        for j in T.unroll(LOOKUPS):
+            batch[j] = column_at(T.min(first + j * threads, count - 1))
+        with when(origins.shape[0] > 0):
+            for j in T.unroll(LOOKUPS):
+                found[j] = element(origins, own_origins + (batch[j] >> report.block_bits))
+            for j in T.unroll(LOOKUPS):
+                column = once(found[j] + (batch[j] & (1 << report.block_bits) - 1))
+                batch[j] = T.Select(_below(column, columns), column, -1)
+        with when(table.shape[0] > 0):
+            for j in T.unroll(LOOKUPS):
+                entry = once(T.cast(T.max(batch[j], 0), T.uint32) // T.cast(report.page_size, T.uint32))
+                found[j] = element(table, own_table + T.cast(entry, T.int64))
+                batch[j] -= T.cast(entry, T.int32) * report.page_size
+            for j in T.unroll(LOOKUPS):
+                exists = batch[j] >= 0 and _below(found[j], report.pages)
+                batch[j] = T.Select(exists, found[j] * report.page_size + batch[j], -1)
+        for j in T.unroll(LOOKUPS):
+            if first + j * threads < count:
+                picks[0, target + first + j * threads] = batch[j]
+
+
+def _below(index: T.PrimExpr, count: T.PrimExpr) -> T.PrimExpr:
+    return T.cast(index, T.uint32) < T.cast(count, T.uint32)
 
 
 @T.macro

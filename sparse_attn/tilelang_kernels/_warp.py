@@ -26,12 +26,20 @@ def count_bits(bits: T.PrimExpr) -> T.PrimExpr:
     return T.cast(T.popcount(T.cast(bits, T.uint32)), T.int32)
 
 
-def count_bits_below(bits: T.PrimExpr, bit: T.PrimExpr) -> T.PrimExpr:
-    return count_bits(T.cast(bits, T.uint32) & ~(T.uint32(0xFFFFFFFF) << T.cast(bit, T.uint32)))
+def lowest_bit(word: T.PrimExpr) -> T.PrimExpr:
+    return once(word & T.uint32(0) - word)
 
 
 def ballot(condition: T.PrimExpr) -> T.PrimExpr:
     return once(T.cast(T.ballot(condition), T.uint32))
+
+
+def warp_scan(value: T.PrimExpr) -> T.PrimExpr:
+    """The sum of ``value`` over this lane and the lower ones."""
+    for step in (1, 2, 4, 8, 16):
+        value = once(value)
+        value += T.Select(T.get_thread_binding() % 32 >= step, once(T.shfl_up(value, step)), 0)
+    return once(value)
 
 
 @T.macro
@@ -41,13 +49,10 @@ def block_scan(counts: T.Buffer, warp_sums: T.Buffer, before: T.Ref, total: T.Re
     ``warp_sums`` is shared memory with an entry for each warp. A barrier must part two calls.
     """
     lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
-    own, running = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32)
+    own = T.alloc_var(T.int32, init=0)
     for j in T.unroll(counts.shape[0]):
         own += counts[j]
-    running = own
-    for step in T.unroll(5):
-        below = once(T.shfl_up(running, 1 << step))
-        running += T.Select(lane >= 1 << step, below, 0)
+    running = warp_scan(own)
     if lane == 31:
         warp_sums[warp] = running
     T.sync_threads()

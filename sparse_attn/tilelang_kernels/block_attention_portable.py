@@ -13,6 +13,7 @@ from sparse_attn.tilelang_kernels import _mma as mma
 from sparse_attn.tilelang_kernels import _paging as paging
 from sparse_attn.tilelang_kernels import _softmax as softmax
 from sparse_attn.tilelang_kernels._compile import portable_jit
+from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._ptx import PRELUDE, once
 
 KEYS = 32
@@ -70,6 +71,7 @@ def block_attention_portable_kernel(
             state = softmax.allocate()
             lane = T.get_thread_binding() % 32
 
+            follow()
             walk = steps.begin_walk(args, block, own_list, split, per_sequence, 16 * warps, KEYS, block_size)
             for tile in T.serial(STAGES - 1):
                 _refill(walk, tile, key_ring, value_ring, warps)

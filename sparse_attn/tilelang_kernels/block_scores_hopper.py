@@ -17,6 +17,7 @@ from sparse_attn.tilelang_kernels import _paging as paging
 from sparse_attn.tilelang_kernels import _wgmma as wgmma
 from sparse_attn.tilelang_kernels._block_steps import Rows
 from sparse_attn.tilelang_kernels._compile import hopper_jit
+from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._ptx import PRELUDE, copy_async, max_halves, once, permute_bytes, store_word
 from sparse_attn.tilelang_kernels._warp import trade
 from sparse_attn.tilelang_kernels._windows import Windows, find_run, split_of
@@ -155,6 +156,7 @@ def block_scores_hopper_kernel(width: int, block_size: int, block_rows: int) -> 
             T.clear(best)
 
             thread = T.get_thread_binding()
+            follow(lead_at_once=False)
             windows = Windows(starts, ends, columns)
             rows = steps.locate_rows(args, block, per_sequence, block_rows)
             row_tiles = once(T.ceildiv(rows.queries * rows.heads_per_query, 64))

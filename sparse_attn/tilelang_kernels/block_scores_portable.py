@@ -11,6 +11,7 @@ from sparse_attn.tilelang_kernels import _block_score_steps as steps
 from sparse_attn.tilelang_kernels import _mma as mma
 from sparse_attn.tilelang_kernels import _paging as paging
 from sparse_attn.tilelang_kernels._compile import portable_jit
+from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._ptx import element, once
 from sparse_attn.tilelang_kernels._windows import Windows, find_run, split_of
 
@@ -42,6 +43,7 @@ def block_scores_portable_kernel(width: int, block_size: int) -> T.PrimFunc:
             dots, best = T.alloc_local((4,), T.float32), T.alloc_local((2,), T.float32)
             facts = T.alloc_local((2, 3), T.int32)
             lane = T.get_thread_binding()
+            follow(lead_at_once=False)
             windows = Windows(starts, ends, columns)
             rows = steps.locate_rows(args, block, per_sequence, ROWS)
             for r in T.unroll(2):

@@ -9,6 +9,7 @@ Compiles once.
 import tilelang.language as T
 
 from sparse_attn.tilelang_kernels._compile import portable_jit
+from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._ptx import once, set_bits
 from sparse_attn.tilelang_kernels._warp import block_scan
 from sparse_attn.tilelang_kernels._windows import Windows, bounds, find_run, query_tile
@@ -45,6 +46,7 @@ def block_union_kernel() -> T.PrimFunc:
             used = T.alloc_local((PER_THREAD,), T.int32)
             thread = T.get_thread_binding()
             words = fields - BITS
+            follow()
             _, first_query, queries = query_tile(tile, per_sequence, tile_queries)
             first, written = T.alloc_var(T.int32, init=first_query), T.alloc_var(T.int32, init=0)
             stop, start, end = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)

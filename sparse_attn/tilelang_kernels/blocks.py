@@ -13,6 +13,7 @@ from sparse_attn.tilelang_kernels import (
     block_scores_portable,
     block_union,
 )
+from sparse_attn.tilelang_kernels._columns import Columns
 from sparse_attn.tilelang_kernels._launch import (
     aligned,
     as_loadable,
@@ -25,11 +26,14 @@ from sparse_attn.tilelang_kernels._launch import (
     row_tiles,
     with_positive_scale,
 )
+from sparse_attn.tilelang_kernels._picking import team_for
 from sparse_attn.tilelang_kernels.block_attention_portable import KEYS as PORTABLE_KEYS
 from sparse_attn.tilelang_kernels.block_attention_portable import block_attention_portable_kernel
 from sparse_attn.tilelang_kernels.merge_attention import split_results
 from sparse_attn.tilelang_kernels.rank_blocks import rank_blocks_kernel
+from sparse_attn.tilelang_kernels.topk import topk_kernel
 
+SCORE_ROWS = (64, 512)  # (query, head) pairs of a Hopper block that scores codes
 DECODE_ROWS = 32  # (query, head) pairs of a sequence and group up to which attention is split over keys
 DECODE_RESIDENT = 4  # one-warp blocks on a processor
 DECODE_OVERHEAD = 4  # starting one, in tiles' worth of time
@@ -48,8 +52,9 @@ def block_scores(
     codes, table = as_pages("codes", codes, codes.ndim == 4), as_table(page_table, q)
     (tokens, heads, width), groups = q.shape, codes.shape[2]
     sequences, columns = max(len(table), 1), _columns(codes, page_table)
-    if hopper:
-        rows, resident = 64 if tokens // sequences * heads // groups <= 64 else 512, 3
+    pairs = tokens // sequences * heads // groups
+    if hopper and pairs > 1:  # for a lone query and head, a warp's own loads take fewer instructions
+        rows, resident = SCORE_ROWS[pairs > SCORE_ROWS[0]], 3
         kernel = block_scores_hopper.block_scores_hopper_kernel(width, block_size, rows)
         keys = max(block_scores_hopper.KEYS, SECTOR * block_size)
     else:
@@ -78,6 +83,21 @@ def rank_blocks(
     scores = _padded(scores).view(len(ranks), -1, ranks.shape[1])
     windows = optional(starts, 1, scores), ends.contiguous()
     rank_blocks_kernel(scores.dtype)(scores, *windows, ranks, groups, block_size.bit_length() - 1, blocks)
+
+
+def best_blocks(
+    scores: Tensor,
+    count: int,
+    block_size: int,
+    starts: Tensor | None,
+    ends: Tensor,
+    hopper: bool,
+    best: Tensor,
+) -> None:
+    _, heads, width = scores.shape
+    rows, columns = _padded(scores).flatten(0, 1)[:, :width], Columns.all(starts, ends, None, scores)
+    kernel = topk_kernel(*team_for(rows, hopper), True)
+    kernel(rows, *columns.tensors, best.flatten(0, 1), 1, width, block_size.bit_length() - 1, heads, 1)
 
 
 def block_sparse_attention(

@@ -5,6 +5,9 @@ stay in a thread's registers but for two shuffles. Loader warps stream tiles of 
 warpgroup scores every tile for queries of its own, so a tile is read once for all of them, and one
 warpgroup's sums hide under the others' GEMMs.
 
+A ``filtering`` kernel does top-k's first pass: it stores only the scores that reach their query's pivot.
+Each thread appends those to a list of its own, which needs no atomics; ``topk_lists`` reads them.
+
 Compiles once per head width, padded head count and block shape.
 """
 
@@ -14,94 +17,96 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from sparse_attn.tilelang_kernels import _indexer_steps as steps
-from sparse_attn.tilelang_kernels import _paging as paging
+from sparse_attn.tilelang_kernels import _ptx
 from sparse_attn.tilelang_kernels import _wgmma as wgmma
 from sparse_attn.tilelang_kernels._compile import hopper_jit
+from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._indexer_steps import TILE
-from sparse_attn.tilelang_kernels._ptx import PRELUDE, copy_async, element, max_or_nan, once
+from sparse_attn.tilelang_kernels._key_streams import CHUNK, STAGES, Ring, stream_keys, stream_runs
+from sparse_attn.tilelang_kernels._ptx import copy_async, max_or_nan, once
 from sparse_attn.tilelang_kernels._warp import trade
 from sparse_attn.tilelang_kernels._windows import Windows
 
-STAGES = 4
-CHUNK = 16  # bytes in a copy
+# A warpgroup's next GEMM waits for its stores to issue, and a branch round them costs 4% of the time.
+PRELUDE = (
+    _ptx.PRELUDE
+    + r"""
+__device__ __forceinline__ void store_if(bool wanted, float* target, float x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}"
+               :: "r"((int)wanted), "l"(target), "f"(x));
+}
+
+__device__ __forceinline__ void store_pair_if(bool wanted, float* target, float x, int y) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}"
+               :: "r"((int)wanted), "l"(target), "r"(__float_as_int(x)), "r"(y));
+}
+"""
+)
 
 
-class Ring(NamedTuple):
-    """The stages through which keys pass, and their barriers."""
+class Results(NamedTuple):
+    """Where a thread's scores go. It ends each tile with one key's score for every other of its queries."""
 
-    keys: T.Buffer
-    scales: T.Buffer
-    full: T.Buffer
-    empty: T.Buffer
-
-
-@T.macro
-def _stream_keys(
-    args: steps.Signature,
-    share: steps.Share,
-    ring: Ring,
-    block_bits: T.PrimExpr,
-    warp: T.PrimExpr,
-    warps: int,
-) -> None:
-    """The loader ``warps`` take turns. A lone one looks several tiles up at once, to hide that latency."""
-    batch, lane = STAGES // warps, T.get_thread_binding() % 32
-    addresses = T.alloc_local((batch, TILE // 32, 2), T.uint32)  # of a key, and of its scale
-    for turn in T.serial(T.ceildiv(share.tiles, STAGES)):
-        for j in T.unroll(batch):
-            for half in T.unroll(TILE // 32):
-                place = steps.find_key(
-                    args, share, turn * STAGES + warp * batch + j, half * 32 + lane, block_bits
-                )
-                addresses[j, half, 0] = paging.row_address(args.keys, place)
-                addresses[j, half, 1] = (
-                    T.cast(place.page, T.uint32) * args.key_scale.strides[0] + place.offset
-                )
-        for j in T.unroll(batch):
-            stage = warp * batch + j
-            if turn * STAGES + stage < share.tiles:
-                T.barrier_wait(ring.empty[stage], (turn + 1) % 2)
-                for half in T.unroll(TILE // 32):
-                    paging.copy_rows(ring.keys, stage, half * 32, args.keys, addresses[j, half, 0])
-                    copy_async(
-                        ring.scales[stage, half * 32 + lane],
-                        element(args.key_scale, T.cast(addresses[j, half, 1], T.int64)),
-                        1,
-                        addresses[j, half, 0] != T.uint32(paging.NOWHERE),
-                    )
-                T.cp_async_barrier_noinc(ring.full[stage])
-    T.ptx_wait_group(0)
+    scores: T.Buffer
+    token: T.PrimExpr  # the first of those queries
+    windows: T.Buffer  # int32 [kept, 2]: the start and the length
+    filled: T.Buffer  # int32 [kept]: the columns to write even outside the window, or the pairs offered
+    filtering: bool
+    pivots: T.Buffer
+    first_pair: T.PrimExpr  # of this thread's lists
+    list_length: T.PrimExpr
 
 
 @T.macro
-def _sum_heads(dots: T.Buffer, weights: T.Buffer, sums: T.Buffer) -> None:
-    """Reduce over heads. The four lanes that share two keys trade halves, so that each ends with one key
-    (``lane % 2``) of every other query: ``sums[j, 0]`` is that of query ``2 * j + lane // 2 % 2``."""
+def _sum_own_heads(dots: T.Buffer, weights: T.Buffer, sums: T.Buffer) -> None:
     queries, octets, _ = weights.shape
-    for query, key in T.grid(queries, 2):
-        sums[query, key] = 0.0
     for octet in T.unroll(octets):
         for query in T.unroll(queries):
             for i in T.unroll(4):
-                dot = dots[(query * octets + octet) * 4 + i]
-                sums[query, i // 2] += max_or_nan(dot, T.float32(0)) * weights[query, octet, i % 2]
+                dot = max_or_nan(dots[(query * octets + octet) * 4 + i], T.float32(0))
+                so_far = T.Select(octet == 0 and i % 2 == 0, T.float32(0), sums[query, i // 2])
+                sums[query, i // 2] = so_far + dot * weights[query, octet, i % 2]
+
+
+def _store_if(wanted: T.PrimExpr, function: str, target: T.BufferLoad, *values: T.PrimExpr) -> T.PrimExpr:
+    return T.call_extern("handle", function, wanted, T.access_ptr(target, "w", len(values)), *values)
+
+
+@T.macro
+def _store(results: Results, sums: T.Buffer, scale: T.PrimExpr, column: T.PrimExpr) -> None:
+    """The four lanes that share two keys trade halves of their sums, so that each ends with one key
+    (``lane % 2``) of every other query: ``2 * j + lane // 2 % 2``."""
+    queries = sums.shape[0]
     for query in T.unroll(queries):
         sums[query, 0] = trade(sums[query, 0], sums[query, 1], 1)
     for j in T.unroll(T.ceildiv(queries, 2)):
-        sums[j, 0] = trade(sums[2 * j, 0], sums[T.min(2 * j + 1, queries - 1), 0], 2)
+        score = once(trade(sums[2 * j, 0], sums[T.min(2 * j + 1, queries - 1), 0], 2) * scale)
+        offset = T.cast(column - results.windows[j, 0], T.uint32)
+        visible = once(offset < T.cast(results.windows[j, 1], T.uint32))
+        if results.filtering:
+            passed = once(T.And(visible, score >= results.pivots[j]))
+            at = 2 * (results.first_pair + T.min(results.filled[j], results.list_length - 1))
+            _store_if(passed, "store_pair_if", results.scores[results.token + 2 * j, at], score, column)
+            results.filled[j] += T.cast(passed, T.int32)
+        else:
+            wanted = T.Or(visible, column < results.filled[j])
+            value = T.Select(visible, score, -T.infinity(T.float32))
+            _store_if(wanted, "store_if", results.scores[results.token + 2 * j, column], value)
 
 
 @hopper_jit
-def index_scores_hopper_kernel(width: int, heads: int, group_queries: int, warpgroups: int) -> T.PrimFunc:
-    """Each of ``warpgroups`` scores ``group_queries`` queries, padded to ``heads`` heads."""
+def index_scores_hopper_kernel(
+    width: int, heads: int, group_queries: int, warpgroups: int, filtering: bool
+) -> T.PrimFunc:
+    """Each of ``warpgroups``, one or four, scores ``group_queries`` queries, padded to ``heads`` heads."""
     args = steps.signature(width)
     real_heads = args.weights.shape[1]
     n = group_queries * heads
     block_queries = warpgroups * group_queries
     math_threads = 128 * warpgroups
     kept = (group_queries + 1) // 2  # scores that a thread stores per tile
-    trades_registers = warpgroups == 4  # which needs a whole loader warpgroup to take them from
-    threads = math_threads + (128 if trades_registers else 32)
+    loaders = 32 * warpgroups
+    Counts, pivot_count = steps.list_counts(), T.dynamic("pivot_count")
 
     @T.prim_func
     def index_scores_hopper(
@@ -119,37 +124,34 @@ def index_scores_hopper_kernel(width: int, heads: int, group_queries: int, warpg
         splits: T.int32,
         block_bits: T.int32,
         fill: T.int32,
+        pivots: T.Tensor((pivot_count,), T.float32),
+        counts: Counts,
     ) -> None:
-        with T.Kernel(blocks, splits, threads=threads, prelude=PRELUDE) as (block, split):
+        with T.Kernel(blocks, splits, threads=math_threads + loaders, prelude=PRELUDE) as (block, split):
             q_shared = T.alloc_shared((warpgroups * n, width), T.float8_e4m3fn)
             tiles = T.alloc_shared((STAGES, TILE, width), T.float8_e4m3fn)
             scales = T.alloc_shared((STAGES, TILE), T.float32)
-            full = T.alloc_barrier([32] * STAGES)
+            full = T.alloc_barrier([loaders] * STAGES)
             empty = T.alloc_barrier([math_threads // 32] * STAGES)
             T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (q_shared, tiles)})
             thread = T.get_thread_binding()
             lane = thread % 32
+            follow(lead_at_once=False)
             share = steps.locate(args, block, split, splits, group, block_queries)
 
             if thread >= math_threads:
-                if trades_registers:
+                ring = Ring(tiles, scales, full, empty)
+                if warpgroups > 1:
                     T.dec_max_nreg(32)
-                warp = (thread - math_threads) // 32
-                _stream_keys(
-                    args,
-                    share,
-                    Ring(tiles, scales, full, empty),
-                    block_bits,
-                    warp,
-                    (threads - math_threads) // 32,
-                )
+                    stream_runs(args, share, ring)
+                else:
+                    stream_keys(args, share, ring, block_bits)
             else:
-                if trades_registers:
+                if warpgroups > 1:
                     T.inc_max_nreg(112)
                 dots = T.alloc_local((n // 2,), T.float32)
                 own_weights = T.alloc_local((group_queries, heads // 8, 2), T.float32)
                 sums = T.alloc_local((group_queries, 2), T.float32)
-                windows = T.alloc_local((kept, 3), T.int32)  # start, end, and the end of what to write
                 key_ring, queries = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
                 warpgroup = once(T.shfl_sync(thread // 128, 0))
                 first_own = warpgroup * group_queries
@@ -174,51 +176,55 @@ def index_scores_hopper_kernel(width: int, heads: int, group_queries: int, warpg
                         own_weights[query, i // 2, i % 2] = T.if_then_else(
                             head < real_heads, weights[token, head], 0.0
                         )
-                for j in T.unroll(kept):
-                    query = 2 * j + lane // 2 % 2
-                    token = share.first_query + T.min(first_own + query, share.queries - 1)
-                    windows[j, 0], windows[j, 1] = Windows(starts, ends, scores.shape[1]).of(token)
-                    real = query < group_queries and first_own + query < share.queries
-                    windows[j, 2] = T.Select(real, scores.shape[1], 0)
                 row = once(thread % 128 // 32 * 16 + lane // 4 + lane % 2 * 8)
-                token = once(share.first_query + first_own + lane // 2 % 2)
+                length = steps.list_length(scores, counts) if filtering else 0
+                results = Results(
+                    scores,
+                    once(share.first_query + first_own + lane // 2 % 2),
+                    T.alloc_local((kept, 2), T.int32),
+                    T.alloc_local((kept,), T.int32),
+                    filtering,
+                    T.alloc_local((kept,), T.float32),
+                    once((split * TILE + row) * length),
+                    length,
+                )
+                own_queries = T.min(share.queries - first_own, group_queries) - lane // 2 % 2
+                for j in T.unroll(kept):
+                    real = 2 * j < own_queries
+                    token = once(T.Select(real, results.token + 2 * j, share.first_query))
+                    start, end = Windows(starts, ends, scores.shape[1]).of(token)
+                    results.windows[j, 0], results.windows[j, 1] = start, T.Select(real, end - start, 0)
+                    results.filled[j] = T.Select(real and fill != 0, scores.shape[1], 0)
+                    if filtering:
+                        results.pivots[j] = pivots[token]
                 T.ptx_wait_group(0)
                 T.fence_proxy_async()
                 T.sync_threads(15, math_threads)
 
                 wgmma.describe(key_ring, tiles, width, 0)
                 wgmma.describe(queries, q_shared, width, warpgroup * (n * width))
+                column = T.alloc_var(T.int32, init=share.first_tile * TILE + row)
                 for tile in T.serial(share.tiles):
                     stage = tile % STAGES
                     T.barrier_wait(full[stage], tile // STAGES % 2)
                     wgmma.begin(dots)
                     for at in T.unroll(0, width, wgmma.STEP_BYTES):
-                        wgmma.step_from_shared(
-                            dots,
-                            n,
-                            "float8_e4m3fn",
-                            key_ring,
-                            stage * (TILE * width) + at,
-                            queries,
-                            at,
-                            at > 0,
-                        )
+                        first = stage * (TILE * width) + at
+                        wgmma.step_from_shared(dots, n, "float8_e4m3fn", key_ring, first, queries, at, at > 0)
                     T.warpgroup_commit_batch()
                     scale = once(scales[stage, row])
                     wgmma.wait(dots)
                     T.sync_warp()
                     if lane == 0:
                         T.barrier_arrive(empty[stage])
-
-                    _sum_heads(dots, own_weights, sums)
-                    column = once((share.first_tile + tile) * TILE + row)
+                    _sum_own_heads(dots, own_weights, sums)
+                    _store(results, sums, scale, column)
+                    column += TILE
+                if filtering:
                     for j in T.unroll(kept):
-                        if column < windows[j, 2]:
-                            visible = windows[j, 0] <= column and column < windows[j, 1]
-                            scores[token + 2 * j, column] = T.Select(
-                                visible, sums[j, 0] * scale, -T.infinity(T.float32)
-                            )
-                if fill != 0:
+                        if 2 * j < own_queries:
+                            counts[results.token + 2 * j, split * TILE + row] = results.filled[j]
+                elif fill != 0:
                     steps.fill_uncovered(scores, share, split * math_threads + thread, splits * math_threads)
 
     return index_scores_hopper

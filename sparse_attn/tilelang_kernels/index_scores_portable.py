@@ -8,6 +8,7 @@ import tilelang.language as T
 
 from sparse_attn.tilelang_kernels import _indexer_steps as steps
 from sparse_attn.tilelang_kernels._compile import portable_jit
+from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._indexer_steps import TILE
 from sparse_attn.tilelang_kernels._ptx import PRELUDE, max_or_nan
 from sparse_attn.tilelang_kernels._windows import Windows
@@ -50,6 +51,7 @@ def index_scores_portable_kernel(width: int, heads: int) -> T.PrimFunc:
             raw = T.alloc_local((CHUNK,), T.float8_e4m3fn)
             T.assume(keys.strides[0] % CHUNK == 0)
             thread = T.get_thread_binding()
+            follow(lead_at_once=False)
             share = steps.locate(args, token, split, splits, group, 1)
             start, end = Windows(starts, ends, columns).of(token)
 

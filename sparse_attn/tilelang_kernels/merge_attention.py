@@ -1,7 +1,8 @@
 """The merge of partial attention results, weighted by their LSEs: the second half of a split decode.
 
-A thread owns four channels of one (token, head) row. It loads ``GROUP`` parts at once, because a small
-batch is bound by latency. Compiles once per width and pair of dtypes.
+A thread owns four channels of one (token, head) row. A small batch is bound by latency, so the thread loads
+``GROUP`` parts at once, and many parts are dealt to several ``ways``, which meet in shared memory.
+Compiles once per width, pair of dtypes and number of ways.
 """
 
 import math
@@ -12,21 +13,22 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
+from sparse_attn.tilelang_kernels import _merging as merging
 from sparse_attn.tilelang_kernels._compile import portable_jit
-from sparse_attn.tilelang_kernels._launch import aligned, has_dependent_launch
-from sparse_attn.tilelang_kernels._ptx import once
+from sparse_attn.tilelang_kernels._grid import follow
+from sparse_attn.tilelang_kernels._launch import aligned
+from sparse_attn.tilelang_kernels._ptx import PRELUDE, once, when
 
 THREADS = 128
-GROUP = 16
-LOWEST = torch.finfo(torch.float32).min
+GROUP = 8
+WAYS = (1, 4)
 
 
 @portable_jit
-def merge_attention_kernel(
-    width: int, part_dtype: torch.dtype, dtype: torch.dtype, dependent_launch: bool
-) -> T.PrimFunc:
+def merge_attention_kernel(width: int, part_dtype: torch.dtype, dtype: torch.dtype, ways: int) -> T.PrimFunc:
     parts, rows = T.dynamic("parts"), T.dynamic("rows")
-    vector = math.gcd(width, 4)
+    vector, lanes = math.gcd(width, 4), THREADS // ways
+    pieces = width // vector  # of a row
 
     @T.prim_func
     def merge_attention(
@@ -34,55 +36,59 @@ def merge_attention_kernel(
         lses: T.Tensor((parts, rows), T.float32),
         out: T.Tensor((rows, width), T.dtype(dtype)),
         lse: T.Tensor((rows,), T.float32),
+        blocks: T.int32,
     ) -> None:
-        with T.Kernel(rows, T.ceildiv(width, THREADS * vector), threads=THREADS) as (row, piece):
-            first = (piece * THREADS + T.get_thread_binding()) * vector
-            part_lse = T.alloc_local((GROUP,), T.float32)
-            part_out = T.alloc_local((GROUP, vector), T.dtype(part_dtype))
-            merged = T.alloc_local((vector,), T.float32)
-            peak = T.alloc_var(T.float32, init=LOWEST)
-            new_peak = T.alloc_var(T.float32, init=LOWEST)
-            total = T.alloc_var(T.float32, init=0.0)
-            T.clear(merged)
-            if dependent_launch:
-                T.pdl_sync()
-            if first < width:
-                for group in T.serial(T.ceildiv(parts, GROUP)):
-                    for p in T.unroll(GROUP):
-                        part_lse[p] = -T.infinity(T.float32)
-                        if group * GROUP + p < parts:
-                            part_lse[p] = lses[group * GROUP + p, row]
-                            for i in T.vectorized(vector):
-                                part_out[p, i] = outs[group * GROUP + p, row, first + i]
-                    for p in T.unroll(GROUP):
-                        new_peak = T.max(new_peak, part_lse[p])
-                    rescale = T.exp(peak - new_peak)
-                    total *= rescale
+        with T.Kernel(blocks, threads=THREADS, prelude=PRELUDE) as block:
+            T.annotate_min_blocks_per_sm(8)
+            way, lane = T.get_thread_binding() // lanes, T.get_thread_binding() % lanes
+            piece = once(T.cast(block, T.int64) * lanes + lane)
+            # Threads past the end repeat the last row.
+            row, first = once(T.min(piece // pieces, rows - 1)), T.cast(piece % pieces, T.int32) * vector
+            part_lses, values = T.alloc_local((GROUP,), T.float32), T.alloc_local((GROUP, vector), T.float32)
+            merged = merging.begin(vector)
+            follow()
+            for group in T.serial(T.ceildiv(parts - way, GROUP * ways)):
+                for p in T.unroll(GROUP):
+                    part = (group * GROUP + p) * ways + way
+                    part_lses[p] = T.if_then_else(part < parts, lses[part, row], -T.infinity(T.float32))
+                    if part < parts:
+                        for i in T.vectorized(vector):
+                            values[p, i] = outs[part, row, first + i]
+                merging.add(merged, part_lses, values)
+            if ways > 1:
+                shared = T.alloc_shared((ways, vector + 1, lanes), T.float32)
+                part_lses = T.alloc_local((ways,), T.float32)
+                values = T.alloc_local((ways, vector), T.float32)
+                merging.finish(merged)
+                for i in T.unroll(vector):
+                    shared[way, i, lane] = merged.values[i]
+                shared[way, vector, lane] = merged.lse
+                T.sync_threads()
+                for other in T.unroll(ways):
                     for i in T.unroll(vector):
-                        merged[i] *= rescale
-                    peak = new_peak
-                    for p in T.unroll(GROUP):
-                        if part_lse[p] != -T.infinity(T.float32):  # an empty part may hold anything
-                            weight = once(T.exp(part_lse[p] - peak))
-                            total += weight
-                            for i in T.unroll(vector):
-                                merged[i] += weight * T.cast(part_out[p, i], T.float32)
+                        values[other, i] = shared[other, i, lane]
+                    part_lses[other] = shared[other, vector, lane]
+                merged = merging.begin(vector)
+                merging.add(merged, part_lses, values)
+            with when(way == 0):
+                merging.finish(merged)
                 for i in T.vectorized(vector):
-                    out[row, first + i] = merged[i] / T.max(total, 1.0)  # total is 0, or 1 at least
+                    out[row, first + i] = merged.values[i]
                 if first == 0:
-                    lse[row] = peak + T.log(total)
+                    lse[row] = merged.lse
 
     return merge_attention
 
 
 def merge_attention(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
     parts, width = len(outs), outs.shape[-1]
-    kernel = merge_attention_kernel(width, outs.dtype, out.dtype, has_dependent_launch(out.device))
-    kernel(
+    ways = WAYS[parts > GROUP]
+    merge_attention_kernel(width, outs.dtype, out.dtype, ways)(
         aligned(outs).view(parts, -1, width),
         lses.contiguous().view(parts, -1),
         out.view(-1, width),
         lse.view(-1),
+        math.ceil(out.numel() // math.gcd(width, 4) * ways / THREADS),
     )
 
 

@@ -1,7 +1,7 @@
 """A gate's encoder in one launch: ``x @ linear + silu(x @ up) @ down``, saturated to FP8.
 
 A thread block takes 64 tokens of one head. A token's code is the same whatever else is in the batch.
-Compiles once per set of widths and dtype.
+Compiles once per set of widths and dtypes.
 """
 
 import tilelang.language as T
@@ -9,14 +9,20 @@ import torch
 from torch import Tensor
 
 from sparse_attn.tilelang_kernels._compile import portable_jit
+from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._launch import aligned, as_loadable
 from sparse_attn.tilelang_kernels._ptx import copy_async, element, offset_of, once
+from sparse_attn.tilelang_kernels.sum_codes import sum_codes_kernel
 
 TOKENS = 64
 THREADS = 128
 CHUNK = 8  # values in a 16-byte copy
 MOST = 128  # input channels, or hidden ones, in a GEMM
 BY_ROW = T.GemmWarpPolicy.FullRow
+
+
+def padded_hidden(hidden: int) -> int:
+    return hidden + -hidden % CHUNK
 
 
 def _step(channels: int) -> int:
@@ -43,7 +49,9 @@ def _load(
 
 
 @portable_jit
-def mlp_codes_kernel(head_dim: int, hidden: int, width: int, dtype: torch.dtype) -> T.PrimFunc:
+def mlp_codes_kernel(
+    head_dim: int, hidden: int, width: int, dtype: torch.dtype, code_dtype: torch.dtype
+) -> T.PrimFunc:
     tokens, heads, token_stride, head_stride = T.dynamic("tokens, heads, token_stride, head_stride")
     inputs, units, half = _step(head_dim), _step(hidden), T.dtype(dtype)
 
@@ -53,19 +61,20 @@ def mlp_codes_kernel(head_dim: int, hidden: int, width: int, dtype: torch.dtype)
         linear: T.Tensor((heads, head_dim, width), half),
         up: T.Tensor((heads, head_dim, hidden), half),
         down: T.Tensor((heads, hidden, width), half),
-        codes: T.Tensor((tokens, heads, width), T.float8_e4m3fn),
+        codes: T.Tensor((tokens, heads, width), T.dtype(code_dtype)),
     ) -> None:
         with T.Kernel(T.ceildiv(tokens, TOKENS) * heads, threads=THREADS) as block:
             x_shared = T.alloc_shared((TOKENS, inputs), half)
             linear_shared = T.alloc_shared((inputs, width), half)
             up_shared = T.alloc_shared((inputs, units), half)
             down_shared = T.alloc_shared((units, width), half)
-            codes_shared = T.alloc_shared((TOKENS, width), T.float8_e4m3fn)
+            codes_shared = T.alloc_shared((TOKENS, width), T.dtype(code_dtype))
             sums = T.alloc_fragment((TOKENS, units), T.float32)
             activations = T.alloc_fragment((TOKENS, units), half)
             result = T.alloc_fragment((TOKENS, width), T.float32)
             first, head = once(T.truncdiv(block, heads) * TOKENS), once(T.truncmod(block, heads))
 
+            follow()
             T.clear(result)
             for unit in T.serial(0, hidden, units):
                 T.clear(sums)
@@ -100,8 +109,13 @@ def mlp_codes_kernel(head_dim: int, hidden: int, width: int, dtype: torch.dtype)
     return mlp_codes
 
 
-def mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor, codes: Tensor) -> None:
-    if spare := -up.shape[2] % CHUNK:  # hidden units that add nothing
+def mlp_codes(
+    x: Tensor, linear: Tensor, up: Tensor, down: Tensor, weights: Tensor | None, codes: Tensor
+) -> None:
+    if spare := padded_hidden(up.shape[2]) - up.shape[2]:  # units that add nothing
         up, down = torch.nn.functional.pad(up, (0, spare)), torch.nn.functional.pad(down, (0, 0, 0, spare))
-    kernel = mlp_codes_kernel(*up.shape[1:], down.shape[2], x.dtype)
-    kernel(as_loadable(x), aligned(linear), aligned(up), aligned(down), codes)
+    each = codes if weights is None else weights.new_empty(*x.shape[:2], codes.shape[2])
+    kernel = mlp_codes_kernel(*up.shape[1:], down.shape[2], x.dtype, each.dtype)
+    kernel(as_loadable(x), aligned(linear), aligned(up), aligned(down), each)
+    if weights is not None:
+        sum_codes_kernel(codes.shape[2])(each, weights.contiguous(), codes)

@@ -18,14 +18,14 @@ ROPE_PER_THREAD = ROPE_DIM // 32
 
 
 class Fields(NamedTuple):
-    """The parts of a packed tensor: the arguments that ``_split`` makes."""
+    """The parts of a packed tensor: the arguments that ``split_fields`` makes."""
 
     latent: T.Buffer
     scales: T.Buffer
     rope: T.Buffer
 
 
-def _fields(rows: T.PrimExpr) -> Fields:
+def fields_of(rows: T.PrimExpr) -> Fields:
     return Fields(
         T.StridedTensor((rows, LATENT_DIM), (PACKED_BYTES, 1), T.float8_e4m3fn),
         T.StridedTensor((rows, LATENT_DIM // SCALE_BLOCK), (PACKED_BYTES // 4, 1), T.float32),
@@ -33,16 +33,29 @@ def _fields(rows: T.PrimExpr) -> Fields:
     )
 
 
-def _split(packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def split_fields(packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     rows = packed.view(-1, PACKED_BYTES)
     latent, scales, rope = rows.tensor_split((SCALES_AT, ROPE_AT), dim=1)
     return latent.view(torch.float8_e4m3fn), scales.view(torch.float32), rope.view(torch.bfloat16)
 
 
+@T.macro
+def pack_latent(
+    values: T.Buffer, latent: T.Buffer, scales: T.Buffer, row: T.PrimExpr, power_of_two: bool
+) -> None:
+    """Quantise the latent that a warp holds in ``values`` into ``row`` of a packed tensor's fields."""
+    lane, scale = T.get_thread_binding() % 32, T.alloc_var(T.float32)
+    scale_to_fp8_range(values, scale, LANES, power_of_two)
+    for i in T.vectorized(PER_THREAD):
+        latent[row, lane * PER_THREAD + i] = values[i]
+    if lane % LANES == 0:
+        scales[row, lane // LANES] = scale
+
+
 @portable_jit
 def pack_kv_kernel(dtype: torch.dtype, power_of_two: bool) -> T.PrimFunc:
     rows = T.dynamic("rows")
-    fields = _fields(rows)
+    fields = fields_of(rows)
 
     @T.prim_func
     def pack_kv(
@@ -54,15 +67,10 @@ def pack_kv_kernel(dtype: torch.dtype, power_of_two: bool) -> T.PrimFunc:
         with T.Kernel(T.ceildiv(rows, ROWS), threads=32 * ROWS, prelude=PRELUDE) as block:
             row, lane = block * ROWS + T.get_thread_binding() // 32, T.get_thread_binding() % 32
             values = T.alloc_local((PER_THREAD,), T.float32)
-            scale = T.alloc_var(T.float32)
             if row < rows:
                 for i in T.vectorized(PER_THREAD):
                     values[i] = kv[row, lane * PER_THREAD + i]
-                scale_to_fp8_range(values, scale, LANES, power_of_two)
-                for i in T.vectorized(PER_THREAD):
-                    latent[row, lane * PER_THREAD + i] = values[i]
-                if lane % LANES == 0:
-                    scales[row, lane // LANES] = scale
+                pack_latent(values, latent, scales, row, power_of_two)
                 for i in T.unroll(ROPE_PER_THREAD):
                     rope[row, i * 32 + lane] = T.cast(kv[row, LATENT_DIM + i * 32 + lane], T.float32)
 
@@ -72,7 +80,7 @@ def pack_kv_kernel(dtype: torch.dtype, power_of_two: bool) -> T.PrimFunc:
 @portable_jit
 def unpack_kv_kernel() -> T.PrimFunc:
     rows = T.dynamic("rows")
-    fields = _fields(rows)
+    fields = fields_of(rows)
 
     @T.prim_func
     def unpack_kv(
@@ -98,8 +106,8 @@ def unpack_kv_kernel() -> T.PrimFunc:
 
 
 def pack_kv(kv: Tensor, power_of_two: bool, packed: Tensor) -> None:
-    pack_kv_kernel(kv.dtype, power_of_two)(aligned(kv).view(-1, KEY_DIM), *_split(packed))
+    pack_kv_kernel(kv.dtype, power_of_two)(aligned(kv).view(-1, KEY_DIM), *split_fields(packed))
 
 
 def unpack_kv(packed: Tensor, kv: Tensor) -> None:
-    unpack_kv_kernel()(*_split(aligned(packed)), kv.view(-1, KEY_DIM))
+    unpack_kv_kernel()(*split_fields(aligned(packed)), kv.view(-1, KEY_DIM))

@@ -8,8 +8,10 @@ Compiles once per dtype.
 import tilelang.language as T
 import torch
 
-from sparse_attn.layout import FORCED_SPAN, SECTOR
+from sparse_attn.layout import SECTOR
+from sparse_attn.tilelang_kernels._block_ranks import LIMIT, as_logit, with_forced
 from sparse_attn.tilelang_kernels._compile import portable_jit
+from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._ptx import PRELUDE, exp2, once
 from sparse_attn.tilelang_kernels._softmax import LOG2_E
 from sparse_attn.tilelang_kernels._windows import Windows, bounds
@@ -18,19 +20,6 @@ THREADS = 128
 MAX_HEADS = 1024
 WIDE, NARROW = 8, 4  # entries that a thread takes at once, in the two passes
 LINE = 64  # float16 entries in a cache line
-LIMIT = torch.finfo(torch.float16).max
-
-
-def _logit(score: T.PrimExpr) -> T.PrimExpr:
-    """Infinities become the limits of float16, and NaN the lower."""
-    return T.min(T.max(T.cast(score, T.float32), -LIMIT), LIMIT)
-
-
-def _forced(block: T.PrimExpr, own: T.PrimExpr, span_bits: T.PrimExpr, wanted: T.PrimExpr) -> T.PrimExpr:
-    span, own_span = once(block >> span_bits), once(own >> span_bits)
-    nearness = T.cast(block - (span << span_bits), T.float32) * 0.125
-    wanted = T.Select(span == 0, T.float32(3), T.Select(span == own_span - 1, 2 + nearness, wanted))
-    return T.Select(block > own, -T.infinity(T.float32), T.Select(span == own_span, 4 + nearness, wanted))
 
 
 @portable_jit
@@ -55,6 +44,7 @@ def rank_blocks_kernel(dtype: torch.dtype) -> T.PrimFunc:
             batch, wanted = T.alloc_local((WIDE,), T.float32), T.alloc_local((NARROW,), T.float32)
             peak, total = T.alloc_var(T.float32), T.alloc_var(T.float32)
             thread = T.get_thread_binding()
+            follow()
             start, end = Windows(starts, ends, 2**31 - 1).of(once(T.truncdiv(row, groups)))
             own = once(end - start - 1 >> block_bits)
             scored = once(T.clamp(own, 0, real_blocks))
@@ -70,7 +60,7 @@ def rank_blocks_kernel(dtype: torch.dtype) -> T.PrimFunc:
                     for j in T.vectorized(WIDE):
                         batch[j] = scores[row, head, first + j]
                     for j in T.unroll(WIDE):
-                        batch[j] = _logit(batch[j])
+                        batch[j] = as_logit(batch[j])
                     if once(scored - first < WIDE):
                         for j in T.unroll(WIDE):
                             batch[j] = T.Select(j < scored - first, batch[j], -T.infinity(T.float32))
@@ -87,7 +77,6 @@ def rank_blocks_kernel(dtype: torch.dtype) -> T.PrimFunc:
                     heads[head, 1] = 1 / (total * T.cast(group_heads, T.float32))
             T.sync_threads()
 
-            span_bits = once(T.max(FORCED_SPAN.bit_length() - 1 - block_bits, 0))
             for part in T.serial(T.ceildiv(blocks - thread * NARROW, THREADS * NARROW)):
                 first = (part * THREADS + thread) * NARROW
                 T.clear(wanted)
@@ -95,10 +84,10 @@ def rank_blocks_kernel(dtype: torch.dtype) -> T.PrimFunc:
                     for j in T.vectorized(NARROW):
                         batch[j] = scores[row, head, first + j]
                     for j in T.unroll(NARROW):
-                        wanted[j] += exp2((_logit(batch[j]) - heads[head, 0]) * LOG2_E) * heads[head, 1]
+                        wanted[j] += exp2((as_logit(batch[j]) - heads[head, 0]) * LOG2_E) * heads[head, 1]
                 if first < NARROW or first + 3 * NARROW > own:  # a span has four blocks at most
                     for j in T.unroll(NARROW):
-                        wanted[j] = _forced(first + j, own, span_bits, wanted[j])
+                        wanted[j] = with_forced(first + j, own, block_bits, wanted[j])
                 for j in T.vectorized(NARROW):
                     ranks[row, first + j] = wanted[j]
 

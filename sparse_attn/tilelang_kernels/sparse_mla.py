@@ -1,6 +1,8 @@
 """Launching sparse MLA: which kernel, in how many splits, and their merge."""
 
+import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +18,18 @@ from sparse_attn.tilelang_kernels._launch import (
 )
 from sparse_attn.tilelang_kernels.merge_attention import split_results
 
-SPLIT_OVERHEAD = 4  # loading the queries, then writing and merging a float32 part, in tiles' worth of time
+# In tiles' worth of time:
+SPLIT_OVERHEAD = 4  # loading the queries, and writing a part
+CLUSTER_MERGE = 0.5
+PART_MERGE = 1 / 64  # of one float32 part of 64 heads, through the L2 cache
+CLUSTERS = (2, 4)
+PROCESSOR_GROUPS = 8  # of an H100 or H200. A cluster lies within one, and each has an even number
+
+
+class Launch(NamedTuple):
+    wide: bool  # whether the kernel is Hopper's, for 64 heads
+    parts: int  # splits that a second kernel merges
+    cluster: int = 1  # splits that merge themselves
 
 
 def sparse_mla(
@@ -35,23 +48,43 @@ def sparse_mla(
         lse.fill_(-math.inf)
         return
     require_aligned("kv", kv)
-    tokens, heads, _ = q.shape
-    if hopper and heads > sparse_mla_portable.HEADS:
-        factory, resident = sparse_mla_hopper.sparse_mla_hopper_kernel, 1
-        block_heads, tile_keys = sparse_mla_hopper.HEADS, sparse_mla_hopper.KEYS
+    launch = plan(len(q), q.shape[1], indices.shape[1], splits, hopper, processor_count(q.device))
+    variant = kv.element_size() == 1, launch.parts > 1, logit_cap > 0
+    if launch.wide:
+        kernel = sparse_mla_hopper.sparse_mla_hopper_kernel(*variant, launch.cluster)
     else:
-        factory, resident = sparse_mla_portable.sparse_mla_portable_kernel, 2
-        block_heads, tile_keys = sparse_mla_portable.HEADS, sparse_mla_portable.KEYS
-    if splits is None:
-        blocks, tiles = tokens * math.ceil(heads / block_heads), math.ceil(indices.shape[1] / tile_keys)
-        resident *= processor_count(q.device)
-        splits = 1 if blocks >= 2 * resident else choose_splits(blocks, tiles, resident, SPLIT_OVERHEAD)
-
-    kernel = factory(kv.element_size() == 1, splits > 1, logit_cap > 0)
+        kernel = sparse_mla_portable.sparse_mla_portable_kernel(*variant)
     q, scale = with_positive_scale(q, scale)
     inputs = as_loadable(q), _as_pages(kv), indices.contiguous()
-    with split_results(out, lse, splits) as results:
+    with split_results(out, lse, launch.parts) as results:
         kernel(*inputs, *results, scale, logit_cap)
+
+
+def is_wide(heads: int, hopper: bool) -> bool:
+    return hopper and heads > sparse_mla_portable.HEADS
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(tokens: int, heads: int, k: int, splits: int | None, hopper: bool, processors: int) -> Launch:
+    """Return the launch that finishes soonest, or that has the ``splits`` asked for."""
+    wide = is_wide(heads, hopper)
+    kernel, resident = (sparse_mla_hopper, processors) if wide else (sparse_mla_portable, 2 * processors)
+    blocks, tiles = tokens * math.ceil(heads / kernel.HEADS), math.ceil(k / kernel.KEYS)
+    if splits is not None:
+        return Launch(wide, 1, splits) if wide and splits in CLUSTERS else Launch(wide, splits)
+    if blocks >= 2 * resident:
+        return Launch(wide, 1)
+    parts = choose_splits(blocks, tiles, resident, SPLIT_OVERHEAD)
+    if not wide or parts == 1:
+        return Launch(wide, parts)
+    waves = math.ceil(blocks * parts / resident)
+    costs = {
+        Launch(wide, parts): waves * (math.ceil(tiles / parts) + SPLIT_OVERHEAD) + blocks * parts * PART_MERGE
+    }
+    for cluster in CLUSTERS:
+        if blocks * cluster <= processors - PROCESSOR_GROUPS * (cluster - math.gcd(cluster, 2)):
+            costs[Launch(wide, 1, cluster)] = math.ceil(tiles / cluster) + SPLIT_OVERHEAD + CLUSTER_MERGE
+    return min(costs, key=costs.__getitem__)
 
 
 def _as_pages(kv: Tensor) -> Tensor:

@@ -7,20 +7,24 @@ Three warpgroups pass 64-key tiles round a ring of three stages:
 - Two accumulators own 256 output channels each. When they have applied a tile's weights they refill its
   stage. If the cache is packed, they widen a later tile while their GEMM runs.
 
-Compiles once per cache format, for any head count and k.
+The splits of a decode step can form a cluster, and then merge themselves (``_mla_parts``).
+Compiles once per cache format and cluster size, for any head count and k.
 """
 
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from sparse_attn.layout import LATENT_DIM, ROPE_DIM
+from sparse_attn.tilelang_kernels import _mla_parts as mla_parts
 from sparse_attn.tilelang_kernels import _mla_steps as steps
 from sparse_attn.tilelang_kernels import _softmax as softmax
 from sparse_attn.tilelang_kernels import _wgmma as wgmma
 from sparse_attn.tilelang_kernels._compile import hopper_jit
+from sparse_attn.tilelang_kernels._grid import follow
+from sparse_attn.tilelang_kernels._mla_parts import PRELUDE
 from sparse_attn.tilelang_kernels._mla_steps import CHUNK
 from sparse_attn.tilelang_kernels._mma import load_matrices
-from sparse_attn.tilelang_kernels._ptx import PRELUDE, once, store_matrices
+from sparse_attn.tilelang_kernels._ptx import once, store_matrices
 from sparse_attn.tilelang_kernels._warp import ballot
 
 HEADS = 64
@@ -91,10 +95,10 @@ def _share_weights(walk: steps.Walk, stage: T.PrimExpr, weights: T.Buffer) -> No
 
 
 @T.macro
-def _share_factors(state: softmax.Softmax, factors: T.Buffer, stage: T.PrimExpr, thread: T.PrimExpr) -> None:
+def _share_rows(values: T.Buffer, factors: T.Buffer, stage: T.PrimExpr, thread: T.PrimExpr) -> None:
     if thread % 4 == 0:
         for r in T.unroll(2):
-            factors[stage, _first_head(thread) + 8 * r] = state.rescale[r]
+            factors[stage, _first_head(thread) + 8 * r] = values[r]
 
 
 @T.macro
@@ -121,27 +125,24 @@ def _widen(walk: steps.Walk, tile: T.PrimExpr, loaded: T.Buffer, later_gathers: 
 def _store(
     walk: steps.Walk, result: T.Buffer, out: T.Buffer, split: T.PrimExpr, first_head: T.PrimExpr
 ) -> None:
-    """Write the real heads. bfloat16 passes through stage 0, so as to fill whole lines."""
-    if out.dtype == "float32":
-        for h, d in T.Parallel(HEADS, LATENT_DIM):
-            if first_head + h < out.shape[2]:
-                out[split, walk.token, first_head + h, d] = result[h, d]
-    else:
-        T.copy(result, walk.latent[0, :, :])
-        T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
-        lanes = LATENT_DIM // CHUNK
-        column = walk.thread % lanes * CHUNK
-        for first_row in T.unroll(0, HEADS, ACCUMULATORS // lanes):
-            h = first_row + walk.thread // lanes
-            if first_head + h < out.shape[2]:
-                for i in T.vectorized(CHUNK):
-                    out[split, walk.token, first_head + h, column + i] = walk.latent[0, h, column + i]
+    """Write the real heads. They pass through stage 0, so as to fill whole lines."""
+    T.copy(result, walk.latent[0, :, :])
+    T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
+    lanes = LATENT_DIM // CHUNK
+    column = walk.thread % lanes * CHUNK
+    for first_row in T.unroll(0, HEADS, ACCUMULATORS // lanes):
+        h = first_row + walk.thread // lanes
+        if first_head + h < out.shape[2]:
+            for i in T.vectorized(CHUNK):
+                out[split, walk.token, first_head + h, column + i] = walk.latent[0, h, column + i]
 
 
 @hopper_jit
-def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool) -> T.PrimFunc:
+def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool, cluster: int) -> T.PrimFunc:
+    """Splits are merged here if they form a ``cluster``, or else written out as ``partial`` results."""
     args = steps.signature(packed, partial)
-    splits, tokens, heads = args.lse.shape
+    parts, tokens, heads = args.lse.shape
+    splits = parts if cluster == 1 else cluster
 
     @T.prim_func
     def sparse_mla_hopper(
@@ -153,10 +154,9 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool) -> T.Pri
         scale: T.float32,
         cap: T.float32,
     ) -> None:
-        with T.Kernel(tokens * T.ceildiv(heads, HEADS), splits, threads=THREADS, prelude=PRELUDE) as (
-            block,
-            split,
-        ):
+        blocks = tokens * T.ceildiv(heads, HEADS), splits
+        with T.ClusterKernel(*blocks, cluster_dims=(1, cluster, 1), threads=THREADS, prelude=PRELUDE) as at:
+            block, split = at
             latent = T.alloc_shared((STAGES, KEYS, LATENT_DIM), T.bfloat16)
             rope = T.alloc_shared((STAGES, KEYS, ROPE_DIM), T.bfloat16)
             q_rope = T.alloc_shared((HEADS, ROPE_DIM), T.bfloat16)
@@ -169,10 +169,9 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool) -> T.Pri
             slots = T.alloc_local((2,), T.int32)
 
             thread = T.get_thread_binding()
-            token, first_head, first_key, tiles = steps.locate(args, block, split, HEADS, KEYS)
+            follow()
+            token, first_head, first_key, tiles = steps.locate(args, block, split, splits, HEADS, KEYS)
             walk = steps.Walk(kv, indices, latent, rope, slots, token, first_key, tiles, thread)
-            if partial:
-                T.pdl_trigger()
 
             if thread >= ACCUMULATORS:
                 T.inc_max_nreg(184)
@@ -203,7 +202,7 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool) -> T.Pri
                         softmax.keep_columns(logits, 1, high, thread)
                     softmax.step(state, logits, steps.softmax_scale(scale, cap, capped))
                     _share_weights(walk, stage, logits)
-                    _share_factors(state, factors, stage, thread)
+                    _share_rows(state.rescale, factors, stage, thread)
                     if packed or tile == tiles - 1:
                         T.fence_proxy_async()
                         T.barrier_arrive(scored[stage])
@@ -211,10 +210,12 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool) -> T.Pri
                 softmax.finish(state)
                 for r in T.unroll(2):
                     head = first_head + _first_head(thread) + 8 * r
-                    if thread % 4 == 0 and head < heads:
+                    if cluster == 1 and thread % 4 == 0 and head < heads:
                         lse[split, token, head] = state.peak[r]
                 T.sync_threads(DONE_BARRIER, THREADS)
-                _share_factors(state, factors, 0, thread)
+                _share_rows(state.rescale, factors, 0, thread)
+                if cluster > 1:
+                    _share_rows(state.peak, factors, STAGES - 1, thread)
                 T.named_barrier_arrive(TOTAL_BARRIER, THREADS)
             else:
                 T.dec_max_nreg(160)
@@ -249,6 +250,17 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool) -> T.Pri
                 T.sync_threads(TOTAL_BARRIER, THREADS)
                 for h, d in T.Parallel(HEADS, LATENT_DIM):
                     result[h, d] *= factors[0, h]
-                _store(walk, result, out, split, first_head)
+                part = mla_parts.Part(latent, factors)
+                if partial or cluster > 1:
+                    for h, d in T.Parallel(HEADS, LATENT_DIM):
+                        part.put(h, d, result[h, d])
+                if partial:
+                    T.fence_proxy_async()
+                    T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
+                    mla_parts.write_out(part, out, split, token, first_head, ACCUMULATORS)
+                elif cluster > 1:
+                    mla_parts.merge(part, out, lse, token, first_head, cluster, ACCUMULATORS)
+                else:
+                    _store(walk, result, out, split, first_head)
 
     return sparse_mla_hopper

@@ -16,6 +16,7 @@ from sparse_attn.tilelang_kernels import _mla_steps as steps
 from sparse_attn.tilelang_kernels import _mma as mma
 from sparse_attn.tilelang_kernels import _softmax as softmax
 from sparse_attn.tilelang_kernels._compile import portable_jit
+from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._ptx import PRELUDE, once
 from sparse_attn.tilelang_kernels._warp import ballot
 
@@ -81,7 +82,8 @@ def sparse_mla_portable_kernel(packed: bool, partial: bool, capped: bool) -> T.P
             T.assume(q.strides[1] % 8 == 0)
             thread = T.get_thread_binding()
             warp, lane = thread // 32, thread % 32
-            token, first_head, first_key, tiles = steps.locate(args, block, split, HEADS, KEYS)
+            follow()
+            token, first_head, first_key, tiles = steps.locate(args, block, split, splits, HEADS, KEYS)
             walk = steps.Walk(kv, indices, latent, rope, slots, token, first_key, tiles, thread)
 
             steps.fetch_slots(walk, 0)

@@ -38,7 +38,7 @@ def test_every_head(target, store, heads):
     indices[:, ::7] = torch.tensor([[-1], [300], [2**31 - 1]], dtype=torch.int32, device=target.device)
     indices[0, 60:200] = -(2**31)
     kv = store(kv)
-    for splits in (None, 1, 2):
+    for splits in (None, 1, 2, 4, 11):
         assert_attention(
             ops.sparse_mla(q, kv, indices, SCALE, splits=splits, backend=target.backend), q, kv, indices
         )
@@ -49,7 +49,7 @@ def test_every_head(target, store, heads):
 def test_every_tile_count_repeats_bitwise(target, store, k):
     q, kv, indices = make(4, 64, k, device=target.device)
     kv = store(kv)
-    for splits in (1, 3):
+    for splits in (1, 3, 4):
         first = ops.sparse_mla(q, kv, indices, SCALE, splits=splits, backend=target.backend)
         assert_attention(first, q, kv, indices)
         for _ in range(50 if target.device == "cuda" else 1):
@@ -76,7 +76,7 @@ def test_unselected_nan_rows_are_harmless(target, store):
     assert_attention(ops.sparse_mla(q, kv, indices, SCALE, backend=target.backend), q, kv, indices)
 
 
-@pytest.mark.parametrize("splits", [1, 8])
+@pytest.mark.parametrize("splits", [1, 8, 40])
 def test_a_row_without_keys(target, store, splits):
     q, kv, indices = make(3, 64, 256, device=target.device)
     indices[1] = -1

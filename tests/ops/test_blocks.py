@@ -81,7 +81,9 @@ def test_paged_block_scores(target, page_size, queries):
 def best_blocks(scores, count, block_size, end, backend):
     ends = torch.tensor([end], dtype=torch.int32, device=scores.device)
     ranks = ops.rank_blocks(scores, block_size, groups=1, ends=ends, backend=backend)
-    return ops.topk(ranks[0], count, ends=(ends - 1) // block_size + 1, backend=backend)[0].tolist()
+    best = ops.topk(ranks[0], count, ends=(ends - 1) // block_size + 1, backend=backend)
+    assert torch.equal(ops.best_blocks(scores.half(), count, block_size, ends=ends, backend=backend)[0], best)
+    return best[0].tolist()
 
 
 def test_forced_blocks_come_first_in_their_priority(target):
@@ -92,6 +94,27 @@ def test_forced_blocks_come_first_in_their_priority(target):
         assert best_blocks(scores, count, 16, 25 * 16 + 3, target.backend) == sorted(order[:count])
     assert best_blocks(scores, 4, 128, 25 * 128 + 128, target.backend) == [0, 9, 24, 25]
     assert best_blocks(scores, 3, 64, 65, target.backend) == [0, 1, -1]
+
+
+@pytest.mark.parametrize("blocks", [1000, 2041, 8192, 20_001, 140_000])
+def test_one_heads_best_blocks_are_the_forced_and_then_the_highest(target, blocks):
+    scores = (200 * torch.randn(6, 2, blocks)).round().half()  # with ties, and too far apart for a softmax
+    scores[:, :, 50:53] = torch.tensor([math.inf, math.nan, -math.inf])
+    owns = [blocks - 1, blocks // 1024 * 1024 - 1023 if blocks > 1024 else 700, blocks // 2, 60, 0, -1]
+    starts = torch.tensor([0, 11, 5, 9, 0, 3], dtype=torch.int32)
+    windows = {"starts": starts, "ends": starts + torch.tensor(owns).int() * 16 + 16}
+    windows = {name: bound.to(target.device) for name, bound in windows.items()}
+    found = ops.best_blocks(scores.to(target.device), 300, 16, **windows, backend=target.backend)
+    for n in (4, 10) if target.device == "cuda" else ():  # the kernels for more rows
+        repeated = {name: bound.repeat(n) for name, bound in windows.items()}
+        more = ops.best_blocks(scores.cuda().repeat(n, 1, 1), 300, 16, **repeated, backend=target.backend)
+        assert torch.equal(more, found.repeat(n, 1, 1))
+    for lists, heads, own in zip(found.tolist(), scores.double(), owns, strict=True):
+        for listed, row in zip(lists, heads, strict=True):
+            row = row[: own + 1].nan_to_num(-1e5, 1e5, -1e5)
+            row[:4] = row[max(0, own // 4 * 4 - 4) :] = 1e6
+            best = sorted(row.argsort(descending=True, stable=True)[:300].tolist())
+            assert listed == best + [-1] * (300 - len(best))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -283,6 +306,13 @@ def test_codes_are_the_saturated_mlp(target, head_dim, hidden, width, dtype):
     slack = exact.abs() / 16 + 2**-10 + torch.einsum("thm,hmc->thc", hidden_units.abs(), down.abs()) * 2**-8
     assert ((codes.double() - exact.clamp(-448, 448)).abs() <= slack).all()
     assert codes.float().abs().max() == 448
+    mix = torch.randn(131, 3, device=target.device)
+    summed, total = (
+        ops.mlp_codes(x, *weights, weights=mix, backend=target.backend),
+        mix.double()[:, None] @ exact,
+    )
+    slack = total.abs() / 16 + 2**-10 + mix.abs().double()[:, None] @ (slack - exact.abs() / 16)
+    assert ((summed.double() - total.clamp(-448, 448)).abs() <= slack).all()
     if target.device == "cuda":
         assert torch.equal(
             ops.mlp_codes(x[70:71], *weights, backend=target.backend).float(), codes[70:71].float()

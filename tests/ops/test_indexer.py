@@ -180,3 +180,33 @@ def test_only_candidate_blocks_are_picked_from(target, block_size, paged):
         slots = table.repeat_interleave(4, dim=0).gather(1, picks.long().clamp(min=0) // 64) * 64 + picks % 64
         found = ops.select_tokens(*inputs, 90, blocks=blocks, block_size=block_size, slots=True, **options)
         assert torch.equal(found, slots.where(picks >= 0, -1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("paged", [False, True])
+def test_filtering_while_scoring_picks_the_same(heads, paged, monkeypatch):
+    """Ordinary rows settle from their lists. Rows of ties or NaN cannot, and are scored again."""
+    from sparse_attn.tilelang_kernels import selection
+
+    tokens, length = 2 * 301, 1100 * 64
+    q, keys, key_scale, weights = make(tokens, heads, (2200, 64) if paged else length - 9, device="cuda")
+    weights[5], weights[400, 0] = 0, math.nan
+    keys[1::2], key_scale[1::2] = keys[:-1:2], key_scale[:-1:2]  # twins, of which a cut can part some
+    ends = torch.randint(length - 3000, length + 9, (tokens,), dtype=torch.int32).cuda()
+    ends[10:20] = torch.tensor([0, 1, 63, 64, 65, 2047, 2048, 2049, 4000, 9000])
+    windows = {"starts": torch.randint(2, (tokens,), dtype=torch.int32).cuda() * 777, "ends": ends}
+    table = torch.randperm(2200).view(2, -1).int().cuda() if paged else None
+    monkeypatch.setattr(selection, "FILTER_COLUMNS", 1 << 16)
+    rescored, pick_unsettled = [], selection.pick_unsettled
+    monkeypatch.setattr(
+        selection, "pick_unsettled", lambda *a: rescored.append(a[1].ends.nonzero()) or pick_unsettled(*a)
+    )
+    inputs = q, keys, key_scale, weights
+    expected = reference.topk(ops.index_scores(*inputs, **windows, page_table=table), 2047, **windows)
+    assert torch.equal(ops.select_tokens(*inputs, 2047, **windows, page_table=table), expected)
+    assert torch.cat(rescored).flatten().tolist() == [5, 400]
+    if paged:
+        pages = table.repeat_interleave(301, dim=0).gather(1, expected.long().clamp(min=0) // 64)
+        slots = ops.select_tokens(*inputs, 2047, **windows, page_table=table, slots=True)
+        assert torch.equal(slots, (pages * 64 + expected % 64).where(expected >= 0, -1))

@@ -31,7 +31,9 @@ def test_quantisation():
     check("unpack_kv", "auto", ops.pack_kv(normal(5, 576)))
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 9001), (150, 9001), (150, 1001), (150, 2047)])
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(1, 140_001), (20, 40_001), (150, 9001), (150, 1001), (150, 2047)]
+)
 def test_topk(rows, columns):
     for scores in (normal(rows, columns, dtype=torch.float32), torch.zeros(rows, columns).cuda()):
         assert torch.equal(ops.topk(scores, 99), reference.topk(scores, 99))
@@ -49,7 +51,18 @@ def test_indexer(kernel, tokens):
         assert torch.equal(picks, reference.select_tokens(*inputs, 20, slots=True, **options, **extra))
 
 
-@pytest.mark.parametrize("splits", [1, 3])
+def test_filtered_selection(monkeypatch):
+    from sparse_attn.tilelang_kernels import selection
+
+    monkeypatch.setattr(selection, "FILTER_COLUMNS", 1 << 14)
+    q, keys = integers(-2, 3, 259, 13, 128).to(FP8), integers(-2, 3, 16_411, 128).to(FP8)
+    inputs = q, keys, integers(1, 3, 16_411).float(), integers(-1, 2, 259, 13).float()
+    inputs[3][7] = 0  # all ties, so scored again
+    ends = integers(-9, 16_499, 259)
+    assert torch.equal(*(side.select_tokens(*inputs, 99, ends=ends) for side in (ops, reference)))
+
+
+@pytest.mark.parametrize("splits", [1, 4, 9])
 def test_sparse_mla(kernel, splits):
     q, kv, indices = normal(2, 70, 576), normal(50, 576), integers(-9, 59, 2, 270)
     for cache in (kv, ops.pack_kv(kv)):
@@ -70,6 +83,7 @@ def test_blocks(kernel, tokens):
         **options,
     )
     check("rank_blocks", kernel, normal(tokens, 6, 45, dtype=torch.float16), 16, groups=2, **windows)
+    check("best_blocks", kernel, normal(tokens, 2, 45, dtype=torch.float16), 9, 16, **windows)
     caches = normal(29, 24, 2, 128), normal(29, 24, 2, 128)
     check(
         "block_sparse_attention",

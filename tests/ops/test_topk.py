@@ -111,7 +111,9 @@ ROWS = {
         (1024, 1),
         (2048, 512),
         (2049, 512),
+        (8192, 2048),
         (8193, 1),
+        (32_768, 2048),
         (40_001, 2048),
         (40_001, 9000),
         (300_007, 512),
@@ -123,8 +125,11 @@ def test_rows_of_every_kind(device, length, k):
     ends = (length - torch.randint(2, (len(scores),))).tolist()
     expected = by_sorting(scores, k, starts, ends)
     assert picks(scores, k, device, starts=starts, ends=ends) == expected
-    if device.type == "cuda":  # the kernel for many rows
-        assert picks(scores.repeat(20, 1), k, device, starts=starts * 20, ends=ends * 20) == expected * 20
+    if device.type == "cuda":  # the kernels for many rows, and for cards without clusters
+        windows = {"starts": bounds(starts, device), "ends": bounds(ends, device)}
+        assert ops.topk(scores.cuda(), k, **windows, backend="portable").tolist() == expected
+        for n in (3, 20):
+            assert picks(scores.repeat(n, 1), k, device, starts=starts * n, ends=ends * n) == expected * n
 
 
 def test_views(device):
