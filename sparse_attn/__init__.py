@@ -32,6 +32,7 @@ def sparsify(
     gate: Gate | str | os.PathLike[str] | None = None,
     candidates: Selection | None = None,
     kv_cache: str = "auto",
+    reuse: int = 1,
     backend: str = "auto",
 ) -> _Model:
     """Put sparse attention into a transformers model, and return the model.
@@ -39,10 +40,11 @@ def sparsify(
     Each query attends to ``budget`` tokens: by default the model's ``index_topk``, else the gate's budget.
     ``gate`` is a path, a hub id, a ``Gate`` or ``"mean"``. A model without an indexer needs one; in front
     of an indexer it passes on ``candidates`` tokens. ``kv_cache`` is ``"auto"`` or, for MLA, ``"fp8"``, and
-    ``backend`` is handed to the ops. Weights are shared and keep their names. A second call replaces the
-    settings of the first.
+    ``backend`` is handed to the ops. With ``reuse=n`` only every n-th indexer runs, and the layers after it
+    attend to its picks. Weights are shared and keep their names. A second call replaces the settings of the
+    first.
     """
     from sparse_attn.hf.install import install  # here, because transformers takes seconds to import
 
-    install(model, budget, gate, candidates, kv_cache, backend)
+    install(model, budget, gate, candidates, kv_cache, reuse, backend)
     return model

@@ -33,21 +33,35 @@ class History:
     def length(self) -> int:
         return self.ends.shape[1] - 1
 
+    @property
+    def device(self) -> torch.device:
+        return self.ends.device
+
+    def to(self, device: torch.device) -> "History":
+        return History(self.starts.to(device), self.ends.to(device))
+
     def real(self, first: int = 0) -> Tensor:
         """Return bool [batch, length - first]: which positions from ``first`` on are not padding."""
         return self.ends[:, first + 1 :] > self.ends[:, first:-1]
 
-    def extend(self, real: Tensor, opens: Tensor | None = None) -> "History":
-        """Add positions. Both arguments are bool [batch, n]: which are real, and which open a document."""
-        if self.length + real.shape[1] > MAX_LENGTH:
+    def numbers(self, count: int) -> Tensor:
+        """Return int32 [batch, count]: the number of each of the last positions in its document."""
+        last = slice(1 + self.length - count, None)
+        return self.ends[:, last] - self.starts[:, last] - 1
+
+    def extend(self, count: int, real: Tensor | None, opens: Tensor | None) -> "History":
+        """Add positions. ``real`` (by default all) and ``opens`` (a document) are bool [batch, count]."""
+        if self.length + count > MAX_LENGTH:
             raise ValueError(
                 f"a sequence must have at most {MAX_LENGTH} tokens, got {self.length} cached and "
-                f"{real.shape[1]} new; truncate the cache or start a new one"
+                f"{count} new; truncate the cache or start a new one"
             )
+        if real is None:
+            real = self.ends.new_ones(self.batch, count, dtype=torch.bool)
         ends = self.ends[:, -1:] + real.cumsum(1, dtype=torch.int32)
         starts = self.starts[:, -1:].expand_as(ends)
         if opens is not None:
-            starts = torch.where(opens, ends - real.int(), starts).cummax(1).values
+            starts = torch.where(opens & real, ends - 1, starts).cummax(1).values
         return History(torch.cat([self.starts, starts], 1), torch.cat([self.ends, ends], 1))
 
     def truncate(self, length: int) -> "History":

@@ -1,14 +1,17 @@
 """The paged caches of one layer."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from sparse_attn.cache.history import History
+from sparse_attn.cache.fixed import Advance, FixedHistory, check_room
+from sparse_attn.cache.history import MAX_LENGTH, History
 from sparse_attn.cache.pages import PAGE_SIZE, pages_for, select_rows
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.layout import LATENT_DIM, ROPE_DIM
+from sparse_attn.ops._checks import check_count
 
 FORMATS = ("auto", "fp8")
 
@@ -16,17 +19,28 @@ FORMATS = ("auto", "fp8")
 class PagedCache:
     """Named pools of pages, and the history of the tokens in them. The first call fixes batch and device.
 
-    Public: ``length``, ``nbytes``, ``truncate`` and ``select``. The rest serves the layers, which
-    ``begin``, then ``write`` beyond the cached tokens, and ``commit`` once nothing can fail.
+    With a ``capacity`` the cache is static: it takes all its memory at the first call and keeps it in
+    place, and a one-token step neither reads nor depends on its length on the host.
+
+    Public: ``capacity``, ``length``, ``nbytes``, ``truncate`` and ``select``. The rest serves the layers,
+    which ``begin`` or step in place, then ``write`` beyond the cached tokens, and ``commit`` once nothing
+    can fail.
     """
 
-    def __init__(self) -> None:
-        self._history: History | None = None
+    def __init__(self, *, capacity: int | None = None) -> None:
+        if capacity is not None:
+            check_count("capacity", capacity, 1, MAX_LENGTH)
+        self._capacity = capacity
+        self._history: History | FixedHistory | None = None
         self._pools: dict[str, Tensor] = {}
 
     @property
+    def capacity(self) -> int | None:
+        return self._capacity
+
+    @property
     def length(self) -> int:
-        """Positions cached in each row, padding included."""
+        """Positions cached in each row, padding included. A static cache waits for the GPU to tell."""
         return 0 if self._history is None else self._history.length
 
     @property
@@ -35,51 +49,73 @@ class PagedCache:
         return sum(pool.nbytes for pool in self._pools.values())
 
     def truncate(self, length: int) -> None:
-        """Keep the first ``length`` positions. At 0 the cache is as new, and its memory is released."""
+        """Keep the first ``length`` positions. At 0 a cache that is not static releases its memory."""
         if not isinstance(length, int) or not 0 <= length <= self.length:
             raise ValueError(f"length must be an integer from 0 to the {self.length} cached, got {length!r}")
-        if self._history is not None and length:
-            self._history = self._history.truncate(length)
+        if self._history is not None and (length or self.capacity):
+            self.commit(_read(self._history).truncate(length))
         else:
             self._history, self._pools = None, {}
 
     def select(self, rows: Tensor | Sequence[int]) -> None:
-        """Make ``rows``, which may reorder, repeat or leave out rows of the batch, the new batch."""
+        """Make ``rows``, which may reorder, repeat or leave out rows of the batch, the new batch.
+
+        A static cache stays in place if the batch keeps its size.
+        """
         if self._history is None:
             return
-        batch = self._history.batch
-        rows = torch.as_tensor(rows, device=self._history.ends.device)
+        history, batch = _read(self._history), self.batch
+        rows = torch.as_tensor(rows, device=history.device)
         listed = rows.ndim == 1 and len(rows) and rows.dtype in (torch.int32, torch.int64)
         if not listed or ((rows < 0) | (rows >= batch)).any():
             raise ValueError(f"rows must list one or more integers from 0 to {batch - 1}, got {rows}")
-        self._pools = {name: select_rows(pool, batch, rows) for name, pool in self._pools.items()}
-        self._history = self._history.select(rows)
+        if self.capacity and len(rows) == batch:
+            for pool in self._pools.values():
+                pool.copy_(select_rows(pool, batch, rows))
+        else:
+            with torch.inference_mode(False):
+                self._pools = {name: select_rows(pool, batch, rows) for name, pool in self._pools.items()}
+            self._history = None
+        self.commit(history.select(rows))
 
     @property
     def batch(self) -> int:
         return 0 if self._history is None else self._history.batch
 
-    def begin(self, batch: int, device: torch.device) -> History:
-        """Return the history that a call with ``batch`` rows on ``device`` continues."""
-        if self._history is None or not self.length:
-            self.truncate(0)  # a first call that failed may have left pools of another shape
+    def steps_in_place(self, batch: int, seq: int, device: torch.device) -> FixedHistory | None:
+        """Return the history to ``advance``, if a call of this shape is a step of a static cache."""
+        history = self._history
+        if isinstance(history, FixedHistory) and (seq, batch, device) == (1, history.batch, history.device):
+            return history
+        return None
+
+    def begin(self, batch: int, seq: int, device: torch.device) -> History:
+        """Return the history that a call with ``seq`` positions in ``batch`` rows on ``device`` continues."""
+        history = None if self._history is None else _read(self._history)
+        if self.capacity:
+            check_room(self.capacity, 0 if history is None else history.length, seq)
+        fits = history is not None and (batch, device) == (history.batch, history.device)
+        if history is None or not (history.length or (fits and self.capacity)):
+            self._history, self._pools = None, {}  # a first call that failed may have left other pools
             return History.empty(batch, device)
-        if (batch, device) != (self.batch, self._history.ends.device):
+        if not fits:
             raise ValueError(
-                f"the input must have the cache's {self.batch} rows and be on {self._history.ends.device}, "
+                f"the input must have the cache's {self.batch} rows and be on {history.device}, "
                 f"got {batch} rows on {device}; select or repeat the cache's rows, or start a new cache"
             )
-        return self._history
+        return history
 
     def write(
-        self, name: str, values: Tensor, slots: Tensor, history: History, page_rows: int = PAGE_SIZE
+        self, name: str, values: Tensor, slots: Tensor, history: History | Advance, page_rows: int = PAGE_SIZE
     ) -> Tensor:
         """Store ``values`` [n, ...] at ``slots`` of pool ``name``, grown to fit ``history``; return it."""
         pool = self.pool(name, values, history, page_rows)
         pool.flatten(0, 1).index_copy_(0, slots, values)
         return pool
 
-    def pool(self, name: str, values: Tensor, history: History, page_rows: int = PAGE_SIZE) -> Tensor:
+    def pool(
+        self, name: str, values: Tensor, history: History | Advance, page_rows: int = PAGE_SIZE
+    ) -> Tensor:
         """Return pool ``name``, for rows like those of ``values``, grown to fit ``history`` and writable."""
         pool = self._pools.get(name)
         if pool is None and not self.length:
@@ -89,18 +125,32 @@ class PagedCache:
                 f"the cache must hold {name} of {_describe(values, 1)} for this layer, "
                 f"got {'none' if pool is None else _describe(pool, 2)}; start a new cache"
             )
-        pool = self._pools[name] = _writable(pool, history.batch, pages_for(history.length))
+        if self.capacity is None:
+            pool = self._pools[name] = _writable(pool, history.batch, pages_for(history.length))
+        elif not len(pool):
+            with torch.inference_mode(False):  # a spare column takes the token of a step too many
+                pool = self._pools[name] = _writable(pool, history.batch, pages_for(self.capacity + 1))
         return pool
 
-    def commit(self, history: History) -> None:
-        self._history = history
+    def commit(self, history: History | Advance) -> None:
+        if isinstance(history, Advance):
+            cast(FixedHistory, self._history).commit(history)
+        elif self.capacity is None:
+            self._history = history
+        else:
+            if not isinstance(self._history, FixedHistory):
+                self._history = FixedHistory(history.batch, self.capacity, history.device)
+            self._history.write(history)
+
+    def _sizes(self) -> str:
+        return f"length={self.length}" + (f", capacity={self.capacity}" if self.capacity else "")
 
 
 class KVCache(PagedCache):
     """The keys, values and gate codes of the tokens that one GQA layer has seen. Give each layer its own."""
 
     def __repr__(self) -> str:
-        return f"KVCache(length={self.length})"
+        return f"KVCache({self._sizes()})"
 
 
 class LatentCache(PagedCache):
@@ -110,14 +160,14 @@ class LatentCache(PagedCache):
     them into 656 bytes a token.
     """
 
-    def __init__(self, kv_cache: str = "auto") -> None:
+    def __init__(self, kv_cache: str = "auto", *, capacity: int | None = None) -> None:
         if kv_cache not in FORMATS:
             raise ValueError(f'kv_cache must be "auto" or "fp8", got {kv_cache!r}')
-        super().__init__()
+        super().__init__(capacity=capacity)
         self._kv_cache = kv_cache
 
     def __repr__(self) -> str:
-        return f"LatentCache(kv_cache={self.kv_cache!r}, length={self.length})"
+        return f"LatentCache(kv_cache={self.kv_cache!r}, {self._sizes()})"
 
     @property
     def kv_cache(self) -> str:
@@ -130,6 +180,10 @@ class LatentCache(PagedCache):
                 f'kv_cache="fp8" needs kv_lora_rank {LATENT_DIM} and qk_rope_head_dim {ROPE_DIM}, '
                 f'got {widths[0]} and {widths[1]}; pass kv_cache="auto"'
             )
+
+
+def _read(history: History | FixedHistory) -> History:
+    return history.read() if isinstance(history, FixedHistory) else history
 
 
 def _describe(tensor: Tensor, token_axes: int) -> tuple[list[int], torch.dtype, torch.device]:

@@ -10,6 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GlmMoeDsaModel
+from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2RMSNorm
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RMSNorm
+from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32RMSNorm
+from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaRMSNorm
 
 from sparse_attn.cache import KVCache, LatentCache
 from sparse_attn.config import LayerConfig, SparseGQAConfig, SparseMLAConfig
@@ -17,44 +21,52 @@ from sparse_attn.gates.spec import GateInputs
 from sparse_attn.hf.families import find_decoder, layer_config
 from sparse_attn.hf.step import STEP_KEYWORD, Step
 from sparse_attn.modules import SparseGQA, SparseMLA
+from sparse_attn.modules.fused import plain_norms
 from sparse_attn.modules.gating import Gating
-from sparse_attn.modules.mla import Picks
 from sparse_attn.modules.plan import Plan
 from sparse_attn.modules.rope import Rotation
 
+plain_norms.update(
+    dict.fromkeys(
+        [DeepseekV2RMSNorm, DeepseekV3RMSNorm, DeepseekV32RMSNorm, GlmMoeDsaRMSNorm], "variance_epsilon"
+    )
+)
+
 
 class MLASelfAttention(SparseMLA):
+    """With a ``lender``, this layer attends to the picks of that earlier one, and its indexer rests."""
+
     def __init__(
         self, decoder: Any, layer_idx: int, config: SparseMLAConfig, kv_cache: str, backend: str
     ) -> None:
         with torch.device("meta"):
             super().__init__(config, backend=backend)
         self.layer_idx, self.kv_cache = layer_idx, kv_cache
+        self.lender: int | None = None
+        self.lends, self.returns_picks = False, isinstance(decoder, GlmMoeDsaModel)
         stock, indexer = decoder.layers[layer_idx].self_attn, self.indexer
-
-        # GLM passes picks from layer to layer, and a "shared" layer has no indexer of its own.
-        self.returns_picks = isinstance(decoder, GlmMoeDsaModel)
-        self.borrows = indexer is not None and stock.indexer is None
-        following = decoder.config.indexer_types[layer_idx + 1 :] if self.returns_picks else []
-        self.lends = list(following[:1]) == ["shared"]
-
         _take_over(self, stock)
-        self.indexer = None if self.borrows else indexer
+        self.indexer = indexer if getattr(stock, "indexer", None) else None  # a "shared" layer has none
         if self.indexer is not None:
             _take_over(self.indexer, stock.indexer)
 
-    def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, prev_topk_indices: Picks | None = None, **arguments: Any
-    ) -> tuple[Any, ...]:
+    def forward(self, hidden_states: Tensor, **arguments: Any) -> tuple[Any, ...]:  # type: ignore[override]
         plan, cache = _join_step(self, hidden_states, arguments)
-        if self.borrows and prev_topk_indices is None:
-            raise ValueError(f'layer {self.layer_idx} is "shared", so a "full" one must come before it')
-        borrowed = prev_topk_indices if self.borrows else None
+        lent = arguments[STEP_KEYWORD].picks
+        borrowed = None
+        if self.lender is not None:
+            borrowed = [
+                picks if picks is None else picks.to(hidden_states.device) for picks in lent[self.lender]
+            ]
+        elif not self.training:  # in training, checkpointing may run an earlier layer again
+            lent.clear()
         y, picks = self._run(hidden_states, plan, cache, borrowed, self.lends)
-        return (y, None, picks) if self.returns_picks else (y, None)
+        if picks is not None:
+            lent[self.layer_idx] = picks
+        return (y, None, None) if self.returns_picks else (y, None)
 
-    def new_cache(self) -> LatentCache:
-        return LatentCache(self.kv_cache)
+    def new_cache(self, capacity: int | None = None) -> LatentCache:
+        return LatentCache(self.kv_cache, capacity=capacity)
 
     def rotation(self, positions: Tensor, arguments: Mapping[str, Any]) -> Rotation:
         return Rotation.at(positions, self.config)
@@ -70,8 +82,8 @@ class GQASelfAttention(SparseGQA):
     def forward(self, hidden_states: Tensor, **arguments: Any) -> tuple[Tensor, None]:  # type: ignore[override]
         return self._run(hidden_states, *_join_step(self, hidden_states, arguments)), None
 
-    def new_cache(self) -> KVCache:
-        return KVCache()
+    def new_cache(self, capacity: int | None = None) -> KVCache:
+        return KVCache(capacity=capacity)
 
     def rotation(self, positions: Tensor, arguments: Mapping[str, Any]) -> Rotation:
         """Read the model's own tables, so that every type of RoPE works."""

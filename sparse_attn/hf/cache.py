@@ -1,11 +1,11 @@
-"""Our paged caches inside transformers' ``DynamicCache``, which ``generate()`` makes, reorders and crops."""
+"""Our paged caches inside transformers' own, which ``generate()`` makes, reorders and crops."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache
+from transformers import Cache, DynamicCache, StaticCache
 from transformers.cache_utils import CacheLayerMixin
 
 from sparse_attn.cache import LatentCache, PagedCache
@@ -19,6 +19,7 @@ class PagedLayer(CacheLayerMixin):
     def __init__(self, pages: PagedCache) -> None:
         super().__init__()
         self.pages = pages
+        self.is_compileable = pages.capacity is not None
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("this cache belongs to a sparsified model, and stock attention needs a new one")
@@ -32,7 +33,7 @@ class PagedLayer(CacheLayerMixin):
         return self.pages.length + query_length, 0
 
     def get_max_length(self) -> int:
-        return -1
+        return self.pages.capacity or -1
 
     def reset(self) -> None:
         self.pages.truncate(0)
@@ -53,22 +54,24 @@ class PagedLayer(CacheLayerMixin):
         self.pages.select(torch.arange(self.pages.batch).repeat_interleave(repeats))
 
 
-def adopt(cache: object, layers: int, new_cache: Callable[[], PagedCache]) -> list[PagedCache]:
-    """Return our cache of each layer in ``cache``, putting a ``new_cache()`` there if it is still empty."""
-    if not isinstance(cache, DynamicCache) or cache.offloading:
-        got = "an offloaded one" if isinstance(cache, DynamicCache) else type(cache).__name__
+def adopt(cache: object, layers: int, new_cache: Callable[[int | None], PagedCache]) -> list[PagedCache]:
+    """Return our cache of each layer in ``cache``, putting a ``new_cache(capacity)`` there if it is empty."""
+    if not isinstance(cache, DynamicCache | StaticCache) or cache.offloading:
+        got = "an offloaded one" if isinstance(cache, DynamicCache | StaticCache) else type(cache).__name__
         raise ValueError(
-            f"the cache of a sparsified model must be a DynamicCache, got {got}; leave out the cache and "
-            'cache_implementation, and for a smaller MLA cache call sparsify(model, kv_cache="fp8")'
+            f"the cache of a sparsified model must be a DynamicCache or a StaticCache, got {got}; leave out "
+            'the cache, and for a smaller MLA cache call sparsify(model, kv_cache="fp8")'
         )
-    if not cache.get_seq_length():
-        cache.layers = [PagedLayer(new_cache()) for _ in range(layers)]
-        cache.layer_class_to_replicate = None
+    static, wanted = isinstance(cache, StaticCache), _format(new_cache(None))
     ours = [layer.pages for layer in cache.layers if isinstance(layer, PagedLayer)]
-    if len(ours) != layers or _format(ours[0]) != _format(new_cache()):
+    fits = len(ours) == layers and _format(ours[0]) == wanted
+    if not (fits and static) and not cache.get_seq_length():  # a static one of ours must stay in place
+        ours = [new_cache(cache.layers[0].get_max_length() if static else None) for _ in range(layers)]
+        cache.layers, cache.layer_class_to_replicate = [PagedLayer(pages) for pages in ours], None
+    elif not fits:
         got = f"{len(ours)} layers with {_format(ours[0])}" if ours else "stock attention"
         raise ValueError(
-            f"the cache must be empty or filled by this model's {layers} layers with {_format(new_cache())}, "
+            f"the cache must be empty or filled by this model's {layers} layers with {wanted}, "
             f"got one filled by {got}; start a new cache"
         )
     return ours

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from sparse_attn.gates.selection import Rule, Selection, rules_of
 from sparse_attn.hf.attention import make_attention
 from sparse_attn.hf.families import describe, find_decoder, layer_config
 from sparse_attn.hf.gate_sources import GateSource, open_gate
+from sparse_attn.hf.masks import mask_for_generate
+from sparse_attn.hf.replay import decode_call
 from sparse_attn.hf.step import begin_step, end_step
 from sparse_attn.modules.gating import make_gating
 from sparse_attn.ops._dispatch import BACKENDS
@@ -29,6 +32,7 @@ def install(
     source: GateSource | None,
     candidates: Selection | None,
     kv_cache: str,
+    reuse: int,
     backend: str,
 ) -> None:
     decoder = find_decoder(model)
@@ -48,8 +52,9 @@ def install(
         gate, selection = open_gate(source, spec, DEFAULT_BUDGET), budget
 
     layers = [make_attention(decoder, n, config, kv_cache, backend) for n in range(len(decoder.layers))]
+    resting = _share_picks(layers, config, reuse)
     for number in spec.layers:
-        if gating := make_gating(config, gate, number, selection, backend):
+        if (gating := make_gating(config, gate, number, selection, backend)) and number not in resting:
             layers[number].gating = gating.to(_device_of(decoder.layers[number]), decoder.dtype)
     for block, layer in zip(decoder.layers, layers, strict=True):
         block.self_attn = layer
@@ -65,6 +70,24 @@ def _check_options(config: LayerConfig, kv_cache: str, backend: str) -> None:
         )
     if backend not in BACKENDS:  # whether the device suits it is known only at the call
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
+
+
+def _share_picks(layers: list[Any], config: LayerConfig, reuse: int) -> set[int]:
+    """Let one of every ``reuse`` indexers pick for the layers up to the next; return those that borrow."""
+    check_positive("reuse", reuse)
+    if not isinstance(config, SparseMLAConfig) or config.index_topk is None:
+        if reuse > 1:
+            raise ValueError(f"reuse is for a model with indexers, got {reuse} and none; leave it out")
+        return set()
+    pickers = [layer for layer in layers if layer.indexer is not None][::reuse]
+    if pickers[:1] != layers[:1]:
+        raise ValueError('layer 0 is "shared", so a "full" one must come before it')
+    for layer in layers:
+        if layer in pickers:
+            lender = layer
+        else:
+            layer.lender, lender.lends = lender.layer_idx, True
+    return {layer.layer_idx for layer in layers if layer.lender is not None}
 
 
 def _candidates(candidates: Selection | None, gate: Gate | None, picks: int) -> Selection | None:
@@ -104,3 +127,6 @@ def _hook(model: nn.Module, decoder: nn.Module) -> None:
         if holds_decoder and begin_step not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(begin_step, with_kwargs=True)
             module.register_forward_hook(end_step, with_kwargs=True)
+            vars(module).update(
+                create_masks_for_generate=mask_for_generate, get_compiled_call=partial(decode_call, module)
+            )

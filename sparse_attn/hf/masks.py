@@ -4,13 +4,12 @@ What a history cannot express is refused. Checking a mask waits for the GPU, onc
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from sparse_attn.cache.history import History
-from sparse_attn.modules.plan import restarts
 
 _HIDDEN = -1e4  # an additive mask at or below this leaves no weight after the softmax
 _COMPARED_AT_ONCE = 1 << 22
@@ -22,7 +21,7 @@ def extend_history(past: History, position_ids: Tensor, arguments: Mapping[str, 
     mask, total = arguments.get("attention_mask"), past.length + seq
     opens = _packed_starts(past, position_ids, arguments)
     if mask is None:
-        real = torch.ones_like(position_ids, dtype=torch.bool)
+        real = None
     elif isinstance(mask, Tensor) and mask.shape in ((batch, total), (1, total)):
         real = _read_padding(mask.to(position_ids.device).expand(batch, -1), past)
     elif isinstance(mask, Tensor) and mask.shape[2:] == (seq, total) and len(mask) in (1, batch):
@@ -35,7 +34,21 @@ def extend_history(past: History, position_ids: Tensor, arguments: Mapping[str, 
             f"{past.length} cached and {seq} new tokens, got "
             f"{list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__}"
         )
-    return past.extend(real, restarts(position_ids, real) if opens is None else opens)
+    return past.extend(seq, real, position_ids == 0 if opens is None else opens)
+
+
+def marks_new_token(mask: object, batch: int, seq: int) -> TypeGuard[Tensor]:
+    """Whether ``mask`` covers just the one new token of each row. Nothing in it needs checking."""
+    return seq == 1 and isinstance(mask, Tensor) and mask.shape in ((batch, 1), (1, 1))
+
+
+def mask_for_generate(*, inputs_embeds: Tensor, attention_mask: Tensor | None, **_: object) -> Tensor | None:
+    """Stands in for transformers' function, which expands the mask of a static cache to 4-D."""
+    return (
+        attention_mask[:, -1:]
+        if attention_mask is not None and inputs_embeds.shape[1] == 1
+        else attention_mask
+    )
 
 
 def _read_padding(mask: Tensor, past: History) -> Tensor:
@@ -64,7 +77,7 @@ def _read_square(mask: Tensor, past: History) -> History:
     spans = [slice(first, first + step) for first in range(0, seq, step)]
     real = _visible(mask[:, 0].diagonal(past.length, 1, 2))
     seen = torch.cat([_visible(mask[:, 0, span]).sum(-1) for span in spans], 1)
-    history = past.extend(real, real & (seen == 1))
+    history = past.extend(seq, real, seen == 1)
 
     key_real, key_ends = history.real()[:, None], history.ends[:, None, 1:]
     starts, ends = history.starts[:, -seq:, None], history.ends[:, -seq:, None]

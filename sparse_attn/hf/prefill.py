@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache
+from transformers import Cache, DynamicCache, StaticCache
 
 from sparse_attn.config import check_positive
 from sparse_attn.hf.versions import CACHE_KEYWORD
@@ -13,18 +13,24 @@ from sparse_attn.hf.versions import CACHE_KEYWORD
 
 @torch.no_grad()
 def prefill(
-    model: Any, input_ids: Tensor, *, chunk: int, on_progress: Callable[[int, int], object] | None = None
+    model: Any,
+    input_ids: Tensor,
+    *,
+    chunk: int,
+    capacity: int | None = None,
+    on_progress: Callable[[int, int], object] | None = None,
 ) -> Cache:
     """Return a cache of unpadded ``input_ids`` [batch, seq], from a sparsified or a stock model.
 
     The last token is left out, because ``generate()`` must have one to read: go on with
     ``model.generate(input_ids, attention_mask=torch.ones_like(input_ids), **{CACHE_KEYWORD: cache})``.
+    With a ``capacity`` the cache is static.
     After each chunk, ``on_progress`` gets the number of tokens read and the number to read.
     """
     check_positive("chunk", chunk)
     if input_ids.ndim != 2 or not input_ids.numel():
         raise ValueError(f"input_ids must be [batch, seq] and not empty, got {list(input_ids.shape)}")
-    cache = DynamicCache(config=model.config)
+    cache = DynamicCache(config=model.config) if capacity is None else StaticCache(model.config, capacity)
     input_ids = input_ids[:, :-1].to(model.device)
     total = input_ids.shape[1]
     for first in range(0, total, chunk):

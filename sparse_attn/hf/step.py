@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from sparse_attn.cache import PagedCache
+from sparse_attn.cache.fixed import Advance
 from sparse_attn.cache.history import History
 from sparse_attn.hf.cache import adopt
 from sparse_attn.hf.families import target_of
-from sparse_attn.hf.masks import extend_history
+from sparse_attn.hf.masks import extend_history, marks_new_token
 from sparse_attn.hf.versions import CACHE_KEYWORD, CACHE_KEYWORDS
+from sparse_attn.modules.mla import Picks
 from sparse_attn.modules.plan import Plan, per_token
 from sparse_attn.modules.rope import Rotation
 
@@ -28,17 +30,17 @@ STEP_KEYWORD = "sparse_step"  # transformers hands keywords that it does not kno
 @dataclass
 class Step:
     owner: nn.Module  # the outermost model that was called, whose hook commits
-    history: History
+    history: History | Advance
     position_ids: Tensor
     caches: list[PagedCache] | None
+    picks: dict[int, Picks] = field(default_factory=dict)  # by the layer that lent them
     _plans: dict[torch.device, Plan] = field(default_factory=dict)
 
     def plan(self, device: torch.device, rotation_at: Callable[[Tensor], Rotation]) -> Plan:
         """Return the plan that all layers on ``device`` share."""
         if device not in self._plans:
-            history = History(self.history.starts.to(device), self.history.ends.to(device))
             positions = self.position_ids.to(device)
-            self._plans[device] = Plan(history, positions.shape[1], rotation_at(positions))
+            self._plans[device] = Plan(self.history.to(device), positions.shape[1], rotation_at(positions))
         return self._plans[device]
 
 
@@ -53,15 +55,35 @@ def begin_step(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, 
         raise ValueError(f"the input must be [batch, seq] with one token or more, got {list(inputs.shape)}")
     _check_options(model, arguments)
 
-    batch, seq = inputs.shape[:2]
     caches = _open_caches(model, arguments)
-    past = caches[0].begin(batch, inputs.device) if caches else History.empty(batch, inputs.device)
-    position_ids = arguments.get("position_ids")
-    if position_ids is None:
-        position_ids = torch.arange(past.length, past.length + seq, device=inputs.device)[None]
-    position_ids = per_token("position_ids", position_ids, batch, seq, inputs.device)
-    step = Step(model, extend_history(past, position_ids, arguments), position_ids, caches)
-    return (), arguments | {"attention_mask": _ready_mask(model.base_model, inputs), STEP_KEYWORD: step}
+    history, position_ids = _continue(caches, inputs, arguments, model.base_model.layers[0].self_attn.backend)
+    ready = {"attention_mask": _ready_mask(model.base_model, inputs), "position_ids": position_ids}
+    return (), arguments | ready | {STEP_KEYWORD: Step(model, history, position_ids, caches)}
+
+
+def _continue(
+    caches: list[PagedCache] | None, inputs: Tensor, arguments: dict[str, Any], backend: str
+) -> tuple[History | Advance, Tensor]:
+    """Return the history with the new tokens, and their positions."""
+    (batch, seq), device = inputs.shape[:2], inputs.device
+    mask, given = arguments.get("attention_mask"), arguments.get("position_ids")
+    fixed = caches[0].steps_in_place(batch, seq, device) if caches else None
+    if fixed is not None and (mask is None or marks_new_token(mask, batch, seq)):
+        positions = per_token(
+            "position_ids", fixed.count[None] + 0 if given is None else given, batch, 1, device
+        )
+        return fixed.advance(
+            None if mask is None else mask.to(device).bool(), positions == 0, backend
+        ), positions
+    if not caches:
+        past = History.empty(batch, device)
+    elif not (past := caches[0].begin(batch, seq, device)).length:
+        for cache in caches[1:]:  # which drops pools of another shape
+            cache.begin(batch, seq, device)
+    if given is None:
+        given = torch.arange(past.length, past.length + seq, device=device)[None]
+    positions = per_token("position_ids", given, batch, seq, device)
+    return extend_history(past, positions, arguments), positions
 
 
 def end_step(model: nn.Module, args: tuple, kwargs: dict[str, Any], output: object) -> None:

@@ -18,7 +18,8 @@ def effective_weight(linear: nn.Module, like: Tensor, in_features: int) -> Tenso
 def project_heads(x: Tensor, weight: Tensor, out: Tensor) -> None:
     """Fill ``out`` [T, H, n] with ``x`` [T, H, m] times each head's ``weight`` [H, m, n]."""
     x, weight = x.to(out.dtype).transpose(0, 1), weight.to(out.dtype)
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):  # autograd refuses out=
+    needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    if needs_grad or torch.compiler.is_compiling():  # both refuse this out=
         out.copy_(torch.bmm(x, weight).transpose(0, 1))
     else:
         torch.bmm(x, weight, out=out.transpose(0, 1))

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from sparse_attn import ops
 from sparse_attn.cache import KVCache
@@ -10,8 +9,9 @@ from sparse_attn.config import SparseGQAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
 from sparse_attn.gates.spec import GateInputs
+from sparse_attn.modules.dense import causal_attention
 from sparse_attn.modules.gating import make_gating
-from sparse_attn.modules.plan import Chunk, Plan, empty_output, own_cache, plan_call
+from sparse_attn.modules.plan import Chunk, Plan, output_dtype, own_cache, plan_call
 from sparse_attn.modules.rope import Rotation
 
 DENSE_BLOCK = 128  # dense attention over a cache is block-sparse attention with every block listed
@@ -54,7 +54,7 @@ class SparseGQA(nn.Module):
     ) -> Tensor:
         """Return the attention output [batch, seq, hidden]. The arguments are those of ``SparseMLA``."""
         cache = own_cache(cache, KVCache)
-        plan = plan_call(self.config, x, cache, mask, position_ids)
+        plan = plan_call(self.config, self.backend, x, cache, mask, position_ids)
         y = self._run(x, plan, cache)
         cache.commit(plan.history)
         return y
@@ -71,16 +71,15 @@ class SparseGQA(nn.Module):
         ops.resolve_backend(x.device, self.backend)
         gating, length = self.gating, plan.history.length
         dense = gating is None or length <= gating.dense_up_to(plan.seq)
-        plain = dense and plan.is_plain_prompt
+        plain = dense and plan.is_plain_prompt()
         if plain:
             chunks = plan.split(plan.seq)
         else:
             chunks = plan.chunks(length // DENSE_BLOCK if gating is None else gating.blocks_per_token(plan))
-        y = empty_output(x)
-        for chunk in chunks:
-            mixed = self._attend(chunk.tokens(x), chunk, cache, plain)
-            y[:, chunk.span] = self.o_proj(mixed.flatten(1).to(y.dtype)).unflatten(0, (len(x), -1))
-        return y
+        mixed = ((chunk, self._attend(chunk.tokens(x), chunk, cache, plain)) for chunk in chunks)
+        return plan.join(
+            x, ((chunk, self.o_proj(heads.flatten(1).to(output_dtype(x)))) for chunk, heads in mixed)
+        )
 
     def _attend(self, tokens: Tensor, chunk: Chunk, cache: KVCache, plain: bool) -> Tensor:
         """Cache ``tokens`` and return their attention [T, H, D], by PyTorch's own if it is ``plain``."""
@@ -91,7 +90,7 @@ class SparseGQA(nn.Module):
         if gating is not None:
             codes = gating.store_codes(keys, lambda slots: key_pages.flatten(0, 1)[slots], chunk, cache)
         if plain:
-            return _causal_attention(q, keys, values, chunk.history.batch)
+            return causal_attention(q, keys, values, chunk.history.batch)
         if gating is None or gating.keeps_all(chunk):
             every = torch.arange(-(-chunk.length // DENSE_BLOCK), dtype=torch.int32, device=q.device)
             blocks, block_size = every.expand(len(q), keys.shape[1], -1), DENSE_BLOCK
@@ -123,9 +122,3 @@ def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
     """Apply RoPE, and give the result the dtype of attention: on CUDA, one that the kernels serve."""
     dtype = torch.bfloat16 if heads.is_cuda and heads.dtype != torch.float16 else heads.dtype
     return rotation.apply(heads, interleaved=False).to(dtype)
-
-
-def _causal_attention(q: Tensor, keys: Tensor, values: Tensor, batch: int) -> Tensor:
-    q, keys, values = (heads.unflatten(0, (batch, -1)).transpose(1, 2) for heads in (q, keys, values))
-    out = scaled_dot_product_attention(q, keys, values, is_causal=True, enable_gqa=True)
-    return out.transpose(1, 2).flatten(0, 1)

@@ -1,6 +1,7 @@
 """DeepSeek's lightning indexer: a few narrow FP8 heads that choose the tokens worth attending to."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +9,27 @@ from torch import Tensor, nn
 from sparse_attn import ops
 from sparse_attn.cache import LatentCache
 from sparse_attn.config import SparseMLAConfig
+from sparse_attn.modules import fused
 from sparse_attn.modules.plan import Chunk, check_states, own_cache, plan_call
 from sparse_attn.modules.rope import Rotation
+
+
+class Prepared(NamedTuple):
+    """What the indexer has made of a chunk's T tokens."""
+
+    pages: Tensor  # of all FP8 keys so far
+    page_scales: Tensor
+    keys: Tensor  # [T, 1, D], after RoPE and before Hadamard: what a gate sees
+    q: Tensor  # [T, H, D] likewise, if they were prepared for a gate
+    quantized_q: Tensor
+    scaled_weights: Tensor  # float32 [T, H], with the queries' scales
+    weights: Tensor
+
+    def read_keys(self, slots: Tensor) -> Tensor:
+        """Return the ``keys`` that were cached at ``slots`` [n], up to FP8's rounding: float32 [n, 1, D]."""
+        keys, scale = self.pages.flatten(0, 1), self.page_scales.flatten(0, 1)
+        mixed = keys.view(torch.uint8)[slots].view(keys.dtype).float() * scale[slots, None]
+        return (mixed @ _hadamard(mixed.shape[1], mixed.dtype, mixed.device)).float()[:, None]
 
 
 class Indexer(nn.Module):
@@ -41,18 +61,14 @@ class Indexer(nn.Module):
         latent after the norm. The other arguments are those of ``SparseMLA``.
         """
         cache = own_cache(cache, LatentCache)
-        plan = plan_call(self.config, x, cache, mask, position_ids)
+        plan = plan_call(self.config, self.backend, x, cache, mask, position_ids)
         check_states("q_latent", q_latent, self.q_lora_rank)
         if q_latent.shape[:2] != x.shape[:2]:
             raise ValueError(f"q_latent must begin {list(x.shape[:2])} like x, got {list(q_latent.shape)}")
         picks = x.new_empty(*x.shape[:2], self.budget, dtype=torch.int32)
         for chunk in plan.chunks(min(self.budget, plan.history.length)):
-            tokens = chunk.tokens(x)
-            pages = self.store_keys(self.keys(tokens, chunk.rotation), chunk, cache)
-            q, weights = self.queries(tokens, chunk.tokens(q_latent), chunk.rotation)
-            picks[:, chunk.span] = self.select(q, weights, pages, chunk, slots=False).unflatten(
-                0, (len(x), -1)
-            )
+            index = self.prepare(chunk.tokens(x), chunk.tokens(q_latent), chunk, cache)
+            picks[:, chunk.span] = self.select(index, chunk, slots=False).unflatten(0, (len(x), -1))
         cache.commit(plan.history)
         return picks
 
@@ -64,25 +80,33 @@ class Indexer(nn.Module):
     @torch.no_grad()
     def queries(self, tokens: Tensor, q_latent: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """Return the queries [T, H, D], after RoPE and before Hadamard, and their unscaled weights [T, H]."""
-        q = self._rotate(self.wq_b(q_latent).unflatten(1, (self.config.index_n_heads, -1)), rotation)
-        return q, self.weights_proj(tokens.to(self.weights_proj.weight.dtype))
+        q, weights = self._project_queries(tokens, q_latent)
+        return self._rotate(q, rotation), weights
 
-    def store_keys(self, keys: Tensor, chunk: Chunk, cache: LatentCache) -> tuple[Tensor, Tensor]:
-        """Cache ``keys``; return the pages of all keys, and of their scales."""
-        keys, scale = self._quantize(keys)
-        return chunk.store(cache, "index keys", keys[:, 0]), chunk.store(cache, "index scales", scale[:, 0])
-
-    def read_keys(self, pages: tuple[Tensor, Tensor], slots: Tensor) -> Tensor:
-        """Undo ``store_keys`` for ``slots`` [n], up to FP8's rounding: return float32 [n, 1, D]."""
-        keys, scale = (pool.flatten(0, 1) for pool in pages)
-        mixed = keys.view(torch.uint8)[slots].view(keys.dtype).float() * scale[slots, None]
-        return (mixed @ _hadamard(mixed.shape[1], mixed.dtype, mixed.device)).float()[:, None]
+    @torch.no_grad()
+    def prepare(
+        self, tokens: Tensor, q_latent: Tensor | None, chunk: Chunk, cache: LatentCache, gated: bool = False
+    ) -> Prepared:
+        """Cache the keys of ``tokens``, and make their queries: without a ``q_latent``, of no heads."""
+        config, keys = self.config, self.wk(tokens)
+        if q_latent is None:
+            q, weights = keys[:, None][:, :0], keys[:, :0].to(self.weights_proj.weight.dtype)
+        else:
+            q, weights = self._project_queries(tokens, q_latent)
+        served = config.index_head_dim in fused.INDEX_WIDTHS
+        if served and fused.serves(config, self.k_norm, self.backend, keys, q):
+            results = fused.store_index_keys(config, self.k_norm, keys, q, weights, gated, chunk, cache)
+            return Prepared._make((*results, weights))
+        keys, q = self._rotate(self.k_norm(keys)[:, None], chunk.rotation), self._rotate(q, chunk.rotation)
+        (values, scale), (quantized_q, q_scale) = (quantize_heads(part, self.backend) for part in (keys, q))
+        pages = chunk.store(cache, "index keys", values[:, 0])
+        page_scales = chunk.store(cache, "index scales", scale[:, 0])
+        # The model's constant factor (heads * width) ** -0.5 changes no ranking, so it is left out.
+        return Prepared(pages, page_scales, keys, q, quantized_q, (weights * q_scale).float(), weights)
 
     def select(
         self,
-        q: Tensor,
-        weights: Tensor,
-        pages: tuple[Tensor, Tensor],
+        index: Prepared,
         chunk: Chunk,
         *,
         slots: bool,
@@ -90,12 +114,11 @@ class Indexer(nn.Module):
         block_size: int = 64,
     ) -> Tensor:
         """Return int32 [T, index_topk]: the best keys in each window, or in its ``blocks`` [T, n]."""
-        q, q_scale = self._quantize(q)
-        # The model's constant factor (heads * width) ** -0.5 changes no ranking, so it is left out.
         return ops.select_tokens(
-            q,
-            *pages,
-            (weights * q_scale).float(),
+            index.quantized_q,
+            index.pages,
+            index.page_scales,
+            index.scaled_weights,
             self.budget,
             starts=chunk.starts,
             ends=chunk.ends,
@@ -106,17 +129,22 @@ class Indexer(nn.Module):
             backend=self.backend,
         )
 
+    def _project_queries(self, tokens: Tensor, q_latent: Tensor) -> tuple[Tensor, Tensor]:
+        q = self.wq_b(q_latent).unflatten(1, (self.config.index_n_heads, -1))
+        return q, self.weights_proj(tokens.to(self.weights_proj.weight.dtype))
+
     def _rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
         rope = heads[..., : self.config.qk_rope_head_dim]
         rope.copy_(rotation.apply(rope, interleaved=self.config.indexer_rope_interleave))
         return heads
 
-    def _quantize(self, heads: Tensor) -> tuple[Tensor, Tensor]:
-        """Apply Hadamard to ``heads`` [T, H, D]; return FP8 values and scales [T, H]."""
-        width = self.config.index_head_dim
-        mixed = heads @ _hadamard(width, heads.dtype, heads.device)
-        values, scale = ops.act_quant(mixed, block_size=width, scale_fmt="ue8m0", backend=self.backend)
-        return values, scale[..., 0]
+
+def quantize_heads(heads: Tensor, backend: str = "auto") -> tuple[Tensor, Tensor]:
+    """Apply Hadamard to ``heads`` [T, H, D]; return FP8 values and scales [T, H]."""
+    width = heads.shape[2]
+    mixed = heads @ _hadamard(width, heads.dtype, heads.device)
+    values, scale = ops.act_quant(mixed, block_size=width, scale_fmt="ue8m0", backend=backend)
+    return values, scale[..., 0]
 
 
 @functools.cache

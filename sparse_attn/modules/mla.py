@@ -13,11 +13,15 @@ from sparse_attn.config import SparseMLAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
 from sparse_attn.gates.spec import GateInputs
+from sparse_attn.modules import fused
 from sparse_attn.modules.absorb import effective_weight, project_heads
+from sparse_attn.modules.dense import causal_attention
 from sparse_attn.modules.gating import make_gating
 from sparse_attn.modules.indexer import Indexer
-from sparse_attn.modules.plan import Chunk, Plan, empty_output, own_cache, plan_call
+from sparse_attn.modules.plan import Chunk, Plan, own_cache, plan_call
 from sparse_attn.modules.rope import Rotation
+
+DENSE_FROM = 192  # tokens of a prompt from which expanding its latents is the faster way to attend to all
 
 Picks = Sequence[Tensor | None]  # for each chunk its slots [T, k], or None where it fits the budget
 
@@ -70,7 +74,7 @@ class SparseMLA(nn.Module):
         positions, by default each token's number in its document; a real token at 0 opens a new document.
         """
         cache = own_cache(cache, LatentCache)
-        plan = plan_call(self.config, x, cache, mask, position_ids)
+        plan = plan_call(self.config, self.backend, x, cache, mask, position_ids)
         y, _ = self._run(x, plan, cache)
         cache.commit(plan.history)
         return y
@@ -84,8 +88,10 @@ class SparseMLA(nn.Module):
         if self.indexer is not None:
             q, weights = self.indexer.queries(tokens[rows], q_latent, q_rotation)
             return GateInputs(q, self.indexer.keys(tokens, rotation), weights)
-        q = self._queries(q_latent, q_rotation, self._up_projections(tokens)[0])
-        return GateInputs(q, self._keys(tokens, rotation)[:, None])
+        heads = self._query_heads(q_latent)
+        q = self._absorb(heads, self._up_projections(tokens)[0])
+        q[..., self._rope] = self._rotate(heads[..., self._rope], q_rotation)
+        return GateInputs(q, self._keys(self.kv_a_proj_with_mqa(tokens), rotation)[:, None])
 
     def _run(
         self, x: Tensor, plan: Plan, cache: LatentCache, borrowed: Picks | None = None, lend: bool = False
@@ -93,19 +99,38 @@ class SparseMLA(nn.Module):
         """Attend chunk by chunk, with another layer's picks if ``borrowed``; return ours too if ``lend``."""
         ops.resolve_backend(x.device, self.backend)
         cache.check_fits(self.config)
-        up_projections = self._up_projections(x)
-        y, lent = empty_output(x), []
-        for number, chunk in enumerate(plan.chunks(self._picks_per_token(plan))):
+        head = plan.dense_head(self._dense_up_to(plan), DENSE_FROM)
+        chunks, up_projections = plan.chunks(self._picks_per_token(plan), head), self._up_projections(x)
+        lent: list[Tensor | None] = []
+
+        def attend(number: int, chunk: Chunk) -> tuple[Chunk, Tensor]:
             tokens = chunk.tokens(x)
             q_latent = self._q_latent(tokens)
             picks = self._index(tokens, q_latent, chunk, cache) if borrowed is None else borrowed[number]
             if lend:
                 lent.append(picks)
-            part = self._attend(tokens, q_latent, picks, chunk, cache, *up_projections)
-            y[:, chunk.span] = part.unflatten(0, (len(x), -1))
+            heads = self._query_heads(q_latent)
+            if chunk.span.stop <= head:
+                values = self._attend_densely(tokens, heads, chunk, cache)
+            else:
+                values = self._attend(tokens, heads, picks, chunk, cache, *up_projections)
+            return chunk, self.o_proj(values.flatten(1))
+
+        y = plan.join(x, (attend(number, chunk) for number, chunk in enumerate(chunks)))
         if cache.kv_cache == "fp8" and y.requires_grad:
             y.register_hook(_refuse_fp8_backward)
         return y, lent if lend else None
+
+    @property
+    def _rope(self) -> slice:
+        """The channels of a query that RoPE turns, absorbed or not."""
+        return slice(-self.config.qk_rope_head_dim, None)
+
+    def _dense_up_to(self, plan: Plan) -> int:
+        """Return the longest context of which nothing is left out."""
+        if self.config.index_topk is None and self.gating is not None:
+            return self.gating.dense_up_to(plan.seq)
+        return self.config.index_topk or plan.seq
 
     def _picks_per_token(self, plan: Plan) -> int:
         if self.config.index_topk is None and self.gating is not None:
@@ -122,56 +147,73 @@ class SparseMLA(nn.Module):
     def _q_latent(self, tokens: Tensor) -> Tensor:
         return tokens if self.config.q_lora_rank is None else self.q_a_layernorm(self.q_a_proj(tokens))
 
-    def _queries(self, q_latent: Tensor, rotation: Rotation, key_up: Tensor) -> Tensor:
-        """Return the absorbed queries [T, H, rank + rope]."""
+    def _query_heads(self, q_latent: Tensor) -> Tensor:
+        """Return the queries [T, H, nope + rope], before RoPE."""
+        project = self.q_proj if self.config.q_lora_rank is None else self.q_b_proj
+        return project(q_latent).unflatten(1, (self.config.num_attention_heads, -1))
+
+    def _absorb(self, heads: Tensor, key_up: Tensor) -> Tensor:
+        """Return queries over latents [T, H, rank + rope], whose RoPE part is still to be written."""
         config = self.config
-        rank, nope = config.kv_lora_rank, config.qk_nope_head_dim
-        project = self.q_proj if config.q_lora_rank is None else self.q_b_proj
-        heads = project(q_latent).unflatten(1, (config.num_attention_heads, -1))
-        q = heads.new_empty(*heads.shape[:2], rank + config.qk_rope_head_dim)
-        project_heads(heads[..., :nope], key_up, q[..., :rank])
-        q[..., rank:] = rotation.apply(heads[..., nope:], interleaved=config.rope_interleave)
+        q = heads.new_empty(*heads.shape[:2], config.kv_lora_rank + config.qk_rope_head_dim)
+        project_heads(heads[..., : config.qk_nope_head_dim], key_up, q[..., : config.kv_lora_rank])
         return q
 
-    def _keys(self, tokens: Tensor, rotation: Rotation) -> Tensor:
+    def _rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
+        return rotation.apply(heads, interleaved=self.config.rope_interleave)
+
+    def _keys(self, projected: Tensor, rotation: Rotation) -> Tensor:
         """Return each token's normed latent and rotated key [T, rank + rope]."""
         rank = self.config.kv_lora_rank
-        projected = self.kv_a_proj_with_mqa(tokens)
         keys = torch.empty_like(projected, dtype=_attention_dtype(projected))
         keys[:, :rank] = self.kv_a_layernorm(projected[:, :rank])
-        keys[:, None, rank:] = rotation.apply(
-            projected[:, None, rank:], interleaved=self.config.rope_interleave
-        )
+        keys[:, None, rank:] = self._rotate(projected[:, None, rank:], rotation)
         return keys
+
+    def _store(
+        self, tokens: Tensor, heads: Tensor, q: Tensor, chunk: Chunk, cache: LatentCache
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Write the RoPE part of ``heads``, rotated, to the end of ``q``, and cache the keys of ``tokens``.
+
+        Returns those keys, the pages of all keys, and the pages of codes if a gate picks from them.
+        """
+        config, norm, rope = self.config, self.kv_a_layernorm, self._rope
+        projected = self.kv_a_proj_with_mqa(tokens)
+        if fused.serves(config, norm, self.backend, projected, heads, q):
+            keys, latents = fused.store_latents(
+                config, norm, projected, heads[..., rope], q[..., rope], chunk, cache
+            )
+        else:
+            q[..., rope] = self._rotate(heads[..., rope], chunk.rotation)
+            keys = self._keys(projected, chunk.rotation)
+            rows = ops.pack_kv(keys, backend=self.backend) if cache.kv_cache == "fp8" else keys
+            latents = chunk.store(cache, "latents", rows)
+        if self.gating is None or config.index_topk is not None:
+            return keys, latents, None
+        read_keys = functools.partial(self._read_keys, latents)
+        return keys, latents, self.gating.store_codes(keys[:, None], read_keys, chunk, cache)
 
     def _index(self, tokens: Tensor, q_latent: Tensor, chunk: Chunk, cache: LatentCache) -> Tensor | None:
         """Return the slots that the indexer picks, or None if there is no indexer or nothing to leave out."""
         indexer, gating = self.indexer, self.gating
         if indexer is None:
             return None
-        keys = indexer.keys(tokens, chunk.rotation)
-        pages = indexer.store_keys(keys, chunk, cache)
+        scoring = chunk.length > indexer.budget
+        index = indexer.prepare(tokens, q_latent if scoring else None, chunk, cache, gating is not None)
         if gating is not None:
-            codes = gating.store_codes(keys, functools.partial(indexer.read_keys, pages), chunk, cache)
-        if chunk.length <= indexer.budget:
+            codes = gating.store_codes(index.keys, index.read_keys, chunk, cache)
+        if not scoring:
             return None
-        q, weights = indexer.queries(tokens, q_latent, chunk.rotation)
         if gating is None or gating.keeps_all(chunk):
-            return indexer.select(q, weights, pages, chunk, slots=True)
-        blocks = gating.select(q, codes, chunk, weights)[:, 0]
-        return indexer.select(
-            q, weights, pages, chunk, slots=True, blocks=blocks, block_size=gating.block_size
-        )
+            return indexer.select(index, chunk, slots=True)
+        blocks = gating.select(index.q, codes, chunk, index.weights)[:, 0]
+        return indexer.select(index, chunk, slots=True, blocks=blocks, block_size=gating.block_size)
 
-    def _gate(self, q: Tensor, keys: Tensor, latents: Tensor, chunk: Chunk, cache: LatentCache) -> Tensor:
+    def _gate(self, q: Tensor, codes: Tensor | None, chunk: Chunk) -> Tensor:
         """Return the slots to attend to where no indexer has picked: those that the gate keeps, or all."""
-        gating = self.gating
-        if gating is None or self.indexer is not None:
+        if self.gating is None or codes is None or self.gating.keeps_all(chunk):
             return chunk.window_slots()
-        codes = gating.store_codes(keys[:, None], functools.partial(self._read_keys, latents), chunk, cache)
-        if gating.keeps_all(chunk):
-            return chunk.window_slots()
-        return chunk.block_slots(gating.select(q, codes, chunk)[:, 0], gating.block_size)
+        return chunk.block_slots(self.gating.select(q, codes, chunk)[:, 0], self.gating.block_size)
 
     def _read_keys(self, latents: Tensor, slots: Tensor) -> Tensor:
         rows = latents.flatten(0, 1)[slots]
@@ -180,29 +222,39 @@ class SparseMLA(nn.Module):
     def _attend(
         self,
         tokens: Tensor,
-        q_latent: Tensor,
+        heads: Tensor,
         picks: Tensor | None,
         chunk: Chunk,
         cache: LatentCache,
         key_up: Tensor,
         value_up: Tensor,
     ) -> Tensor:
-        config = self.config
-        keys = self._keys(tokens, chunk.rotation)
-        rows = ops.pack_kv(keys, backend=self.backend) if cache.kv_cache == "fp8" else keys
-        latents = chunk.store(cache, "latents", rows)
-        q = self._queries(q_latent, chunk.rotation, key_up)
+        config, q = self.config, self._absorb(heads, key_up)
+        _, latents, codes = self._store(tokens, heads, q, chunk, cache)
         mixed, _ = ops.sparse_mla(
             q.to(_attention_dtype(q)),
             latents,
-            self._gate(q, keys, latents, chunk, cache) if picks is None else picks,
+            self._gate(q, codes, chunk) if picks is None else picks,
             config.softmax_scale,
             value_dim=config.kv_lora_rank,
             backend=self.backend,
         )
         values = q.new_empty(*q.shape[:2], config.v_head_dim)
         project_heads(mixed, value_up, values)
-        return self.o_proj(values.flatten(1))
+        return values
+
+    def _attend_densely(self, tokens: Tensor, heads: Tensor, chunk: Chunk, cache: LatentCache) -> Tensor:
+        """Attend within the chunk, to keys and values of each head's own: a seventh of the arithmetic."""
+        config, q = self.config, heads.clone()
+        keys, latents, _ = self._store(tokens, heads, q, chunk, cache)
+        if cache.kv_cache == "fp8":
+            keys = self._read_keys(latents, chunk.slots)[:, 0]
+        latent, rotated = keys.to(q.dtype).split([config.kv_lora_rank, config.qk_rope_head_dim], 1)
+        expanded = self.kv_b_proj(latent).unflatten(1, (config.num_attention_heads, -1))
+        keys, values = expanded.split([config.qk_nope_head_dim, config.v_head_dim], 2)
+        keys = torch.cat([keys, rotated[:, None].expand(-1, keys.shape[1], -1)], 2)
+        q, keys, values = (part.to(_attention_dtype(q)) for part in (q, keys, values))
+        return causal_attention(q, keys, values, chunk.history.batch, config.softmax_scale).to(heads.dtype)
 
 
 def _attention_dtype(like: Tensor) -> torch.dtype:

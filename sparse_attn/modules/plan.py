@@ -3,15 +3,16 @@
 A model makes one plan a forward pass. Making it reads no tensor's values, so it never waits for the GPU.
 """
 
-import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from sparse_attn.cache import PagedCache
+from sparse_attn.cache.fixed import Advance
 from sparse_attn.cache.history import History
 from sparse_attn.cache.pages import PAGE_SIZE, page_table, slots_of, write_by_group
 from sparse_attn.config import LayerConfig
@@ -31,14 +32,17 @@ class Chunk:
     """Some consecutive positions of every row, as T tokens in row-major order."""
 
     span: slice  # of the call's positions
-    length: int  # of the sequences so far, this chunk included
+    length: int  # of the sequences so far, this chunk included; in a step of a static cache, its capacity
     seq: int  # the number of positions in the whole call
     starts: Tensor  # int32 [T]: a token sees the columns from here...
     ends: Tensor  # ...up to here; padding sees none
     slots: Tensor  # int64 [T]: where a token is stored
     page_table: Tensor
     rotation: Rotation
-    history: History  # at the end of the whole call
+    history: History | Advance  # at the end of the whole call
+    _places: list[Tensor] = field(
+        default_factory=list
+    )  # the slots' pages and offsets, once a layer needs them
 
     def tokens(self, x: Tensor) -> Tensor:
         """Return this chunk's part of ``x`` [batch, seq, n] as [T, n]."""
@@ -52,12 +56,12 @@ class Chunk:
 
     def store_by_group(self, cache: PagedCache, name: str, values: Tensor) -> Tensor:
         """Like ``store``, for narrow FP8 ``values`` [T, G, C] that are read a group at a time."""
+        if values.shape[1] == 1:
+            return self.store(cache, name, values[:, 0])[:, :, None]
+        if not self._places:
+            self._places.extend([self.slots // PAGE_SIZE, self.slots % PAGE_SIZE])
         pool = cache.pool(name, values[:, 0].view(torch.uint8), self.history, values.shape[1] * PAGE_SIZE)
-        return write_by_group(pool, *self._places, values).view(FP8)
-
-    @cached_property
-    def _places(self) -> tuple[Tensor, Tensor]:
-        return self.slots // PAGE_SIZE, self.slots % PAGE_SIZE
+        return write_by_group(pool, self._places[0], self._places[1], values).view(FP8)
 
     def window_slots(self) -> Tensor:
         """Return int32 [T, length]: the slot of every token that each token sees, then -1."""
@@ -78,33 +82,69 @@ class Chunk:
 class Plan:
     """A call, whose tokens are the last ``seq`` positions of ``history``."""
 
-    history: History
+    history: History | Advance
     seq: int
     rotation: Rotation  # of all the call's tokens, in row-major order
-    _splits: dict[int, list[Chunk]] = field(default_factory=dict)
+    plain: bool | None = None  # whether the new tokens are one document without padding, if that is known
+    _splits: dict[tuple[int, int], list[Chunk]] = field(default_factory=dict)
 
-    @functools.cached_property
     def is_plain_prompt(self) -> bool:
         """Whether each row is one whole document, without padding. Finding out may wait for the GPU."""
         history = self.history
-        return history.length == self.seq and bool((history.ends - history.starts)[:, -1].eq(self.seq).all())
+        if isinstance(history, Advance) or history.length != self.seq:
+            return False
+        if self.plain is None:
+            self.plain = bool((history.ends - history.starts)[:, -1].eq(self.seq).all())
+        return self.plain
 
-    def chunks(self, picks: int) -> list[Chunk]:
+    def chunks(self, picks: int, head: int = 0) -> list[Chunk]:
         """Split the call for a layer that holds a list of ``picks`` indices for each token."""
-        step = max(1, min(CHUNK_TOKENS, CHUNK_PICKS // max(1, picks)) // max(1, self.history.batch))
-        return self.split(step // TILE * TILE or step)  # a tile of queries stays in one chunk
+        return self.split(self._step(min(CHUNK_TOKENS, CHUNK_PICKS // max(1, picks))), head)
 
-    def split(self, step: int) -> list[Chunk]:
-        """Return chunks of ``step`` positions."""
+    def dense_head(self, most: int, fewest: int) -> int:
+        """Return how many positions, ``fewest`` or more, make a plain prompt of ``most`` at most."""
+        most = min(most, self._step(CHUNK_TOKENS))
+        head = self.seq if self.seq <= most else most // TILE * TILE
+        return head if head >= fewest and self.is_plain_prompt() else 0
+
+    def split(self, step: int, head: int = 0) -> list[Chunk]:
+        """Return chunks of ``step`` positions, after one of ``head`` positions."""
         seq = self.seq if self.history.batch else 0
         step = max(1, min(step, seq))
-        if step not in self._splits:
-            spans = (slice(first, min(first + step, seq)) for first in range(0, seq, step))
-            self._splits[step] = [self._chunk(span) for span in spans]
-        return self._splits[step]
+        if (step, head) not in self._splits:
+            cuts = sorted({0, *range(min(head, seq), seq, step), seq})
+            self._splits[step, head] = [self._chunk(slice(*span)) for span in pairwise(cuts)]
+        return self._splits[step, head]
+
+    def join(self, x: Tensor, parts: Iterable[tuple[Chunk, Tensor]]) -> Tensor:
+        """Return a layer's output for ``x``, from each chunk's [T, hidden]."""
+        if self.seq == 1 and len(x):
+            ((_, part),) = parts
+            return part[:, None]
+        y = x.new_empty(x.shape, dtype=output_dtype(x))
+        for chunk, part in parts:
+            y[:, chunk.span] = part.unflatten(0, (len(x), -1))
+        return y
+
+    def _step(self, tokens: int) -> int:
+        step = max(1, tokens // max(1, self.history.batch))
+        return step // TILE * TILE or step  # a tile of queries stays in one chunk
 
     def _chunk(self, span: slice) -> Chunk:
         history, batch = self.history, self.history.batch
+        if isinstance(history, Advance):
+            starts, ends = history.windows
+            places = history.slots, history.page_table
+            return Chunk(
+                span,
+                history.length,
+                1,
+                starts,
+                ends,
+                *places,
+                self.rotation.spoiled(history.overflow),
+                history,
+            )
         past = history.length - self.seq
         length = past + span.stop
         own = slice(1 + past + span.start, 1 + length)
@@ -126,23 +166,32 @@ class Plan:
 
 
 def plan_call(
-    config: LayerConfig, x: Tensor, cache: PagedCache, mask: Tensor | None, position_ids: Tensor | None
+    config: LayerConfig,
+    backend: str,
+    x: Tensor,
+    cache: PagedCache,
+    mask: Tensor | None,
+    position_ids: Tensor | None,
 ) -> Plan:
     """Check the arguments of a layer that is called on its own, and plan the call."""
     check_states("x", x, config.hidden_size)
     batch, seq = x.shape[:2]
-    if mask is None:
-        real = x.new_ones(batch, seq, dtype=torch.bool)
-    else:
+    real = None
+    if mask is not None:
         real = per_token("mask", mask, batch, seq, x.device, (torch.bool, *_INTEGERS)).bool()
-    if position_ids is None:
-        history = cache.begin(batch, x.device).extend(real)
-        new = slice(1 + cache.length, None)
-        position_ids = history.ends[:, new] - history.starts[:, new] - 1
-    else:
+    opens = None
+    if position_ids is not None:
         position_ids = per_token("position_ids", position_ids, batch, seq, x.device)
-        history = cache.begin(batch, x.device).extend(real, restarts(position_ids, real))
-    return Plan(history, seq, Rotation.at(position_ids, config))
+        opens = position_ids == 0
+    history: History | Advance
+    if (fixed := cache.steps_in_place(batch, seq, x.device)) is not None:
+        history = fixed.advance(real, opens, backend)
+    else:
+        history = cache.begin(batch, seq, x.device).extend(seq, real, opens)
+    if position_ids is None:
+        position_ids = history.numbers(seq)
+    rotation = Rotation.at(position_ids, config)
+    return Plan(history, seq, rotation, plain=True if real is None and opens is None else None)
 
 
 def own_cache(cache: _Cache | None, kind: type[_Cache]) -> _Cache:
@@ -150,11 +199,6 @@ def own_cache(cache: _Cache | None, kind: type[_Cache]) -> _Cache:
     if cache is not None and not isinstance(cache, kind):
         raise ValueError(f"cache must be a {kind.__name__}, got {type(cache).__name__}")
     return kind() if cache is None else cache
-
-
-def restarts(position_ids: Tensor, real: Tensor) -> Tensor:
-    """Return which tokens open a document: the real ones at position 0."""
-    return (position_ids == 0) & real
 
 
 def per_token(
@@ -174,12 +218,10 @@ def per_token(
     return values.to(device).expand(batch, seq)
 
 
-def empty_output(x: Tensor) -> Tensor:
-    """Return room for a layer's output, in the dtype that its last projection gives."""
+def output_dtype(x: Tensor) -> torch.dtype:
+    """Return the dtype that a layer's last projection gives."""
     kind = x.device.type
-    return x.new_empty(
-        x.shape, dtype=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    )
+    return torch.get_autocast_dtype(kind) if not x.is_meta and torch.is_autocast_enabled(kind) else x.dtype
 
 
 def check_states(name: str, states: Tensor, width: int) -> None:

@@ -1,6 +1,5 @@
 """Rotary position embedding, plain or YaRN, in both pairings."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +8,9 @@ import torch
 from torch import Tensor
 
 from sparse_attn.config import LayerConfig, yarn_gain
+
+# Not a buffer, which module.to(dtype) would round, nor functools.cache, which torch.compile ignores.
+_FREQUENCIES: dict[tuple[int, str, str], tuple[Tensor, float]] = {}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class Rotation:
         """Take the cosines and sines [T, pairs] that a model has worked out itself."""
         return Rotation(cos[:, None, None], torch.stack([-sin, sin], 1)[:, None])
 
+    def tables(self) -> tuple[Tensor, Tensor]:
+        """The inverse of ``from_tables``."""
+        return self.cos[:, 0, 0], self.sin[:, 0, 1]
+
+    def spoiled(self, overflow: Tensor) -> "Rotation":
+        """With an ``overflow`` of NaN and not 0, the queries become NaN, and so does the layer's output."""
+        return Rotation(self.cos + overflow, self.sin)
+
     def part(self, pick: Callable[[Tensor], Tensor]) -> "Rotation":
         """Return the rotations of the tokens that ``pick`` takes from the first axis."""
         return Rotation(pick(self.cos), pick(self.sin))
@@ -44,8 +54,15 @@ class Rotation:
         return torch.addcmul(pairs * self.cos, pairs.flip(-2), self.sin).flatten(-2)
 
 
-@functools.cache  # and not a buffer, which module.to(dtype) would round
 def _frequencies(config: LayerConfig, device: torch.device) -> tuple[Tensor, float]:
+    key = config.rope_dim, str(config.rope_parameters), str(device)
+    if key not in _FREQUENCIES:
+        with torch.inference_mode(False):
+            _FREQUENCIES[key] = _work_out_frequencies(config, device)
+    return _FREQUENCIES[key]
+
+
+def _work_out_frequencies(config: LayerConfig, device: torch.device) -> tuple[Tensor, float]:
     """Return float32 [2, pairs], each pair's frequency negated and as it is, and the gain on cos and sin."""
     rope, dim = config.rope_parameters, config.rope_dim
     pair = torch.arange(dim // 2, dtype=torch.float32, device="cpu")

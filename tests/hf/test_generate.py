@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache
 
 from sparse_attn import sparsify
 from sparse_attn.hf import CACHE_KEYWORD, cache_bytes, prefill
@@ -150,7 +150,7 @@ def test_caches_that_do_not_fit_are_refused(make_model, tokens):
         (lambda: model(ids, **using(theirs)), "filled by stock attention"),
         (lambda: stock(ids, **using(ours)), "belongs to a sparsified model"),
         (lambda: model(tokens(2, 1), **using(ours)), "cache's 1 rows"),
-        (lambda: model.generate(ids, max_new_tokens=2, cache_implementation="static"), "got StaticCache"),
+        (lambda: model(ids, **using(Cache(layers=[]))), "a DynamicCache or a StaticCache, got Cache"),
         (lambda: ours.crop(3), "minus the number"),
         (lambda: sparsify(model, kv_cache="fp8")(ids, **using(ours)), "kv_cache='auto'"),
     ]:

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from sparse_attn import SparseMLA, SparseMLAConfig
+from sparse_attn import SparseGQA, SparseGQAConfig, SparseMLA, SparseMLAConfig
+from sparse_attn.gates import GateSpec, MLPGate
 
 # The latent, the index heads and both head counts are the example model's, so they cost no further compile.
 SMALL = {
@@ -13,6 +14,7 @@ SMALL = {
     "index_n_heads": 16,
     "index_topk": 4,
 }
+GQA = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 
 
 @pytest.fixture
@@ -45,5 +47,39 @@ def assert_same():
     def check(actual, expected):
         tolerance = 0.04 if actual.is_cuda else 1e-4
         torch.testing.assert_close(actual.cpu().double(), expected.cpu().double(), atol=tolerance, rtol=0)
+
+    return check
+
+
+@pytest.fixture
+def make_gated(make_layer):
+    """Seeded float32 layers with a random gate."""
+
+    def make(target="gqa", device="cpu", selection=208, kind=MLPGate, block_size=16, **fields):
+        torch.manual_seed(0)
+        if target == "gqa":
+            plain = SparseGQA(SparseGQAConfig(**GQA | fields))
+            for weight in plain.parameters():
+                weight.data = torch.randn_like(weight) * weight.shape[1] ** -0.5
+        else:
+            plain = make_layer(index_topk=None if target == "mla" else 32, **fields)
+        gate = kind(GateSpec.of(plain.config), block_size=block_size)
+        for weight in gate.parameters():
+            weight.data += torch.randn_like(weight) * 0.03
+        layer = type(plain)(plain.config, gate=gate, selection=selection)
+        layer.load_state_dict(plain.state_dict())
+        return layer.to(device).requires_grad_(False)
+
+    return make
+
+
+@pytest.fixture
+def assert_agree(assert_same):
+    """For runs of other shapes. On CUDA their sums round otherwise, which can flip a gate's near-tie."""
+
+    def check(actual, expected):
+        if not actual.is_cuda:
+            return assert_same(actual, expected)
+        assert ((actual - expected).abs() <= 0.04).all(-1).float().mean() >= 0.98
 
     return check

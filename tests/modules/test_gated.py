@@ -8,31 +8,8 @@ from sparse_attn.gates import BlockRange, FixedBudget, GateSpec, MeanGate, MLPGa
 from sparse_attn.modules import gating, plan
 from sparse_attn.modules.rope import Rotation
 
-GQA = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 every_target = pytest.mark.parametrize("target", ["gqa", "mla", "indexer"])
 every_kind = pytest.mark.parametrize("kind", [MLPGate, PlasGate, MeanGate])
-
-
-@pytest.fixture
-def make_gated(make_layer):
-    """Seeded float32 layers with a random gate."""
-
-    def make(target="gqa", device="cpu", selection=208, kind=MLPGate, block_size=16, **fields):
-        torch.manual_seed(0)
-        if target == "gqa":
-            plain = SparseGQA(SparseGQAConfig(**GQA | fields))
-            for weight in plain.parameters():
-                weight.data = torch.randn_like(weight) * weight.shape[1] ** -0.5
-        else:
-            plain = make_layer(index_topk=None if target == "mla" else 32, **fields)
-        gate = kind(GateSpec.of(plain.config), block_size=block_size)
-        for weight in gate.parameters():
-            weight.data += torch.randn_like(weight) * 0.03
-        layer = type(plain)(plain.config, gate=gate, selection=selection)
-        layer.load_state_dict(plain.state_dict())
-        return layer.to(device).requires_grad_(False)
-
-    return make
 
 
 @pytest.fixture
@@ -46,18 +23,6 @@ def chosen(monkeypatch):
 
     monkeypatch.setattr(gating, "select_blocks", spy)
     return seen
-
-
-@pytest.fixture
-def assert_agree(assert_same):
-    """For runs of other shapes. On CUDA their sums round otherwise, which can flip a gate's near-tie."""
-
-    def check(actual, expected):
-        if not actual.is_cuda:
-            return assert_same(actual, expected)
-        assert ((actual - expected).abs() <= 0.04).all(-1).float().mean() >= 0.98
-
-    return check
 
 
 def new_cache(target):
@@ -141,7 +106,7 @@ def test_later_tokens_change_nothing(make_gated, states, chosen, assert_same, de
     before = layer(x)
     x[:, 650:] = 100 * states(1, 374, device, seed=2)
     assert_same(layer(x)[:, :650], before[:, :650])
-    assert torch.equal(chosen[0][:650], chosen[1][:650]) and not torch.equal(*chosen)
+    assert torch.equal(chosen[0][:-374], chosen[1][:-374]) and not torch.equal(*chosen)
 
 
 @pytest.mark.parametrize(
@@ -196,14 +161,14 @@ def test_cached_codes_choose_as_the_trained_forward_does(make_gated, states, cho
     inputs = layer._gate_inputs(x[0], Rotation.at(torch.arange(640), layer.config), slice(624, None))
     scores = layer.gating.layer(*inputs).unflatten(2, (40, -1)).amax(3)[..., :39]
     best = scores.softmax(2).unflatten(1, (chosen[0].shape[1], -1)).mean(2)[..., 4:32].topk(4).indices + 4
-    assert (best[..., None] == chosen[0][624:, :, None]).any(3).float().mean() > 0.85
+    assert (best[..., None] == chosen[0][-16:, :, None]).any(3).float().mean() > 0.85
 
 
 def test_pooled_gates_read_an_fp8_cache(make_gated, states, chosen, device):
     layer, x = make_gated("mla", device, 256, MeanGate), states(1, 640, device)
     for kv_cache in ("auto", "fp8"):
         layer(x, cache=LatentCache(kv_cache))
-    plain, packed = (blocks[576:, 0, 4:8] for blocks in chosen)  # those that are not forced
+    plain, packed = (blocks[-64:, 0, 4:8] for blocks in chosen)  # those that are not forced
     assert (plain[..., None] == packed[:, None]).any(2).float().mean() > 0.85
 
 
@@ -265,7 +230,7 @@ def test_empty_input(make_gated, states, target, shape):
 
 
 def test_bad_arguments_are_refused(make_gated, make_layer, states):
-    config, mla = SparseGQAConfig(**GQA), make_layer().config
+    config, mla = make_gated().config, make_layer().config
     gate = MeanGate(GateSpec.of(config))
     for call, message in [
         (lambda: SparseGQAConfig(num_key_value_heads=5), "num_key_value_heads must divide"),

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from sparse_attn import LatentCache, SparseMLA, SparseMLAConfig
-from sparse_attn.modules import plan
+from sparse_attn import LatentCache, SparseMLA, SparseMLAConfig, ops
+from sparse_attn.modules import mla, plan
 
 
 def v32_rope(x):
@@ -51,6 +51,40 @@ def relative_error(actual, expected):
 def test_matches_float64_attention(make_layer, states, assert_same, device, budget, bias):
     layer, x = make_layer(device, index_topk=budget, attention_bias=bias), states(1, 131, device)
     assert_same(layer(x), expected_from(layer, x))
+
+
+@pytest.mark.parametrize(("budget", "seq", "dense"), [(300, 300, 300), (400, 700, 384), (200, 700, 0)])
+def test_the_start_of_a_prompt_that_fits_the_budget_is_attended_densely(
+    make_layer, states, assert_same, monkeypatch, device, budget, seq, dense
+):
+    layer, x, queries, sparse_mla = (
+        make_layer(device, index_topk=budget),
+        states(1, seq, device),
+        [],
+        ops.sparse_mla,
+    )
+    monkeypatch.setattr(
+        ops, "sparse_mla", lambda q, *a, **k: queries.append(len(q)) or sparse_mla(q, *a, **k)
+    )
+    assert_same(layer(x), expected_from(layer, x))
+    assert sum(queries) == seq - dense
+
+
+@pytest.mark.parametrize("kv_cache", ["auto", "fp8"])
+def test_the_dense_path_changes_no_result(make_layer, states, assert_same, monkeypatch, device, kv_cache):
+    layer, x = make_layer(device, index_topk=384), states(2, 501, device)
+    padded = torch.arange(500, device=device) >= torch.tensor([[0], [9]], device=device)
+
+    def run(mask):
+        cache = LatentCache(kv_cache)
+        return torch.cat(
+            [layer(x[:, :500], cache=cache, mask=mask)[:, 9:], layer(x[:, 500:], cache=cache)], 1
+        )
+
+    found = run(None), run(padded)
+    monkeypatch.setattr(mla, "DENSE_FROM", 10**6)
+    for actual, expected in zip(found, (run(None), run(padded)), strict=True):
+        assert_same(actual, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
