@@ -20,7 +20,8 @@ from sparse_attn.evals.text import read_text, standard_library_text
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     try:
-        {"demo": _demo, "generate": _generate, "distill": _distill, "eval": _eval}[args.command](args)
+        commands = {run.__name__: run for run in (_demo, _generate, _precompile, _distill, _eval)}
+        commands[f"_{args.command}"](args)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has left, as `head` does; Python would flush again at exit
@@ -63,8 +64,16 @@ def _generate(args: argparse.Namespace) -> None:
         budget=args.budget,
         gate=args.gate,
         candidates=args.candidates,
+        reuse=args.reuse,
         kv_cache=args.kv_cache,
     )
+
+
+def _precompile(args: argparse.Namespace) -> None:
+    _check_paths(args.model, args.gate)
+    from sparse_attn.cli.precompile import precompile
+
+    precompile(args.model, gate=args.gate, dtype=args.dtype, kv_cache=args.kv_cache, arch=args.arch)
 
 
 def _distill(args: argparse.Namespace) -> None:
@@ -103,6 +112,7 @@ def _eval(args: argparse.Namespace) -> None:
         gates=args.gate,
         budgets=args.budgets,
         candidates=args.candidates,
+        reuses=args.reuse,
         lengths=args.lengths,
         windows=args.windows,
         tasks=[task for task in TASKS if task in args.tasks or not args.tasks],

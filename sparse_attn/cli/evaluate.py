@@ -33,6 +33,7 @@ def evaluate(
     gates: Sequence[str],
     budgets: Sequence[int],
     candidates: int | None,
+    reuses: Sequence[int],
     lengths: Sequence[int],
     windows: int,
     tasks: Sequence[str],
@@ -43,7 +44,16 @@ def evaluate(
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
     model = source.model()
-    report(source, model, settings_for(model, gates, budgets, candidates), haystacks, out)
+    if max(reuses, default=1) > 1 and describe(model).target != "indexer":
+        raise ValueError("--reuse is for a model with an indexer; leave it out")
+    settings = settings_for(model, gates, budgets, candidates)
+    report(
+        source,
+        model,
+        [each.reusing(n) for each in settings for n in sorted({*reuses} or {1})],
+        haystacks,
+        out,
+    )
 
 
 def plant(tokenizer: Any, text: str, lengths: Sequence[int], windows: int, tasks: Sequence[str]) -> Haystacks:

@@ -12,10 +12,14 @@ from sparse_attn.layout import BLOCK_SIZES
 
 DEFAULT_STEPS = 1000
 MAX_WINDOWS = 10_000
+ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a")
 
 _Add = Callable[..., object]
 _DEFAULT = "(default: %(default)s)"
 _GATE = "a gate's file, folder or hub id, or 'mean'"
+_KV_CACHE = f"the cache's format {_DEFAULT}"
+_REUSE = "layers in a row that share one indexer's picks"
+_DTYPES = ("bfloat16", "float16", "float32")
 _CANDIDATES = "tokens that a gate passes on to the indexer (default: the gate's)"
 
 
@@ -25,8 +29,8 @@ def parser() -> argparse.ArgumentParser:
         prog="sparse-attn", description="Fast, exact sparse attention for long contexts.", allow_abbrev=False
     )
     commands = top.add_subparsers(required=True, dest="command", metavar="COMMAND")
-    for name, declare in {"demo": _demo, "generate": _generate, "distill": _distill, "eval": _eval}.items():
-        summary = declare.__doc__
+    for declare in (_demo, _generate, _precompile, _distill, _eval):
+        name, summary = declare.__name__.lstrip("_"), declare.__doc__
         declare(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False).add_argument)
     return top
 
@@ -46,7 +50,17 @@ def _generate(add: _Add) -> None:
     add("--budget", type=_positive, metavar="N", help="tokens to attend to (default: the model's or gate's)")
     add("--gate", metavar="GATE", help=_GATE)
     add("--candidates", type=_positive, metavar="N", help=_CANDIDATES)
-    add("--kv-cache", choices=FORMATS, default="auto", help=f"the cache's format {_DEFAULT}")
+    add("--reuse", type=_positive, default=1, metavar="N", help=f"{_REUSE} {_DEFAULT}")
+    add("--kv-cache", choices=FORMATS, default="auto", help=_KV_CACHE)
+
+
+def _precompile(add: _Add) -> None:
+    """Build a model's kernels in parallel, so that its first use does not wait for them."""
+    add("--model", required=True, metavar="DIR_OR_ID", help="a folder or a hub id; only its config is read")
+    add("--gate", metavar="GATE", help=_GATE)
+    add("--dtype", choices=_DTYPES, help="of the model when it runs (default: the checkpoint's)")
+    add("--kv-cache", choices=FORMATS, default="auto", help=_KV_CACHE)
+    add("--arch", choices=ARCHITECTURES, help="the card to build for (default: this machine's)")
 
 
 def _distill(add: _Add) -> None:
@@ -70,6 +84,7 @@ def _eval(add: _Add) -> None:
     add("--gate", **several, metavar="GATE", help=f"each {_GATE}")
     add("--budgets", **several, type=_positive, metavar="N", help="default: the model's or the gate's")
     add("--candidates", type=_positive, metavar="N", help=_CANDIDATES)
+    add("--reuse", **several, type=_positive, metavar="N", help=f"{_REUSE} (default: 1)")
     add("--lengths", **several, type=_positive, metavar="N", help="default: 32768, on a CPU 4096")
     add("--windows", type=_windows, default=6, metavar="N", help=f"for each length {_DEFAULT}")
     add("--tasks", **several, choices=TASKS, help="default: all")
@@ -78,7 +93,7 @@ def _eval(add: _Add) -> None:
 
 def _model_and_text(add: _Add) -> None:
     add("--model", required=True, metavar="DIR_OR_ID", help="a folder or a hub id")
-    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: 16 bits, on a CPU float32")
+    add("--dtype", choices=_DTYPES, help="default: 16 bits, on a CPU float32")
     add("--without-indexer", action="store_true", help="load a deepseek_v32 model as a dense one")
     add(
         "--data",

@@ -27,6 +27,7 @@ def generate(
     budget: int | None,
     gate: str | None,
     candidates: int | None,
+    reuse: int,
     kv_cache: str,
 ) -> None:
     limit = context_limit(name)
@@ -35,19 +36,23 @@ def generate(
     ids = _encode(tokenizer, prompt, limit)
     with loading("weights", name):
         model = load_model(name)
-    sparsify(model, budget=budget, gate=gate, candidates=candidates, kv_cache=kv_cache)
+    sparsify(model, budget=budget, gate=gate, candidates=candidates, reuse=reuse, kv_cache=kv_cache)
     ids, backend = ids.to(model.device), ops.resolve_backend(model.device)
     length = ids.shape[1]
+    most = min(new_tokens, limit - length)
 
     bar = tqdm(total=length - 1, desc="prefill", unit=" tokens", delay=PROGRESS_DELAY, leave=False)
     with bar, measure(model.device) as reading:
-        chunk = GPU_CHUNK if ids.is_cuda else CPU_CHUNK
-        cache = prefill(model, ids, chunk=chunk, on_progress=lambda done, _: bar.update(done - bar.n))
+        # With a static cache, generate() replays its steps from a CUDA graph.
+        chunk, capacity = (GPU_CHUNK, length + most) if ids.is_cuda else (CPU_CHUNK, None)
+        cache = prefill(
+            model, ids, chunk=chunk, capacity=capacity, on_progress=lambda done, _: bar.update(done - bar.n)
+        )
     with measure(model.device) as writing:
         output = model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=min(new_tokens, limit - length),
+            max_new_tokens=most,
             do_sample=False,
             num_beams=1,
             streamer=_Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),

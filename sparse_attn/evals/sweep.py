@@ -1,7 +1,7 @@
 """One model's quality under many settings, each beside dense attention on the same windows."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sparse_attn import sparsify
@@ -19,9 +19,15 @@ class Setting:
     budget: int | None = None  # None is dense attention
     candidates: int | None = None
     gate: Gate | None = None
+    reuse: int = 1
 
     def apply(self, model: Any) -> Any:
-        return sparsify(model, budget=self.budget, gate=self.gate, candidates=self.candidates)
+        return sparsify(
+            model, budget=self.budget, gate=self.gate, candidates=self.candidates, reuse=self.reuse
+        )
+
+    def reusing(self, layers: int) -> "Setting":
+        return self if layers == 1 else replace(self, name=f"{self.name}, reuse {layers}", reuse=layers)
 
 
 @dataclass(frozen=True)

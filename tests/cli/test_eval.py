@@ -40,6 +40,14 @@ def test_a_sweep_gives_a_table_json_and_two_plots(tmp_path, capsys):
     assert all(imread(tmp_path / "out" / name).std() > 0 for name in ("depths.png", "budgets.png"))
 
 
+def test_each_setting_is_measured_at_each_reuse(tmp_path):
+    sweep = ["--lengths", "300", "--budgets", "16", "--reuse", "2", "1", "--tasks", "multi-key"]
+    assert main([*COMMAND, *sweep, "--out", str(tmp_path)]) == 0
+    _, own, reused = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert (own["attention"], reused["attention"]) == ("indexer", "indexer, reuse 2")
+    assert reused["perplexity"] > own["perplexity"]
+
+
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
@@ -49,6 +57,7 @@ def test_a_sweep_gives_a_table_json_and_two_plots(tmp_path, capsys):
         (["--candidates", "4096"], "--candidates needs a --gate"),
         (["--gate", "mean", "--candidates", "64"], "at least the budget of 512"),
         (["--without-indexer"], "needs --gate"),
+        (["--without-indexer", "--gate", "mean", "--reuse", "2"], "--reuse is for a model with an indexer"),
         (["--data", "absent.txt"], "No such file"),
     ],
 )

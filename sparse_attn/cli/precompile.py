@@ -1,0 +1,73 @@
+"""``sparse-attn precompile``: build a model's kernels side by side, from its config alone."""
+
+import json
+import multiprocessing
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+from tqdm import tqdm
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from sparse_attn import SparseGQAConfig, ops
+from sparse_attn.cli.checkpoint import context_limit, loading
+from sparse_attn.config import LayerConfig
+from sparse_attn.gates import Gate, MLPGate
+from sparse_attn.gates.base import DEFAULT_BUDGET
+from sparse_attn.hf.families import describe, find_decoder, layer_config
+from sparse_attn.hf.gate_sources import open_gate
+from sparse_attn.modules.fused import INDEX_WIDTHS
+from sparse_attn.modules.gqa import DENSE_BLOCK
+from sparse_attn.tilelang_kernels import catalogue
+from sparse_attn.tilelang_kernels.catalogue import Kernel
+
+MOST_WORKERS = 16  # each takes about 1 GiB
+
+
+def precompile(name: str, *, gate: str | None, dtype: str | None, kv_cache: str, arch: str | None) -> None:
+    if arch is not None:
+        os.environ["TILELANG_DEFAULT_TARGET"] = json.dumps({"kind": "cuda", "arch": arch})  # for the workers
+    elif not torch.cuda.is_available():
+        raise ValueError("there is no GPU to compile for; name the card that will run it, like --arch sm_90a")
+    context_limit(name)
+    with loading("config", name), torch.device("meta"):
+        source = AutoConfig.from_pretrained(name)
+        own_dtype = getattr(torch, dtype) if dtype else source.dtype or torch.float32
+        model = AutoModelForCausalLM.from_config(source)
+    config, spec = layer_config(find_decoder(model)), describe(model)
+    if gate is None and spec.target != "indexer":
+        raise ValueError("a model without an indexer needs --gate; make one with `sparse-attn distill`")
+    hopper = arch.startswith("sm_90") if arch else ops.resolve_backend("cuda") == "hopper"
+    opened = None if gate is None else open_gate(gate, spec, DEFAULT_BUDGET)
+    kernels = list(dict.fromkeys(kernels_of(config, opened, own_dtype, kv_cache, hopper)))
+    began = time.monotonic()
+    workers = min(len(kernels), len(os.sched_getaffinity(0)), MOST_WORKERS)
+    with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn")) as pool:
+        for _ in tqdm(pool.map(Kernel.build, kernels), total=len(kernels), unit=" kernels", leave=False):
+            pass
+    print(f"{len(kernels)} kernels are ready, after {time.monotonic() - began:.0f} s on {workers} processes")
+
+
+def kernels_of(
+    config: LayerConfig, gate: Gate | None, dtype: torch.dtype, kv_cache: str, hopper: bool
+) -> Iterator[Kernel]:
+    if isinstance(config, SparseGQAConfig):
+        attention = dtype if dtype == torch.float16 else torch.bfloat16
+        for block_size in (DENSE_BLOCK, *([] if gate is None else [gate.block_size])):
+            yield from catalogue.gqa(config.head_dim, attention, block_size, hopper)
+    else:
+        yield from catalogue.mla(config.num_attention_heads, dtype, kv_cache == "fp8", hopper)
+        if config.index_topk is not None and config.index_head_dim in INDEX_WIDTHS:
+            sizes = config.index_n_heads, config.index_head_dim
+            yield from catalogue.indexer(*sizes, dtype, config.indexer_rope_interleave, hopper)
+    if gate is not None:
+        spec, of_indexer = gate.spec, gate.spec.target == "indexer"
+        scores = torch.float16 if isinstance(gate, MLPGate) else torch.float32
+        yield from catalogue.gate(of_indexer or spec.heads == spec.groups, of_indexer, scores, hopper)
+    if isinstance(gate, MLPGate):
+        hidden = gate.query_hidden, gate.key_hidden
+        yield from catalogue.codes(
+            spec.head_dim, hidden, gate.width, gate.block_size, dtype, of_indexer, hopper
+        )

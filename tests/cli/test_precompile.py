@@ -1,0 +1,42 @@
+import logging
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from sparse_attn.cli import main
+
+pytest.importorskip("tilelang")
+
+from sparse_attn.cli import precompile
+from sparse_attn.tilelang_kernels.catalogue import Kernel
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+MODEL = ["precompile", "--model", str(EXAMPLES / "tiny-dsa")]
+TARGET = "TILELANG_DEFAULT_TARGET"
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_built_kernel_loads_silently_and_another_says_so_in_one_line(monkeypatch, tmp_path, capfd, caplog):
+    monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv(TARGET, "")  # so that the command's change is undone
+    listed, kernels_of = [], precompile.kernels_of
+    built, other = (Kernel("act_quant", (torch.float16, size, False)) for size in (16, 32))
+    monkeypatch.setattr(precompile, "kernels_of", lambda *a: listed.extend(kernels_of(*a)) or [built])
+    assert main([*MODEL, "--gate", str(EXAMPLES / "gates/tiny-dsa"), "--arch", "sm_90a"]) == 0
+    assert capfd.readouterr().out.startswith("1 kernels are ready")
+    assert {"index_scores_hopper", "sparse_mla_portable", "mlp_codes"} <= {kernel.name for kernel in listed}
+
+    with caplog.at_level(logging.WARNING, "sparse_attn"):
+        built.factory(*built.arguments)
+        assert not caplog.messages
+        other.factory(*other.arguments)
+    assert len(caplog.messages) == 1 and "compiling the act_quant kernel" in caplog.messages[0]
+    assert not capfd.readouterr().out
+
+
+def test_without_a_gpu_the_card_must_be_named(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(MODEL) == 1
+    assert "--arch sm_90a" in capsys.readouterr().err

@@ -1,0 +1,47 @@
+"""What ``sparse-attn precompile`` builds covers what a model launches."""
+
+import pytest
+import torch
+
+from sparse_attn import ops, sparsify
+from sparse_attn.gates import MeanGate, MLPGate
+from sparse_attn.hf import describe
+from sparse_attn.hf.families import layer_config
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "kind", "kv_cache", "fields"),
+    [
+        (
+            "deepseek_v32",
+            None,
+            "fp8",
+            {"num_attention_heads": 32, "num_key_value_heads": 32, "index_topk": 512},
+        ),
+        ("glm_moe_dsa", MLPGate, "auto", {}),
+        ("deepseek_v3", MeanGate, "fp8", {}),
+        ("llama", MLPGate, "auto", {}),
+    ],
+)
+def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family, kind, kv_cache, fields):
+    from tilelang.jit import JITImpl
+
+    from sparse_attn.cli.precompile import kernels_of
+
+    model = make_model(family, "cuda", **fields).bfloat16()
+    gate = kind and kind(describe(model), budget=256, block_size=16)
+    sparsify(model, gate=gate, kv_cache=kv_cache)
+    hopper = ops.resolve_backend("cuda") == "hopper"
+    listed = kernels_of(layer_config(model.model), gate, torch.bfloat16, kv_cache, hopper)
+    listed = {(id(kernel.factory), kernel.arguments) for kernel in listed}
+    launched, call = {}, JITImpl.__call__
+    monkeypatch.setattr(JITImpl, "__call__", lambda f, *a: launched.update({(id(f), a): f}) or call(f, *a))
+    for batch, length in [(1, 9), (20, 600), (1, 70_000)]:
+        model.generate(
+            tokens(batch, length, "cuda"),
+            max_new_tokens=2,
+            cache_implementation="static" if batch > 1 else None,
+        )
+    assert len(launched) > 4
+    assert not [(factory.func.__name__, key[1]) for key, factory in launched.items() if key not in listed]
