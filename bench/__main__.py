@@ -23,6 +23,9 @@ def main() -> int:
     ]
     if not chosen:
         sys.exit(f"no case of {', '.join(args.suites)} matches --only {args.only!r}")
+    reads = any(suite == "quality" or "real" in case.params for suite, case in chosen)
+    if reads and not (args.text and args.text.is_file()):
+        sys.exit("the cases with real=1 and the quality suite need --text FILE, such as a novel")
     if not torch.cuda.is_available():
         sys.exit("the benchmarks need a CUDA device, and torch finds none")
     options = Options(torch.device("cuda"), args.backend, args.text)
@@ -51,14 +54,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the JSONL file to append to")
     parser.add_argument("--only", default="", metavar="REGEX", help="only cases whose name matches: heads=64")
     parser.add_argument("--backend", default="auto", choices=("auto", "hopper", "portable"))
-    parser.add_argument("--text", type=Path, metavar="FILE", help="a long text, for the quality suite")
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="a long text, for the example model to read"
+    )
     parser.add_argument("--commit", help="the commit to record (default: ask git)")
     args = parser.parse_args()
     if unknown := [suite for suite in args.suites if suite not in SUITES]:
         parser.error(f"no suite is named {unknown[0]!r}; choose from {', '.join(SUITES)}")
     args.suites = args.suites or list(SUITES)
-    if "quality" in args.suites and not (args.text and args.text.is_file()):
-        parser.error("the quality suite needs --text FILE, such as a novel; or name the suites to run")
     return args
 
 
@@ -75,7 +78,8 @@ def summary(results: Results) -> str:
     sides = []
     for side, figures in results.items():
         shown = dict(figures)
-        flops, size, microseconds = shown.pop("flops", 0), shown.pop("bytes", 0), shown.get("us")
+        flops = shown.pop("flops", 0) + shown.pop("fp8_flops", 0)
+        size, microseconds = shown.pop("bytes", 0), shown.get("us")
         if microseconds and (flops or size):
             shown["TFLOPS" if flops else "TB/s"] = (flops or size) / microseconds / 1e6
         if microseconds and side != OURS and "us" in results[OURS]:

@@ -14,6 +14,7 @@ from bench.accuracy import gap, sample_rows
 from bench.contest import Contest
 from bench.inputs import PAGE_SIZE
 from bench.kernels import ATTENTION_GAP
+from bench.sources import normal
 from bench.timing import Run
 from sparse_attn import ops, reference
 from sparse_attn.cache.pages import write_by_group
@@ -73,7 +74,7 @@ def token_prefill(backend: str, *, keys: int, budget: int, block_size: int) -> C
     union of a thread block's picks twice the budget, on average over the second half of the context.
     """
     (noise, k, v), gate, rule = _heads(keys, keys), _gate(block_size), FixedBudget(budget)
-    common = inputs.normal(keys // TILE, HEADS, WIDTH).repeat_interleave(TILE, dim=0)
+    common = normal(keys // TILE, HEADS, WIDTH).repeat_interleave(TILE, dim=0)
 
     def mixed(angle: float) -> Tensor:
         return common * math.cos(angle) + noise * math.sin(angle)
@@ -148,9 +149,9 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Run]:
 
 def _heads(queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
     return (
-        inputs.normal(queries, HEADS, WIDTH),
-        inputs.normal(keys, GROUPS, WIDTH),
-        inputs.normal(keys, GROUPS, WIDTH),
+        normal(queries, HEADS, WIDTH),
+        normal(keys, GROUPS, WIDTH),
+        normal(keys, GROUPS, WIDTH),
     )
 
 

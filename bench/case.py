@@ -19,6 +19,11 @@ class Options:
     backend: str = "auto"
     text: Path | None = None
 
+    def require_text(self) -> Path:
+        if self.text is None:
+            raise ValueError("this case needs a text for the example model to read")
+        return self.text
+
 
 @dataclass(frozen=True)
 class Case:
@@ -33,4 +38,6 @@ class Case:
 
 
 def short_count(count: int) -> str:
+    if count and count % K**2 == 0:
+        return f"{count // K**2}M"
     return f"{count // K}K" if count >= 8 * K and count % K == 0 else str(count)

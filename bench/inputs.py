@@ -1,4 +1,4 @@
-"""Random inputs of DeepSeek-V3.2's sizes, made on the default device."""
+"""Inputs of DeepSeek-V3.2's sizes, made on the default device."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -6,14 +6,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from bench.sources import INDEX_DIM, RANDOM, Random, normal
 from sparse_attn import reference
+from sparse_attn.gates.spec import GateInputs
 from sparse_attn.layout import FP8, KEY_DIM, PACKED_BYTES
 
 TOPK = 2048
 SCALE = 192**-0.5
 PAGE_SIZE = 64
-INDEX_HEADS = 64
-INDEX_DIM = 128
 PACK_PAGES = 4096  # the reference packs in float32, so a large cache is filled in parts
 
 
@@ -23,6 +23,7 @@ class IndexerInputs:
     keys: Tensor
     key_scale: Tensor
     weights: Tensor
+    shown: GateInputs  # to a gate: one sequence's keys, and every query
     ends: Tensor
     page_table: Tensor | None = None
     pages: Tensor | None = None  # DeepGEMM's cache, of which paged keys and key_scale are views
@@ -30,7 +31,7 @@ class IndexerInputs:
     @property
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments of ``index_scores``."""
-        return {name: value for name, value in vars(self).items() if name != "pages"}
+        return {name: value for name, value in vars(self).items() if name not in ("pages", "shown")}
 
     def take(self, rows: Tensor) -> Self:
         """Return the inputs of only these queries."""
@@ -47,20 +48,9 @@ class IndexerInputs:
         return torch.where(match.any(-1), match.byte().argmax(-1) * PAGE_SIZE + picks % PAGE_SIZE, -1)
 
 
-def normal(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16)
-
-
 def causal_ends(queries: int, keys: int) -> Tensor:
     """Return how many keys each query sees, when the queries are the last tokens."""
     return torch.arange(keys - queries + 1, keys + 1, dtype=torch.int32)
-
-
-def uniform_indices(ends: Tensor) -> Tensor:
-    """Return ``TOPK`` distinct columns below each of ``ends``."""
-    keys = int(ends.max())
-    draws = torch.rand(len(ends), keys).masked_fill_(torch.arange(keys) >= ends[:, None], -1)
-    return draws.topk(TOPK, sorted=False).indices.int()
 
 
 def packed_cache(tokens: int) -> Tensor:
@@ -70,28 +60,30 @@ def packed_cache(tokens: int) -> Tensor:
     return cache
 
 
-def windowed_indexer(queries: int, keys: int) -> IndexerInputs:
+def in_pages(rows: Tensor, table: Tensor) -> Tensor:
+    """Return a pool in which every sequence of ``table`` holds its own copy of ``rows``."""
+    pool = rows.new_empty(table.numel(), PAGE_SIZE, *rows.shape[1:])
+    pool[table] = rows.unflatten(0, (-1, PAGE_SIZE))
+    return pool
+
+
+def windowed_indexer(queries: int, keys: int, source: Random = RANDOM) -> IndexerInputs:
     """A prefill: the last ``queries`` tokens of one sequence."""
-    return IndexerInputs(
-        q=normal(queries, INDEX_HEADS, INDEX_DIM).to(FP8),
-        keys=normal(keys, INDEX_DIM).to(FP8),
-        key_scale=torch.rand(keys),
-        weights=torch.randn(queries, INDEX_HEADS),
-        ends=causal_ends(queries, keys),
-    )
+    return IndexerInputs(*source.draw(queries, keys), ends=causal_ends(queries, keys))
 
 
-def paged_indexer(batch: int, keys: int) -> IndexerInputs:
+def paged_indexer(batch: int, keys: int, source: Random = RANDOM) -> IndexerInputs:
     """A decode step: one token of each sequence, whose pages are shuffled through one cache."""
-    count, key_bytes = batch * keys // PAGE_SIZE, PAGE_SIZE * INDEX_DIM
-    page_keys, page_scales = normal(count, key_bytes).to(FP8), torch.rand(count, PAGE_SIZE)
-    pages = torch.cat([page_keys.view(torch.uint8), page_scales.view(torch.uint8)], dim=1)
+    drawn, table = source.draw(batch, keys), torch.randperm(batch * keys // PAGE_SIZE).int().view(batch, -1)
+    parts = (in_pages(part, table).flatten(1) for part in (drawn.keys.view(torch.uint8), drawn.key_scale))
+    pages, key_bytes = torch.cat([part.view(torch.uint8) for part in parts], dim=1), PAGE_SIZE * INDEX_DIM
     return IndexerInputs(
-        q=normal(batch, INDEX_HEADS, INDEX_DIM).to(FP8),
+        q=drawn.q,
         keys=pages[:, :key_bytes].view(FP8).unflatten(1, (PAGE_SIZE, INDEX_DIM)),
         key_scale=pages[:, key_bytes:].view(torch.float32),
-        weights=torch.randn(batch, INDEX_HEADS),
+        weights=drawn.weights,
+        shown=drawn.shown,
         ends=torch.full((batch,), keys, dtype=torch.int32),
-        page_table=torch.randperm(count).int().view(batch, -1),
-        pages=pages.view(count, PAGE_SIZE, 1, -1),
+        page_table=table,
+        pages=pages.view(len(pages), PAGE_SIZE, 1, -1),
     )

@@ -49,6 +49,20 @@ def flashmla_decode(q: Tensor, cache: Tensor, batch: int) -> Callable[[Tensor], 
     return attend
 
 
+def flashmla_dense(q: Tensor, cache: Tensor) -> Callable[[], Tensor]:
+    """Each query attends to its equal share of the bfloat16 pages of ``cache``."""
+    sgl, table = _sgl_kernel(), torch.arange(len(cache), dtype=torch.int32, device=q.device).view(len(q), -1)
+    lengths, schedule = torch.full_like(table[:, 0], table.shape[1] * PAGE_SIZE).contiguous(), [None, None]
+
+    def attend() -> Tensor:
+        out, _, *schedule[:] = sgl.dense_decode_fwd(
+            q[:, None], cache.unsqueeze(2), LATENT_DIM, lengths, table, SCALE, False, *schedule
+        )
+        return out[:, 0]
+
+    return attend
+
+
 def deepgemm_scores(inputs: IndexerInputs) -> Callable[[], Tensor]:
     """Columns outside a window are left unwritten, which is DeepGEMM's faster mode."""
     _locate("deep_gemm")

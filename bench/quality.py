@@ -12,16 +12,15 @@ from sparse_attn.hf import load_model, load_tokenizer
 
 
 def against_dense(options: Options, *, tokens: int, windows: int, facts: int, budget: int) -> Results:
-    if options.text is None:
-        raise ValueError("the quality suite needs a text")
-    tokenizer, text = load_tokenizer(EXAMPLE_MODEL), read_text(options.text)
+    path = options.require_text()
+    tokenizer, text = load_tokenizer(EXAMPLE_MODEL), read_text(path)
     haystacks = make_haystacks(tokenizer, text, length=tokens, windows=windows, facts=facts)
     sparse = load_model(EXAMPLE_MODEL, device=options.device)
     models = {
         OURS: sparsify(sparse, budget=budget, kv_cache="fp8", backend=options.backend),
         "dense": load_model(EXAMPLE_MODEL, device=options.device, dense=True),
     }
-    return {side: _figures(evaluate(model, haystacks), options.text.name) for side, model in models.items()}
+    return {side: _figures(evaluate(model, haystacks), path.name) for side, model in models.items()}
 
 
 def _figures(quality: Quality, text: str) -> dict[str, Any]:

@@ -4,13 +4,18 @@ import pkgutil
 from collections.abc import Callable
 from functools import partial
 
-from bench import blocks, kernels
+from bench import blocks, ceilings, kernels, pipelines, step
 from bench.case import Case, K, Options, Results
 from bench.contest import Contest, race
 
 
 def _contest(build: Callable[..., Contest], **params: int) -> Case:
     return Case(partial(race, build), params)
+
+
+def _both(build: Callable[..., Contest], *cases: dict[str, int]) -> list[Case]:
+    """Each case on random inputs, then each on the example model's."""
+    return [_contest(build, **params, **real) for real in ({}, {"real": 1}) for params in cases]
 
 
 def _late(function: str, **params: int) -> Case:
@@ -22,26 +27,49 @@ def _import_and_call(function: str, options: Options, **params: int) -> Results:
     return pkgutil.resolve_name(function)(options, **params)
 
 
+LENGTHS = (4 * K, 8 * K, 32 * K, 128 * K, K * K)
+GATED = {"candidates": 8 * K}
+
 SUITES: dict[str, list[Case]] = {
+    "ceilings": [Case(ceilings.measure, {})],
     "prefill": [
-        _contest(kernels.prefill, keys=keys, heads=heads)
-        for heads in (128, 64, 16, 8)
-        for keys in (8 * K, 32 * K, 128 * K)
+        *_both(kernels.prefill, *({"keys": n, "heads": h} for h in (128, 16) for n in LENGTHS[1:4])),
+        *(_contest(kernels.prefill, keys=keys, heads=64) for keys in LENGTHS[1:4]),
     ],
-    "decode": [
-        *(_contest(kernels.decode, batch=batch, heads=128) for batch in (1, 8, 64)),
-        _contest(kernels.decode, batch=128, tokens=2, heads=128),
-        *(_contest(kernels.decode, batch=batch, heads=heads) for heads in (64, 16) for batch in (1, 64)),
-    ],
-    "scores": [_contest(kernels.scores, keys=keys) for keys in (32 * K, 128 * K)],
-    "paged_scores": [_contest(kernels.paged_scores, batch=batch, keys=128 * K) for batch in (1, 8, 64)],
-    "topk": [
-        _contest(kernels.topk, rows=4096, keys=32 * K),
-        *(_contest(kernels.topk, rows=rows, keys=128 * K) for rows in (4096, 64, 1)),
-    ],
+    "decode": _both(
+        kernels.decode,
+        *({"batch": batch, "heads": 128} for batch in (1, 8, 32, 64)),
+        {"batch": 128, "tokens": 2, "heads": 128},
+        *({"batch": batch, "heads": 16} for batch in (1, 64)),
+    ),
+    "scores": _both(kernels.scores, {"keys": 32 * K}, {"keys": 128 * K}),
+    "paged_scores": _both(kernels.paged_scores, *({"batch": batch, "keys": 128 * K} for batch in (1, 8, 64))),
+    "topk": _both(
+        kernels.topk,
+        {"rows": 4096, "keys": 32 * K},
+        *({"rows": rows, "keys": 128 * K} for rows in (4096, 64, 1)),
+    ),
     "act_quant": [_contest(kernels.act_quant, rows=16 * K, width=7168)],
-    "prefill_pipeline": [_contest(kernels.prefill_pipeline, keys=keys) for keys in (8 * K, 32 * K, 128 * K)],
-    "decode_pipeline": [_contest(kernels.decode_pipeline, batch=batch, keys=128 * K) for batch in (1, 8, 64)],
+    "prefill_pipeline": [
+        *(_contest(pipelines.prefill, keys=keys) for keys in LENGTHS),
+        _contest(pipelines.prefill, keys=128 * K, real=1),
+    ],
+    "decode_pipeline": [
+        *(_contest(pipelines.decode, batch=16, keys=keys) for keys in LENGTHS),
+        *_both(pipelines.decode, *({"batch": batch, "keys": 128 * K} for batch in (1, 64))),
+    ],
+    "gated_prefill_pipeline": [
+        _contest(pipelines.prefill, keys=32 * K, **GATED),
+        *_both(pipelines.prefill, *({"keys": keys} | GATED for keys in LENGTHS[3:])),
+    ],
+    "gated_decode_pipeline": [
+        *(_contest(pipelines.decode, batch=16, keys=keys, **GATED) for keys in LENGTHS[2:4]),
+        *_both(
+            pipelines.decode, {"batch": 64, "keys": 128 * K} | GATED, {"batch": 16, "keys": K * K} | GATED
+        ),
+    ],
+    "layer_step": [Case(step.decode, {"batch": 1, "keys": 128 * K})],
+    "short_prompt": [_contest(step.short_prompt, tokens=tokens) for tokens in (64, 129, 192, 512, 2048)],
     "block_prefill": [_contest(blocks.block_prefill, keys=128 * K, blocks=55)],
     "shared_prefill": [_contest(blocks.shared_prefill, keys=128 * K, blocks=55)],
     "token_prefill": [

@@ -1,12 +1,14 @@
 """GPU time of CUDA-graph replays, each from a cold L2 cache."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-ROUNDS = 20
+ROUNDS, FEWEST_ROUNDS = 20, 4
+SECONDS = 2.0  # if the fewest rounds take longer than this, they are all
 FLUSH_BYTES = 256 << 20  # several times any card's L2
 
 Run = Callable[[], tuple[Tensor, ...]]
@@ -30,8 +32,12 @@ def median_microseconds(calls: Mapping[str, Captured]) -> dict[str, float]:
     """Replay the graphs in turn. Each round reverses the order, since a card slows as it warms."""
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
-    order = list(calls)
-    for _ in range(ROUNDS):
+    order, began = list(calls), time.monotonic()
+    for done in range(ROUNDS):
+        if done == FEWEST_ROUNDS:
+            torch.cuda.synchronize()
+            if time.monotonic() - began > SECONDS:
+                break
         for name in order:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             flush.zero_()

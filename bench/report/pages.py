@@ -9,6 +9,7 @@ NAME is a suite, ``headline``, ``versions``, or one of the plots ``ratios`` and 
 import re
 from pathlib import Path
 
+from bench.case import OURS
 from bench.report import plots, tables
 from bench.report.records import Record
 
@@ -39,8 +40,15 @@ def _content(name: str, page: Path, groups: list[list[Record]]) -> str:
         plots.save(PLOTS[name](groups[0]), page.parent / "figures" / f"{name}.svg")
         return f"![{PLOTS[name].__doc__}](figures/{name}.svg)"
     suites = [
-        records for group in groups if (records := [record for record in group if record.suite == name])
+        tables.suite_table(records, _ceilings(group))
+        for group in groups
+        if (records := [record for record in group if record.suite == name])
     ]
     if not suites:
         raise ValueError(f"{page} has a block for {name!r}, and the results hold no such suite")
-    return "\n\n".join(map(tables.suite_table, suites))
+    return "\n\n".join(suites)
+
+
+def _ceilings(group: list[Record]) -> tables.Figures:
+    measured = (record.results[OURS] for record in group if record.suite == "ceilings")
+    return next((figures for figures in measured if "error" not in figures), {})

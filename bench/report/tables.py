@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from bench.case import OURS
@@ -9,6 +10,7 @@ from bench.report.records import Record
 
 Figures = dict[str, Any]
 
+WORK = {"flops": "TFLOPS", "fp8_flops": "TFLOPS", "bytes": "TB/s"}
 HEADLINE = {
     ("prefill", "keys=128K heads=128"): "Sparse prefill, 128K keys, 128 heads",
     ("prefill", "keys=128K heads=16"): "Sparse prefill, 128K keys, 16 heads",
@@ -19,13 +21,20 @@ HEADLINE = {
     ("prefill_pipeline", "keys=128K"): "All three steps: prefill at 128K",
     ("decode_pipeline", "batch=1 keys=128K"): "All three steps: decode at 128K, batch 1",
     ("decode_pipeline", "batch=64 keys=128K"): "All three steps: decode at 128K, batch 64",
+    ("gated_prefill_pipeline", "keys=128K candidates=8K"): "Behind a gate: prefill at 128K",
+    ("gated_prefill_pipeline", "keys=1M candidates=8K"): "Behind a gate: prefill at 1M",
+    ("gated_decode_pipeline", "batch=64 keys=128K candidates=8K"): "Behind a gate: decode at 128K, batch 64",
+    ("gated_decode_pipeline", "batch=16 keys=1M candidates=8K"): "Behind a gate: decode at 1M, batch 16",
     ("shared_prefill", "keys=128K blocks=55"): "Gated GQA prefill at 128K, 55 blocks a tile",
     ("gated_decode", "batch=16 keys=128K budget=4096 block_size=64"): "Gated GQA decode at 128K, batch 16",
 }
 
 
-def suite_table(records: list[Record]) -> str:
-    rows = {"layer": _layer_rows, "quality": _quality_rows}.get(records[0].suite, _contest_rows)
+def suite_table(records: list[Record], ceilings: Figures) -> str:
+    """``ceilings`` are the figures of that suite on the same card, or empty."""
+    rows = {"layer": _layer_rows, "quality": _quality_rows, "ceilings": _ceiling_rows}.get(
+        records[0].suite, lambda record: _contest_rows(record, ceilings)
+    )
     return f"{_markdown([row for record in records for row in rows(record)])}\n\n{_caption(records)}"
 
 
@@ -36,7 +45,7 @@ def headline_table(records: list[Record]) -> str:
         raise ValueError("the results hold none of the headline's cases")
     columns = (OURS, "Peer", "Peer's time", "Peer's time over ours")
     rows = [
-        {"Step": title} | {column: _contest_rows(record)[0].get(column, "") for column in columns}
+        {"Step": title} | {column: _contest_rows(record, {})[0].get(column, "") for column in columns}
         for title, record in chosen.items()
     ]
     return f"{_markdown(rows)}\n\n{_caption(list(chosen.values()))}"
@@ -52,13 +61,15 @@ def versions_table(records: list[Record]) -> str:
     )
 
 
-def _contest_rows(record: Record) -> list[dict[str, str]]:
+def _contest_rows(record: Record, ceilings: Figures) -> list[dict[str, str]]:
     ours = record.results[OURS]
     start = {"Case": record.case, OURS: _shown(ours, _time)}
-    if "flops" in ours:
-        start["TFLOPS"] = f"{ours['flops'] / ours['us'] / 1e6:.0f}"
-    if "bytes" in ours:
-        start["TB/s"] = f"{ours['bytes'] / ours['us'] / 1e6:.2f}"
+    rates = {work: ours[work] / ours["us"] for work in WORK if work in ours}
+    start |= {WORK[work]: _rate(work, rate) for work, rate in rates.items()}
+    if rates and ceilings:
+        start["Of roofline"] = f"{max(rate / ceilings[f'{work}_per_us'] for work, rate in rates.items()):.0%}"
+    if "recall" in ours:
+        start["Exact picks kept"] = f"{ours['recall']:.1%}"
     if "blocks_visited" in ours:
         start["Blocks a tile visits"] = f"{ours['blocks_visited']:.0f}"
     rows = []
@@ -71,6 +82,24 @@ def _contest_rows(record: Record) -> list[dict[str, str]]:
                 row[column] = f"{1 - figures['wrong_picks']:.2%}"
         rows.append(row)
     return rows or [start]
+
+
+def _ceiling_rows(record: Record) -> list[dict[str, str]]:
+    jobs = {"flops": "bfloat16 GEMM", "fp8_flops": "FP8 GEMM", "bytes": "Reading memory"}
+    return [
+        {
+            f"{job}, {WORK[work]}": _shown(record.results[OURS], partial(_ceiling, work))
+            for work, job in jobs.items()
+        }
+    ]
+
+
+def _ceiling(work: str, figures: Figures) -> str:
+    return _rate(work, figures[f"{work}_per_us"])
+
+
+def _rate(work: str, per_microsecond: float) -> str:
+    return f"{per_microsecond / 1e6:.{2 if work == 'bytes' else 0}f}"
 
 
 def _layer_rows(record: Record) -> list[dict[str, str]]:

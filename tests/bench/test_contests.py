@@ -9,30 +9,34 @@ import pytest
 import torch
 
 from bench import contest as contests
-from bench import kernels
+from bench import kernels, pipelines
 from bench.accuracy import gap, wrong_picks
 from bench.case import OURS, Case, Options
 from bench.contest import Contest, race
 from bench.peers import NotInstalled
 from bench.runner import run_cases
+from bench.sources import RANDOM, Example
+from sparse_attn.evals.text import standard_library_text
 
 CPU = Options(torch.device("cpu"))
-SMALL = {
-    kernels.prefill: {"keys": 2100, "heads": 3, "queries": 5},
-    kernels.decode: {"batch": 2, "tokens": 2, "heads": 3, "keys": 2112},
-    kernels.scores: {"keys": 300, "queries": 20},
-    kernels.paged_scores: {"batch": 3, "keys": 256},
-    kernels.topk: {"rows": 3, "keys": 4096},
-    kernels.act_quant: {"rows": 40, "width": 256},
-    kernels.prefill_pipeline: {"keys": 4096, "heads": 2, "queries": 3},
-    kernels.decode_pipeline: {"batch": 2, "keys": 4096, "heads": 2},
-}
+SMALL = [
+    (kernels.prefill, {"keys": 2100, "heads": 3, "queries": 5}),
+    (kernels.decode, {"batch": 2, "tokens": 2, "heads": 3, "keys": 2112}),
+    (kernels.scores, {"keys": 300, "queries": 20}),
+    (kernels.paged_scores, {"batch": 3, "keys": 256}),
+    (kernels.topk, {"rows": 3, "keys": 4096}),
+    (kernels.act_quant, {"rows": 40, "width": 256}),
+    (pipelines.prefill, {"keys": 4096, "heads": 2, "queries": 3}),
+    (pipelines.decode, {"batch": 2, "keys": 4096, "heads": 2}),
+    (pipelines.prefill, {"keys": 8192, "heads": 2, "queries": 3, "candidates": 4096}),
+    (pipelines.decode, {"batch": 2, "keys": 8192, "heads": 2, "candidates": 4096}),
+]
 
 
-@pytest.mark.parametrize("build", SMALL, ids=lambda build: build.__name__)
-def test_a_check_passes_our_output_and_refuses_its_rows_swapped(build):
+@pytest.mark.parametrize(("build", "params"), SMALL)
+def test_a_check_passes_our_output_and_refuses_its_rows_swapped(build, params):
     torch.manual_seed(0)
-    contest = build("auto", **SMALL[build])
+    contest = build("auto", **params)
     outputs = contest.ours()
     contest.check(OURS, outputs)
     for spoiled in range(len(outputs)):
@@ -41,6 +45,15 @@ def test_a_check_passes_our_output_and_refuses_its_rows_swapped(build):
         ]
         with pytest.raises(ValueError, match="wrong output"):
             contest.check(OURS, tuple(swapped))
+
+
+def test_the_example_models_picks_cluster_and_its_gate_finds_them(tmp_path):
+    (tmp_path / "text.txt").write_text(standard_library_text()[:100_000], encoding="utf-8")
+    recalls = []
+    for source in (RANDOM, Example(tmp_path / "text.txt")):
+        contest = pipelines.prefill("auto", keys=4096, heads=2, queries=4, candidates=2560, source=source)
+        recalls.append(contest.check(OURS, contest.ours())["recall"])
+    assert recalls[1] > recalls[0] + 0.1
 
 
 def test_repeated_low_and_wild_picks_are_wrong():

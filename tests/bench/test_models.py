@@ -16,7 +16,7 @@ SMALL = SparseMLAConfig(hidden_size=64, num_attention_heads=2, q_lora_rank=32, i
 
 
 def table(suite, results):
-    return suite_table([Record(suite, "case", {}, results, "card", "backend", {}, "commit", "date")])
+    return suite_table([Record(suite, "case", {}, results, "card", "backend", {}, "commit", "date")], {})
 
 
 def test_both_layers_are_measured_at_the_stock_layers_longest_length(monkeypatch, device):

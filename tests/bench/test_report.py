@@ -34,6 +34,18 @@ def test_the_latest_record_fills_its_block_and_the_prose_stays(tmp_path):
     assert page.startswith("before\n") and "\nbetween\n" in page and page.endswith("\nafter")
 
 
+def test_a_kernel_is_held_against_the_ceiling_that_bounds_it(tmp_path):
+    rates = {"flops_per_us": 8e8, "fp8_flops_per_us": 16e8, "bytes_per_us": 3e6}
+    lines = [
+        record("ceilings", "", {OURS: rates}),
+        record("decode", "a", {OURS: {"us": 10.0, "flops": 4e9, "bytes": 3e6}}),
+        record("decode", "b", {OURS: {"us": 10.0, "flops": 4e9, "bytes": 24e6}}),
+    ]
+    page = render(tmp_path, block("ceilings") + block("decode"), *lines)
+    assert "| 800 | 1600 | 3.00 |" in page
+    assert "| a | 10.0 µs | 400 | 0.30 | 50% |\n| b | 10.0 µs | 400 | 2.40 | 80% |" in page
+
+
 def test_a_failure_shows_and_cards_are_never_mixed(tmp_path):
     failed = record("topk", "rows=1", {OURS: {"error": "no"}, "SGLang": {"us": 5.0, "wrong_picks": 0.25}})
     other = record("topk", "rows=1", {OURS: {"us": 3.0}}, card="B | <b>*x*")
