@@ -19,9 +19,14 @@ def gap(actual: Tensor, expected: Tensor) -> float:
 
 
 def wrong_picks(picks: Tensor, scores: Tensor) -> float:
-    """Return the share of ``picks`` [T, k] that are repeats, or score below their row's k-th best."""
-    picks = picks.long().sort().values
-    inside = picks.clamp(0, scores.shape[1] - 1)
-    right = (picks == inside) & (scores.gather(1, inside) >= scores.topk(picks.shape[1]).values[:, -1:])
+    """Return the share of ``picks`` [T, k] that are repeats, or score below their row's k-th best.
+
+    A row with fewer than k scores above -inf is rightly padded with as many -1 as it lacks.
+    """
+    picks, k = picks.long().sort().values, picks.shape[1]
+    inside, lacking = picks.clamp(0, scores.shape[1] - 1), k - (~scores.isneginf()).sum(1, keepdim=True)
+    picked = scores.gather(1, inside)
+    right = (picks == inside) & (picked >= scores.topk(k).values[:, -1:]) & ~picked.isneginf()
     right[:, 1:] &= picks[:, 1:] != picks[:, :-1]
+    right |= (picks == -1) & (torch.arange(k, device=picks.device) < lacking)
     return (~right).double().mean().item()

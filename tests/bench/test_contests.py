@@ -63,6 +63,13 @@ def test_repeated_low_and_wild_picks_are_wrong():
         assert wrong_picks(torch.tensor([picks]), scores) == 0.25
 
 
+def test_padding_is_right_only_for_what_a_row_lacks():
+    scores = torch.tensor([[5.0, 4, -math.inf, -math.inf]])
+    assert wrong_picks(torch.tensor([[0, 1, -1, -1]]), scores) == 0
+    for picks in ([0, -1, -1, -1], [0, 1, 2, -1]):
+        assert wrong_picks(torch.tensor([picks]), scores) == 0.25
+
+
 def test_only_sides_with_right_outputs_are_timed(monkeypatch):
     monkeypatch.setattr(contests, "Captured", lambda run: SimpleNamespace(outputs=run()))
     monkeypatch.setattr(contests, "median_microseconds", lambda calls: dict.fromkeys(calls, 1.0))

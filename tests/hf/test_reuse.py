@@ -46,12 +46,17 @@ def test_cached_steps_equal_one_call_and_resting_indexers_cache_nothing(
     assert cache_bytes(cache) < plain
 
 
-def test_checkpointing_gives_the_same_gradients(make_model, tokens):
-    model, ids = sparsify(make_model("deepseek_v32", **FOUR), reuse=2).train().requires_grad_(), tokens(1, 12)
-    weight = model.get_input_embeddings().weight
-    expected = torch.autograd.grad(model(ids, labels=ids).loss, weight)
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
+def test_checkpointing_gives_the_same_gradients_with_two_passes_open(make_model, tokens):
+    model = sparsify(make_model("deepseek_v32", **FOUR), reuse=2).train().requires_grad_()
+
+    def gradients():
+        losses = [model(ids, labels=ids).loss for ids in (tokens(1, 12), tokens(1, 12, seed=2))]
+        return [torch.autograd.grad(loss, model.get_input_embeddings().weight) for loss in losses]
+
+    expected = gradients()
     model.gradient_checkpointing_enable()
-    torch.testing.assert_close(torch.autograd.grad(model(ids, labels=ids).loss, weight), expected)
+    torch.testing.assert_close(gradients(), expected)
 
 
 def test_bad_reuse_is_refused(make_model):
