@@ -18,6 +18,7 @@ from sparse_attn.gates import Gate, MLPGate
 from sparse_attn.gates.base import DEFAULT_BUDGET
 from sparse_attn.hf.families import describe, find_decoder, layer_config
 from sparse_attn.hf.gate_sources import open_gate
+from sparse_attn.hf.install import check_options
 from sparse_attn.modules.fused import INDEX_WIDTHS
 from sparse_attn.modules.gqa import DENSE_BLOCK
 from sparse_attn.tilelang_kernels import catalogue
@@ -37,6 +38,7 @@ def precompile(name: str, *, gate: str | None, dtype: str | None, kv_cache: str,
         own_dtype = getattr(torch, dtype) if dtype else source.dtype or torch.float32
         model = AutoModelForCausalLM.from_config(source)
     config, spec = layer_config(find_decoder(model)), describe(model)
+    check_options(config, kv_cache, "auto")
     if gate is None and spec.target != "indexer":
         raise ValueError("a model without an indexer needs --gate; make one with `sparse-attn distill`")
     hopper = arch.startswith("sm_90") if arch else ops.resolve_backend("cuda") == "hopper"
@@ -45,8 +47,11 @@ def precompile(name: str, *, gate: str | None, dtype: str | None, kv_cache: str,
     began = time.monotonic()
     workers = min(len(kernels), len(os.sched_getaffinity(0)), MOST_WORKERS)
     with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn")) as pool:
-        for _ in tqdm(pool.map(Kernel.build, kernels), total=len(kernels), unit=" kernels", leave=False):
-            pass
+        builds = [pool.submit(Kernel.build, kernel) for kernel in kernels]
+        for kernel, build in zip(kernels, tqdm(builds, unit=" kernels", leave=False), strict=True):
+            if error := build.exception():
+                pool.shutdown(cancel_futures=True)
+                raise ValueError(f"cannot compile {kernel.name}, which needs nvcc: {error}") from error
     print(f"{len(kernels)} kernels are ready, after {time.monotonic() - began:.0f} s on {workers} processes")
 
 

@@ -37,7 +37,7 @@ def install(
 ) -> None:
     decoder = find_decoder(model)
     config, spec = layer_config(decoder), describe(model)
-    _check_options(config, kv_cache, backend)
+    check_options(config, kv_cache, backend)
     if isinstance(config, SparseMLAConfig) and config.index_topk is not None:
         picks: Any = config.index_topk if budget is None else budget
         check_positive("an indexer's budget", picks)
@@ -61,7 +61,7 @@ def install(
     _hook(model, decoder)
 
 
-def _check_options(config: LayerConfig, kv_cache: str, backend: str) -> None:
+def check_options(config: LayerConfig, kv_cache: str, backend: str) -> None:
     if isinstance(config, SparseMLAConfig):
         LatentCache(kv_cache).check_fits(config)
     elif kv_cache != "auto":

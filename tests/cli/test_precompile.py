@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from sparse_attn.cli import main
 
@@ -40,3 +41,21 @@ def test_without_a_gpu_the_card_must_be_named(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(MODEL) == 1
     assert "--arch sm_90a" in capsys.readouterr().err
+
+
+def test_a_failed_build_is_named(monkeypatch, capsys):
+    monkeypatch.setenv(TARGET, "")
+    monkeypatch.setattr(precompile, "kernels_of", lambda *_: [Kernel("absent")])
+    assert main([*MODEL, "--arch", "sm_90a"]) == 1
+    assert "error: cannot compile absent" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [([], "needs --gate"), (["--gate", "mean", "--kv-cache", "fp8"], "only MLA has an FP8")],
+)
+def test_what_the_model_could_not_run_is_refused(monkeypatch, tmp_path, capsys, flags, reason):
+    monkeypatch.setenv(TARGET, "")
+    LlamaConfig(num_hidden_layers=2).save_pretrained(tmp_path)
+    assert main(["precompile", "--model", str(tmp_path), "--arch", "sm_90a", *flags]) == 1
+    assert reason in capsys.readouterr().err
