@@ -27,7 +27,7 @@ def ratios(records: list[Record]) -> Figure:
     axes.set_xscale("log")
     axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16], map(str, ticks))
     axes.set_xticks([], minor=True)
-    axes.margins(x=0.1, y=0.01)
+    axes.margins(x=0.15, y=0.01)
     axes.invert_yaxis()
     axes.set(xlabel="Peer's time over ours (above 1, we are faster)", title=records[0].card)
     return figure

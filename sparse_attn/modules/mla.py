@@ -244,7 +244,7 @@ class SparseMLA(nn.Module):
         return values
 
     def _attend_densely(self, tokens: Tensor, heads: Tensor, chunk: Chunk, cache: LatentCache) -> Tensor:
-        """Attend within the chunk, to keys and values of each head's own: a seventh of the arithmetic."""
+        """Attend within the chunk, to keys and values of each head's own: under a third of the arithmetic."""
         config, q = self.config, heads.clone()
         keys, latents, _ = self._store(tokens, heads, q, chunk, cache)
         if cache.kv_cache == "fp8":
