@@ -18,6 +18,12 @@ def gap(actual: Tensor, expected: Tensor) -> float:
     return ((actual - expected).square().sum(1) / (actual.square() + expected.square()).sum(1)).max().item()
 
 
+def check_error(name: str, error: float, limit: float) -> None:
+    """Raise if ``error`` is past its ``limit``, or NaN."""
+    if not error <= limit:
+        raise ValueError(f"wrong output: {name} is {error:.3g}, over the limit of {limit:g}")
+
+
 def wrong_picks(picks: Tensor, scores: Tensor) -> float:
     """Return the share of ``picks`` [T, k] that are repeats, or score below their row's k-th best.
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from bench.accuracy import check_error
 from bench.case import OURS, Options, Results
 from bench.peers import NotInstalled
 from bench.sources import Example
@@ -27,8 +28,7 @@ class Contest:
         """Return the errors of ``outputs``, or raise if one is past its limit."""
         errors = self.judge(*outputs)
         for name, limit in (self.limits if side == OURS else self.peer_limits).items():
-            if not errors[name] <= limit:  # NaN fails too
-                raise ValueError(f"wrong output: {name} is {errors[name]:.3g}, over the limit of {limit:g}")
+            check_error(name, errors[name], limit)
         return errors
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from bench import peers
-from bench.accuracy import gap, sample_rows
+from bench.accuracy import check_error, gap, sample_rows
 from bench.inputs import PAGE_SIZE, SCALE
 from bench.kernels import ATTENTION_GAP
 from bench.sources import normal
@@ -56,5 +56,4 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tenso
 
 
 def _check(out: Tensor, expected: Tensor) -> None:
-    if not (error := gap(out, expected)) <= ATTENTION_GAP:
-        raise ValueError(f"wrong output: gap is {error:.3g}, over the limit of {ATTENTION_GAP:g}")
+    check_error("gap", gap(out, expected), ATTENTION_GAP)

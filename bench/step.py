@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from bench import ceilings
-from bench.accuracy import gap
+from bench.accuracy import check_error, gap
 from bench.case import OURS, Options, Results
 from bench.contest import Contest
 from bench.kernels import ATTENTION_GAP
@@ -29,8 +29,8 @@ def decode(options: Options, *, batch: int, keys: int) -> Results:
     twin.load_state_dict(layer.state_dict())
     call = Captured(lambda: (layer(x, cache=cache),))  # which takes two steps
     twin(x, cache=twin_cache)
-    if not (error := gap(call.outputs[0], twin(x, cache=twin_cache))) <= STEP_GAP:
-        raise ValueError(f"wrong output: gap is {error:.3g}, over the limit of {STEP_GAP:g}")
+    error = gap(call.outputs[0], twin(x, cache=twin_cache))
+    check_error("gap", error, STEP_GAP)
     size = sum(weight.nbytes for weight in layer.parameters())
     return {
         OURS: {"gap": error, "bytes": size, "us": round(median_microseconds({OURS: call})[OURS], 2)},
