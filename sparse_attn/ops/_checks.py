@@ -42,6 +42,11 @@ def check_count(name: str, value: int, least: int = 1, most: int = MAX_ROWS) -> 
         raise ValueError(f"{name} must be an integer from {least} to {most}, got {value!r}")
 
 
+def check_scale(scale: float) -> None:
+    if not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, got {scale}")
+
+
 def check_windows(starts: Tensor | None, ends: Tensor | None, rows: Tensor) -> None:
     for name, bound in (("starts", starts), ("ends", ends)):
         if bound is not None:

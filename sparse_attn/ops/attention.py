@@ -13,6 +13,7 @@ from sparse_attn.ops._checks import (
     check_cache,
     check_cache_rows,
     check_count,
+    check_scale,
     check_served,
     check_tensor,
 )
@@ -48,8 +49,7 @@ def sparse_mla(
     check_count("value_dim", value_dim, 1, q.shape[2])
     if splits is not None:
         check_count("splits", splits, 1, MAX_SPLITS)
-    if not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, got {scale}")
+    check_scale(scale)
     if not 0 <= logit_cap < math.inf:
         raise ValueError(f"logit_cap must be finite and positive, or 0 for none, got {logit_cap}")
     backend = resolve_backend(q.device, backend)

@@ -6,8 +6,6 @@ defaults to causal, with a sequence's queries as its last columns. Caches are [N
 group ``h // (H / G)``.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -20,6 +18,7 @@ from sparse_attn.ops._checks import (
     check_cache,
     check_cache_heads,
     check_count,
+    check_scale,
     check_served,
     check_tensor,
     check_windows,
@@ -174,8 +173,7 @@ def block_sparse_attention(
             f"got {list(blocks.shape)}"
         )
     scale = q.shape[2] ** -0.5 if scale is None else scale
-    if not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, got {scale}")
+    check_scale(scale)
     backend = resolve_backend(q.device, backend)
     if backend == "reference":
         return reference.block_sparse_attention(

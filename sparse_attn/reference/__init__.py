@@ -9,6 +9,7 @@ from sparse_attn.reference.blocks import best_blocks, block_scores, block_sparse
 from sparse_attn.reference.codes import mlp_codes
 from sparse_attn.reference.quantization import act_quant, pack_kv, unpack_kv
 from sparse_attn.reference.selection import index_scores, select_tokens, topk
+from sparse_attn.reference.training import indexer_loss
 
 __all__ = [
     "act_quant",
@@ -16,6 +17,7 @@ __all__ = [
     "block_scores",
     "block_sparse_attention",
     "index_scores",
+    "indexer_loss",
     "merge_attention",
     "mlp_codes",
     "pack_kv",

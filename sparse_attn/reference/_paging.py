@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from sparse_attn.reference.quantization import unpack_kv
+
 
 def sequences(
     queries: int, page_table: Tensor | None, *pools: Tensor
@@ -33,6 +35,47 @@ def sequences(
             own = [part.float().index_fill(0, missing.nonzero()[:, 0], 0).to(part.dtype) for part in own]
         slot_of = slot_of.masked_fill(missing[:, None], -1).flatten()
         yield slice(first, first + group), slot_of, [part.flatten(0, 1) for part in own]
+
+
+def gather(kv: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rows at ``slots``, with zeros for slots outside the cache, and which were inside."""
+    pages = kv if kv.ndim == 3 else kv[None]
+    page_size = pages.shape[1]
+    valid = (slots >= 0) & (slots < len(pages) * page_size)
+    slots = slots.where(valid, 0)
+    rows = pages[slots // page_size, slots % page_size]
+    if rows.element_size() == 1:
+        rows = unpack_kv(rows)
+    return rows if valid.all() else rows.masked_fill(~valid[..., None], 0), valid
+
+
+def window_slots(
+    rows: slice,
+    queries: int,
+    pool: Tensor,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    page_table: Tensor | None,
+) -> Tensor:
+    """Return int32 [rows, columns]: where ``pool`` holds each column of some queries' windows, else -1."""
+    if page_table is None:
+        slots = torch.arange(pool.shape[:-1].numel(), dtype=torch.int32, device=pool.device)
+        slots = slots.expand(rows.stop - rows.start, -1)
+    else:
+        tables, within = torch.atleast_2d(page_table), torch.arange(pool.shape[1], device=pool.device).int()
+        own = torch.arange(rows.start, rows.stop, device=pool.device) // (queries // len(tables))
+        pages = tables[own, :, None]
+        slots = (pages * len(within) + within).where((pages >= 0) & (pages < len(pool)), -1).flatten(1)
+    return slots.where(in_window(rows, slots.shape[1], starts, ends, pool.device), -1)
+
+
+def in_window(
+    rows: slice, width: int, starts: Tensor | None, ends: Tensor | None, device: torch.device
+) -> Tensor:
+    column = torch.arange(width, device=device)
+    first = 0 if starts is None else starts[rows, None]
+    last = width if ends is None else ends[rows, None]
+    return (column >= first) & (column < last)
 
 
 def in_blocks(blocks: Tensor, block_size: int, starts: Tensor | None, width: int) -> Tensor:

@@ -5,6 +5,7 @@ from einops import einsum
 from torch import Tensor
 
 from sparse_attn.reference._chunks import row_chunks
+from sparse_attn.reference._paging import gather
 from sparse_attn.reference.quantization import unpack_kv
 
 
@@ -30,7 +31,7 @@ def sparse_mla(
     if kv.element_size() == 1 and kv.shape[:-1].numel() <= indices.numel():
         kv = unpack_kv(kv).to(exact)  # once, and not for each query that lists a row
     for rows in row_chunks(0, len(q), indices.shape[1] * q.shape[2]):
-        keys, valid = _gather(kv, indices[rows].long())
+        keys, valid = gather(kv, indices[rows].long())
         keys = keys.to(exact)
         logits = einsum(q[rows].to(exact), keys, "t h d, t k d -> t h k") * scale
         if logit_cap > 0:
@@ -46,18 +47,6 @@ def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     weights, lse = softmax_and_lse(lses.to(exact), dim=0)
     parts = outs.to(exact).masked_fill(lses.isneginf()[..., None], 0)  # an empty part may hold anything
     return einsum(weights, parts, "p t h, p t h d -> t h d").to(outs.dtype), lse
-
-
-def _gather(kv: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the rows at ``slots``, with zeros for slots outside the cache, and which were inside."""
-    pages = kv if kv.ndim == 3 else kv[None]
-    page_size = pages.shape[1]
-    valid = (slots >= 0) & (slots < len(pages) * page_size)
-    slots = slots.where(valid, 0)
-    rows = pages[slots // page_size, slots % page_size]
-    if rows.element_size() == 1:
-        rows = unpack_kv(rows)
-    return rows if valid.all() else rows.masked_fill(~valid[..., None], 0), valid
 
 
 def softmax_and_lse(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.reference._chunks import row_chunks
-from sparse_attn.reference._paging import in_blocks, sequences
+from sparse_attn.reference._paging import in_blocks, in_window, sequences
 
 
 def index_scores(
@@ -31,7 +31,7 @@ def topk(scores: Tensor, k: int, *, starts: Tensor | None = None, ends: Tensor |
     """Return the columns of each window's ``k`` best scores in ascending order, then -1."""
     picks = torch.empty(len(scores), k, dtype=torch.int32, device=scores.device)
     for rows in row_chunks(0, len(scores), scores.shape[1]):
-        picks[rows] = _best(scores[rows], _visible(rows, scores.shape[1], starts, ends, scores.device), k)
+        picks[rows] = _best(scores[rows], in_window(rows, scores.shape[1], starts, ends, scores.device), k)
     return picks
 
 
@@ -83,16 +83,7 @@ def _score_chunks(
             if width > 0:
                 dots = (q[rows].float() @ own_keys[:width].T).relu_()
                 chunk = (weights[rows, None].float() @ dots)[:, 0] * own_scale[:width]
-                yield rows, slot_of, chunk, _visible(rows, width, starts, ends, q.device)
-
-
-def _visible(
-    rows: slice, width: int, starts: Tensor | None, ends: Tensor | None, device: torch.device
-) -> Tensor:
-    column = torch.arange(width, device=device)
-    first = 0 if starts is None else starts[rows, None]
-    last = width if ends is None else ends[rows, None]
-    return (column >= first) & (column < last)
+                yield rows, slot_of, chunk, in_window(rows, width, starts, ends, q.device)
 
 
 def _best(scores: Tensor, visible: Tensor, k: int) -> Tensor:

@@ -1,0 +1,62 @@
+"""The loss that teaches an indexer to pick what attention looks at."""
+
+import torch
+from torch import Tensor
+
+from sparse_attn import reference
+from sparse_attn.ops._checks import (
+    FLOATS,
+    check_cache,
+    check_count,
+    check_scale,
+    check_tensor,
+    check_windows,
+    count_columns,
+)
+from sparse_attn.ops._dispatch import resolve_backend
+
+
+def indexer_loss(
+    index_q: Tensor,
+    index_keys: Tensor,
+    weights: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    scale: float,
+    *,
+    indices: Tensor | None = None,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    page_table: Tensor | None = None,
+    lse: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Return the sum over queries of ``KL(attention averaged over heads, softmax(index scores))``.
+
+    The scores are ``sum_h weights[t, h] * relu(index_q[t, h] . index_keys[s])``, from unquantised
+    ``index_q`` [T, I, D], ``index_keys`` [N, D] and ``weights`` [T, I]. Only those three get a gradient.
+    The attention is that of ``sparse_mla(q, kv, ..., scale)``; pass its ``lse`` if you have it.
+
+    Both sides are over a query's int32 ``indices`` [T, k], or without them over its whole window. A query
+    that sees no key adds 0. Memory grows linearly with T and N either way.
+    """
+    check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
+    check_count("the number of heads", q.shape[1])
+    leading = check_cache("kv", kv, [q.shape[2]], [q.dtype], page_table, q)
+    check_tensor("index_q", index_q, [len(q), "heads", "width"], FLOATS, q.device)
+    check_count("the number of index heads", index_q.shape[1])
+    check_tensor("index_keys", index_keys, [*leading, index_q.shape[2]], [index_q.dtype], q.device)
+    check_tensor("weights", weights, index_q.shape[:2], FLOATS, q.device)
+    check_scale(scale)
+    if indices is None:
+        check_windows(starts, ends, q)
+        count_columns(leading, page_table)
+    elif any(given is not None for given in (starts, ends, page_table)):
+        raise ValueError("indices are slots and say all that a query sees; pass them or a window, got both")
+    else:
+        check_tensor("indices", indices, [len(q), "k"], [torch.int32], q.device)
+    if lse is not None:
+        check_tensor("lse", lse, q.shape[:2], [torch.float32, torch.float64], q.device)
+    resolve_backend(q.device, backend)
+    seen = {"indices": indices, "starts": starts, "ends": ends, "page_table": page_table}
+    return reference.indexer_loss(index_q, index_keys, weights, q, kv, scale, **seen)
