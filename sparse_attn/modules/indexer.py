@@ -72,12 +72,10 @@ class Indexer(nn.Module):
         cache.commit(plan.history)
         return picks
 
-    @torch.no_grad()
     def keys(self, tokens: Tensor, rotation: Rotation) -> Tensor:
         """Return the keys [T, 1, D] of ``tokens`` [T, hidden], after RoPE and before Hadamard."""
         return self._rotate(self.k_norm(self.wk(tokens))[:, None], rotation)
 
-    @torch.no_grad()
     def queries(self, tokens: Tensor, q_latent: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """Return the queries [T, H, D], after RoPE and before Hadamard, and their unscaled weights [T, H]."""
         q, weights = self._project_queries(tokens, q_latent)
@@ -134,8 +132,11 @@ class Indexer(nn.Module):
         return q, self.weights_proj(tokens.to(self.weights_proj.weight.dtype))
 
     def _rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
-        rope = heads[..., : self.config.qk_rope_head_dim]
-        rope.copy_(rotation.apply(rope, interleaved=self.config.indexer_rope_interleave))
+        width = self.config.qk_rope_head_dim
+        rotated = rotation.apply(heads[..., :width], interleaved=self.config.indexer_rope_interleave)
+        if rotated.requires_grad:
+            return torch.cat([rotated.to(heads.dtype), heads[..., width:]], -1)
+        heads[..., :width] = rotated
         return heads
 
 

@@ -86,8 +86,9 @@ class SparseMLA(nn.Module):
         """Return what a gate sees: the keys of all ``tokens`` [T, hidden], and the queries of ``rows``."""
         q_latent, q_rotation = self._q_latent(tokens[rows]), rotation.part(lambda table: table[rows])
         if self.indexer is not None:
-            q, weights = self.indexer.queries(tokens[rows], q_latent, q_rotation)
-            return GateInputs(q, self.indexer.keys(tokens, rotation), weights)
+            with torch.no_grad():
+                q, weights = self.indexer.queries(tokens[rows], q_latent, q_rotation)
+                return GateInputs(q, self.indexer.keys(tokens, rotation), weights)
         heads = self._query_heads(q_latent)
         q = self._absorb(heads, self._up_projections(tokens)[0])
         q[..., self._rope] = self._rotate(heads[..., self._rope], q_rotation)

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from sparse_attn import Indexer, LatentCache, SparseMLA, SparseMLAConfig, ops
+from sparse_attn.modules.rope import Rotation
 
 PLAIN = {"rope_type": "default", "rope_theta": 10000.0}
 BY_HAND = {
@@ -121,3 +122,18 @@ def test_picks_count_real_tokens_and_padding_has_none(make_layer, states, device
 def test_a_latent_of_another_length_is_refused(make_layer, states):
     with pytest.raises(ValueError, match=r"q_latent must begin \[1, 5\]"):
         make_layer().indexer(states(1, 5), states(1, 6, width=32))
+
+
+def test_keys_and_queries_are_differentiable():
+    config = SparseMLAConfig(**BY_HAND)
+    indexer, rotation = Indexer(config).double(), Rotation.at(torch.arange(3), config)
+    x = torch.randn(3, 128, generator=torch.Generator().manual_seed(0)).double().requires_grad_()
+
+    def project(x):
+        return indexer.keys(x, rotation), *indexer.queries(x, x, rotation)
+
+    with torch.no_grad():
+        expected = project(x)
+    assert all(part.requires_grad for part in project(x))
+    assert all(map(torch.equal, project(x), expected))
+    assert torch.autograd.gradcheck(project, x, fast_mode=True)
