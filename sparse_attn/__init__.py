@@ -10,6 +10,7 @@ from sparse_attn.config import SparseGQAConfig, SparseMLAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
 from sparse_attn.modules import Indexer, SparseGQA, SparseMLA
+from sparse_attn.modules.ledger import indexer_loss, tie_indexer_loss
 
 __all__ = [
     "Indexer",
@@ -19,7 +20,9 @@ __all__ = [
     "SparseGQAConfig",
     "SparseMLA",
     "SparseMLAConfig",
+    "indexer_loss",
     "sparsify",
+    "tie_indexer_loss",
 ]
 
 _Model = TypeVar("_Model", bound=nn.Module)

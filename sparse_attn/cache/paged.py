@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from sparse_attn.cache.append import append
 from sparse_attn.cache.fixed import Advance, FixedHistory, check_room
 from sparse_attn.cache.history import MAX_LENGTH, History
 from sparse_attn.cache.pages import PAGE_SIZE, pages_for, select_rows
@@ -53,7 +54,12 @@ class PagedCache:
         if not isinstance(length, int) or not 0 <= length <= self.length:
             raise ValueError(f"length must be an integer from 0 to the {self.length} cached, got {length!r}")
         if self._history is not None and (length or self.capacity):
-            self.commit(_read(self._history).truncate(length))
+            history = _read(self._history)
+            if length < history.length:  # new tokens will replace some that a backward pass may need
+                torch.autograd.graph.increment_version(list(self._pools.values()))
+            if not length:
+                self._pools |= {name: p.detach() for name, p in self._pools.items() if p.requires_grad}
+            self.commit(history.truncate(length))
         else:
             self._history, self._pools = None, {}
 
@@ -110,7 +116,10 @@ class PagedCache:
     ) -> Tensor:
         """Store ``values`` [n, ...] at ``slots`` of pool ``name``, grown to fit ``history``; return it."""
         pool = self.pool(name, values, history, page_rows)
-        pool.flatten(0, 1).index_copy_(0, slots, values)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            pool = self._pools[name] = append(pool, slots, values)
+        else:
+            pool.flatten(0, 1).index_copy_(0, slots, values)
         return pool
 
     def pool(

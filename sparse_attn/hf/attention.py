@@ -52,7 +52,7 @@ class MLASelfAttention(SparseMLA):
 
     def forward(self, hidden_states: Tensor, **arguments: Any) -> tuple[Any, ...]:  # type: ignore[override]
         plan, cache = _join_step(self, hidden_states, arguments)
-        lent = arguments[STEP_KEYWORD].picks
+        lent, ledger = arguments[STEP_KEYWORD].picks, arguments[STEP_KEYWORD].ledgers.get(self.layer_idx)
         borrowed = None
         if self.lender is not None:
             borrowed = [
@@ -60,7 +60,7 @@ class MLASelfAttention(SparseMLA):
             ]
         elif not self.training:  # in training, checkpointing may run an earlier layer again
             lent.clear()
-        y, picks = self._run(hidden_states, plan, cache, borrowed, self.lends)
+        y, picks = self._run(hidden_states, plan, cache, ledger, borrowed, self.lends)
         if picks is not None:
             lent[self.layer_idx] = picks
         return (y, None, None) if self.returns_picks else (y, None)

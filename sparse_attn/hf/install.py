@@ -17,6 +17,7 @@ from sparse_attn.gates.selection import Rule, Selection, rules_of
 from sparse_attn.hf.attention import make_attention
 from sparse_attn.hf.families import describe, find_decoder, layer_config
 from sparse_attn.hf.gate_sources import GateSource, open_gate
+from sparse_attn.hf.loss import TiedLoss
 from sparse_attn.hf.masks import mask_for_generate
 from sparse_attn.hf.replay import decode_call
 from sparse_attn.hf.step import begin_step, end_step
@@ -121,7 +122,7 @@ def _device_of(block: Any) -> torch.device:
     return norm._hf_hook.execution_device if offloaded else norm.weight.device
 
 
-def _hook(model: nn.Module, decoder: nn.Module) -> None:
+def _hook(model: Any, decoder: nn.Module) -> None:
     for module in model.modules():
         holds_decoder = isinstance(module, PreTrainedModel) and module.base_model is decoder
         if holds_decoder and begin_step not in module._forward_pre_hooks.values():
@@ -130,3 +131,5 @@ def _hook(model: nn.Module, decoder: nn.Module) -> None:
             vars(module).update(
                 create_masks_for_generate=mask_for_generate, get_compiled_call=partial(decode_call, module)
             )
+            if module is not decoder:
+                module.loss_function = TiedLoss(decoder, module.loss_function)

@@ -6,7 +6,6 @@ that transformers builds none. The second commits the new tokens, so a pass that
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from sparse_attn.hf.cache import adopt
 from sparse_attn.hf.families import target_of
 from sparse_attn.hf.masks import extend_history, marks_new_token
 from sparse_attn.hf.versions import CACHE_KEYWORD, CACHE_KEYWORDS
+from sparse_attn.modules.ledger import Ledger
 from sparse_attn.modules.mla import Picks
 from sparse_attn.modules.plan import Plan, per_token
 from sparse_attn.modules.rope import Rotation
@@ -27,14 +27,17 @@ from sparse_attn.modules.rope import Rotation
 STEP_KEYWORD = "sparse_step"  # transformers hands keywords that it does not know down to the attention
 
 
-@dataclass
 class Step:
-    owner: nn.Module  # the outermost model that was called, whose hook commits
-    history: History | Advance
-    position_ids: Tensor
-    caches: list[PagedCache] | None
-    picks: dict[int, Picks] = field(default_factory=dict)  # by the layer that lent them
-    _plans: dict[torch.device, Plan] = field(default_factory=dict)
+    """Not a dataclass, of which FSDP would hand each layer a copy, with its tensors cast."""
+
+    def __init__(
+        self, owner: Any, history: History | Advance, position_ids: Tensor, caches: list[PagedCache] | None
+    ) -> None:
+        self.owner = owner  # the outermost model that was called, whose hook commits
+        self.history, self.position_ids, self.caches = history, position_ids, caches
+        self.picks: dict[int, Picks] = {}  # by the layer that lent them
+        self.ledgers = _open_ledgers(owner.base_model)
+        self._plans: dict[torch.device, Plan] = {}
 
     def plan(self, device: torch.device, rotation_at: Callable[[Tensor], Rotation]) -> Plan:
         """Return the plan that all layers on ``device`` share."""
@@ -93,11 +96,17 @@ def end_step(model: nn.Module, args: tuple, kwargs: dict[str, Any], output: obje
             cache.commit(step.history)
 
 
+def _open_ledgers(decoder: Any) -> dict[int, Ledger | None]:
+    """They belong to the pass, so that a layer finds the same one when checkpointing runs it again."""
+    layers = (block.self_attn for block in decoder.layers) if torch.is_grad_enabled() else ()
+    return {layer.layer_idx: layer._open_ledger() for layer in layers if hasattr(layer, "_open_ledger")}
+
+
 def _open_caches(model: Any, arguments: dict[str, Any]) -> list[PagedCache] | None:
     """Return each layer's cache, if the pass has any, and leave their container in ``arguments``."""
     decoder, cache = model.base_model, _first(arguments, *CACHE_KEYWORDS)
-    if decoder.gradient_checkpointing and decoder.training:  # like stock, which runs layers twice then
-        return None
+    if decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled():
+        return None  # like stock, which runs layers twice then
     if cache is None and _option(model, arguments, "use_cache"):
         cache = DynamicCache(config=model.config)
     if cache is None:

@@ -12,6 +12,11 @@ def effective_weight(linear: nn.Module, like: Tensor, in_features: int) -> Tenso
     """
     if type(linear) is nn.Linear and not linear.weight.is_meta:
         return linear.weight
+    if any(name.endswith("bias") for name, _ in linear.named_parameters()):
+        raise ValueError(
+            "kv_b_proj is absorbed into the queries, so it must have no bias, got one; "
+            "for LoRA pass lora_bias=False, or leave kv_b_proj out of target_modules"
+        )
     return linear(torch.eye(in_features, dtype=like.dtype, device=like.device)).T
 
 

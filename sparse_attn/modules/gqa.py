@@ -11,7 +11,7 @@ from sparse_attn.gates.selection import Selection
 from sparse_attn.gates.spec import GateInputs
 from sparse_attn.modules.dense import causal_attention
 from sparse_attn.modules.gating import make_gating
-from sparse_attn.modules.plan import Chunk, Plan, output_dtype, own_cache, plan_call
+from sparse_attn.modules.plan import Chunk, Plan, output_dtype, own_cache, plan_call, tokens_of
 from sparse_attn.modules.rope import Rotation
 
 DENSE_BLOCK = 128  # dense attention over a cache is block-sparse attention with every block listed
@@ -76,7 +76,7 @@ class SparseGQA(nn.Module):
             chunks = plan.split(plan.seq)
         else:
             chunks = plan.chunks(length // DENSE_BLOCK if gating is None else gating.blocks_per_token(plan))
-        mixed = ((chunk, self._attend(chunk.tokens(x), chunk, cache, plain)) for chunk in chunks)
+        mixed = ((chunk, self._attend(tokens, chunk, cache, plain)) for chunk, tokens in tokens_of(chunks, x))
         return plan.join(
             x, ((chunk, self.o_proj(heads.flatten(1).to(output_dtype(x)))) for chunk, heads in mixed)
         )

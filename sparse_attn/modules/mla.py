@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sparse_attn import ops
 from sparse_attn.cache import LatentCache
+from sparse_attn.cache.history import History
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
@@ -18,7 +19,9 @@ from sparse_attn.modules.absorb import effective_weight, project_heads
 from sparse_attn.modules.dense import causal_attention
 from sparse_attn.modules.gating import make_gating
 from sparse_attn.modules.indexer import Indexer
-from sparse_attn.modules.plan import Chunk, Plan, own_cache, plan_call
+from sparse_attn.modules.ledger import Ledger
+from sparse_attn.modules.lesson import Attended, Lesson
+from sparse_attn.modules.plan import Chunk, Plan, own_cache, plan_call, tokens_of
 from sparse_attn.modules.rope import Rotation
 
 DENSE_FROM = 192  # tokens of a prompt from which expanding its latents is the faster way to attend to all
@@ -31,6 +34,8 @@ class SparseMLA(nn.Module):
 
     Layer ``layer_idx`` of ``gate`` keeps ``selection``, by default the gate's budget: the indexer's
     candidates, or without an indexer the tokens to attend to. With neither, attention is dense.
+
+    In training mode a backward pass through the output also trains the indexer, on its own loss.
     """
 
     def __init__(
@@ -58,6 +63,7 @@ class SparseMLA(nn.Module):
         self.o_proj = nn.Linear(heads * value, hidden, bias=bias)
         self.indexer = None if config.index_topk is None else Indexer(config, backend=backend)
         self.gating = make_gating(config, gate, layer_idx, selection, backend)
+        self._ledger: Ledger | None = None
 
     def forward(
         self,
@@ -75,7 +81,7 @@ class SparseMLA(nn.Module):
         """
         cache = own_cache(cache, LatentCache)
         plan = plan_call(self.config, self.backend, x, cache, mask, position_ids)
-        y, _ = self._run(x, plan, cache)
+        y, _ = self._run(x, plan, cache, self._open_ledger())
         cache.commit(plan.history)
         return y
 
@@ -89,13 +95,36 @@ class SparseMLA(nn.Module):
             with torch.no_grad():
                 q, weights = self.indexer.queries(tokens[rows], q_latent, q_rotation)
                 return GateInputs(q, self.indexer.keys(tokens, rotation), weights)
-        heads = self._query_heads(q_latent)
-        q = self._absorb(heads, self._up_projections(tokens)[0])
-        q[..., self._rope] = self._rotate(heads[..., self._rope], q_rotation)
+        q = self._absorbed(self._query_heads(q_latent), self._up_projections(tokens)[0], q_rotation)
         return GateInputs(q, self._keys(self.kv_a_proj_with_mqa(tokens), rotation)[:, None])
 
+    def _open_ledger(self) -> Ledger | None:
+        """Begin a forward pass. Return where its indexer's loss goes, if the indexer is to learn from it."""
+        if not torch.is_grad_enabled():
+            return None
+        weights = self.indexer.parameters() if self.training and self.indexer is not None else ()
+        learns = any(weight.requires_grad for weight in weights)
+        if learns or self._ledger is not None:
+            self._ledger = Ledger() if learns else None
+        return self._ledger
+
+    def _lesson(
+        self, ledger: Ledger | None, plan: Plan, chunks: list[Chunk], cache: LatentCache
+    ) -> Lesson | None:
+        """The loss needs unquantised latents, and the index keys of all tokens, which a cache has in FP8."""
+        if ledger is None or self.indexer is None or not chunks or not torch.is_grad_enabled():
+            return None
+        whole = isinstance(plan.history, History) and plan.history.length == plan.seq
+        return Lesson(self.indexer, ledger, chunks) if whole and cache.kv_cache != "fp8" else None
+
     def _run(
-        self, x: Tensor, plan: Plan, cache: LatentCache, borrowed: Picks | None = None, lend: bool = False
+        self,
+        x: Tensor,
+        plan: Plan,
+        cache: LatentCache,
+        ledger: Ledger | None,
+        borrowed: Picks | None = None,
+        lend: bool = False,
     ) -> tuple[Tensor, Picks | None]:
         """Attend chunk by chunk, with another layer's picks if ``borrowed``; return ours too if ``lend``."""
         ops.resolve_backend(x.device, self.backend)
@@ -103,21 +132,27 @@ class SparseMLA(nn.Module):
         head = plan.dense_head(self._dense_up_to(plan), DENSE_FROM)
         chunks, up_projections = plan.chunks(self._picks_per_token(plan), head), self._up_projections(x)
         lent: list[Tensor | None] = []
+        lesson = self._lesson(ledger, plan, chunks, cache)
 
-        def attend(number: int, chunk: Chunk) -> tuple[Chunk, Tensor]:
-            tokens = chunk.tokens(x)
+        def attend(number: int, chunk: Chunk, tokens: Tensor) -> tuple[Chunk, Tensor]:
             q_latent = self._q_latent(tokens)
+            answer = None if lesson is None else lesson.ask(tokens, q_latent, chunk)
             picks = self._index(tokens, q_latent, chunk, cache) if borrowed is None else borrowed[number]
             if lend:
                 lent.append(picks)
             heads = self._query_heads(q_latent)
             if chunk.span.stop <= head:
-                values = self._attend_densely(tokens, heads, chunk, cache)
+                values, latents = self._attend_densely(tokens, heads, chunk, cache)
+                if lesson is not None:
+                    q = self._absorbed(heads.detach(), up_projections[0].detach(), chunk.rotation)
+                    attended = Attended(q.to(latents.dtype), latents)
             else:
-                values = self._attend(tokens, heads, picks, chunk, cache, *up_projections)
+                values, attended = self._attend(tokens, heads, picks, chunk, cache, *up_projections)
+            if lesson is not None and answer is not None:
+                values = lesson.mark(answer, attended, chunk, values)
             return chunk, self.o_proj(values.flatten(1))
 
-        y = plan.join(x, (attend(number, chunk) for number, chunk in enumerate(chunks)))
+        y = plan.join(x, (attend(number, *part) for number, part in enumerate(tokens_of(chunks, x))))
         if cache.kv_cache == "fp8" and y.requires_grad:
             y.register_hook(_refuse_fp8_backward)
         return y, lent if lend else None
@@ -158,6 +193,12 @@ class SparseMLA(nn.Module):
         config = self.config
         q = heads.new_empty(*heads.shape[:2], config.kv_lora_rank + config.qk_rope_head_dim)
         project_heads(heads[..., : config.qk_nope_head_dim], key_up, q[..., : config.kv_lora_rank])
+        return q
+
+    def _absorbed(self, heads: Tensor, key_up: Tensor, rotation: Rotation) -> Tensor:
+        """Like ``_absorb``, with the RoPE part."""
+        q = self._absorb(heads, key_up)
+        q[..., self._rope] = self._rotate(heads[..., self._rope], rotation)
         return q
 
     def _rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
@@ -229,23 +270,24 @@ class SparseMLA(nn.Module):
         cache: LatentCache,
         key_up: Tensor,
         value_up: Tensor,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Attended]:
         config, q = self.config, self._absorb(heads, key_up)
         _, latents, codes = self._store(tokens, heads, q, chunk, cache)
-        mixed, _ = ops.sparse_mla(
-            q.to(_attention_dtype(q)),
-            latents,
-            self._gate(q, codes, chunk) if picks is None else picks,
-            config.softmax_scale,
-            value_dim=config.kv_lora_rank,
-            backend=self.backend,
+        inputs = q.to(_attention_dtype(q)), latents, self._gate(q, codes, chunk) if picks is None else picks
+        mixed, lse = ops.sparse_mla(
+            *inputs, config.softmax_scale, value_dim=config.kv_lora_rank, backend=self.backend
         )
         values = q.new_empty(*q.shape[:2], config.v_head_dim)
         project_heads(mixed, value_up, values)
-        return values
+        return values, Attended(*inputs, lse)
 
-    def _attend_densely(self, tokens: Tensor, heads: Tensor, chunk: Chunk, cache: LatentCache) -> Tensor:
-        """Attend within the chunk, to keys and values of each head's own: under a third of the arithmetic."""
+    def _attend_densely(
+        self, tokens: Tensor, heads: Tensor, chunk: Chunk, cache: LatentCache
+    ) -> tuple[Tensor, Tensor]:
+        """Attend within the chunk, to keys and values of each head's own: under a third of the arithmetic.
+
+        Returns the result and the pages of all keys.
+        """
         config, q = self.config, heads.clone()
         keys, latents, _ = self._store(tokens, heads, q, chunk, cache)
         if cache.kv_cache == "fp8":
@@ -255,7 +297,8 @@ class SparseMLA(nn.Module):
         keys, values = expanded.split([config.qk_nope_head_dim, config.v_head_dim], 2)
         keys = torch.cat([keys, rotated[:, None].expand(-1, keys.shape[1], -1)], 2)
         q, keys, values = (part.to(_attention_dtype(q)) for part in (q, keys, values))
-        return causal_attention(q, keys, values, chunk.history.batch, config.softmax_scale).to(heads.dtype)
+        mixed = causal_attention(q, keys, values, chunk.history.batch, config.softmax_scale)
+        return mixed.to(heads.dtype), latents
 
 
 def _attention_dtype(like: Tensor) -> torch.dtype:

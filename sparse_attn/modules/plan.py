@@ -3,7 +3,7 @@
 A model makes one plan a forward pass. Making it reads no tensor's values, so it never waits for the GPU.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TypeVar
@@ -121,10 +121,13 @@ class Plan:
         if self.seq == 1 and len(x):
             ((_, part),) = parts
             return part[:, None]
-        y = x.new_empty(x.shape, dtype=output_dtype(x))
+        y, recorded = x.new_empty(x.shape, dtype=output_dtype(x)), []
         for chunk, part in parts:
-            y[:, chunk.span] = part.unflatten(0, (len(x), -1))
-        return y
+            if part.requires_grad:  # a write in place would copy all of y's gradient for each chunk
+                recorded.append(part.unflatten(0, (len(x), -1)))
+            else:
+                y[:, chunk.span] = part.unflatten(0, (len(x), -1))
+        return torch.cat(recorded, 1).to(y.dtype) if recorded else y
 
     def _step(self, tokens: int) -> int:
         step = max(1, tokens // max(1, self.history.batch))
@@ -163,6 +166,14 @@ class Plan:
             rotation=self.rotation.part(lambda rows: rows.unflatten(0, (batch, -1))[:, span].flatten(0, 1)),
             history=history,
         )
+
+
+def tokens_of(chunks: list[Chunk], x: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
+    """Yield each of a call's ``chunks`` with its part of ``x`` [batch, seq, n], as [T, n]."""
+    if len(chunks) > 1 and x.requires_grad:  # each slice would get a gradient as large as x
+        parts = x.split([chunk.span.stop - chunk.span.start for chunk in chunks], 1)
+        return zip(chunks, (part.flatten(0, 1) for part in parts), strict=True)
+    return ((chunk, chunk.tokens(x)) for chunk in chunks)
 
 
 def plan_call(

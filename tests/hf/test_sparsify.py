@@ -146,7 +146,7 @@ def test_gradients_match_stock_on_the_cpu(make_model, tokens, family, checkpoint
     gradients = []
     for each in (model, stock):
         each(ids, labels=ids).loss.backward()
-        gradients.append({name: weight.grad for name, weight in each.named_parameters()})
+        gradients.append({name: w.grad for name, w in each.named_parameters() if "indexer" not in name})
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
