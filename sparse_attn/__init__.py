@@ -34,6 +34,7 @@ def sparsify(
     budget: Selection | None = None,
     gate: Gate | str | os.PathLike[str] | None = None,
     candidates: Selection | None = None,
+    indexer: str | os.PathLike[str] | None = None,
     kv_cache: str = "auto",
     reuse: int = 1,
     backend: str = "auto",
@@ -46,8 +47,11 @@ def sparsify(
     ``backend`` is handed to the ops. With ``reuse=n`` only every n-th indexer runs, and the layers after it
     attend to its picks. Weights are shared and keep their names. A second call replaces the settings of the
     first.
+
+    ``indexer`` gives a ``deepseek_v2`` or ``deepseek_v3`` model indexers: untrained ones for ``"new"``, else
+    those of that file or folder. They become weights of the model, and ``budget`` its ``index_topk``.
     """
     from sparse_attn.hf.install import install  # here, because transformers takes seconds to import
 
-    install(model, budget, gate, candidates, kv_cache, reuse, backend)
+    install(model, budget, gate, candidates, indexer, kv_cache, reuse, backend)
     return model

@@ -75,11 +75,6 @@ class SparseMLAConfig:
         return self.qk_rope_head_dim
 
     def _check_indexer(self) -> None:
-        if self.q_lora_rank is None:
-            raise ValueError(
-                "q_lora_rank must be a positive integer, as the indexer reads the query latent, got None; "
-                "for a layer without an indexer pass index_topk=None"
-            )
         if self.index_head_dim.bit_count() != 1 or self.index_head_dim < self.qk_rope_head_dim:
             raise ValueError(
                 "index_head_dim must be a power of two, for the Hadamard transform, and at least "

@@ -1,11 +1,11 @@
-"""The gate file: safetensors, whose metadata say what the gate is and which models it fits."""
+"""Files of gates and indexers: safetensors, whose metadata say what they hold and which models it fits."""
 
 import json
 import os
 import uuid
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,26 @@ from torch import Tensor
 from sparse_attn.gates.spec import GateSpec
 
 GATE_FILE = "gate.safetensors"
-FORMAT = "sparse_attn.gate"
 VERSION = 1
+
+
+@dataclass(frozen=True)
+class Format:
+    noun: str
+    article: str
+    source: str  # how to come by such a file
+
+    def __str__(self) -> str:
+        return f"{self.article} {self.noun}"
+
+    @property
+    def name(self) -> str:
+        return f"sparse_attn.{self.noun}"
+
+
+GATE = Format(
+    "gate", "a", "make one with `sparse-attn distill`, or read PLAS's weights with PlasGate.load_plas"
+)
 
 
 def write_gate(
@@ -28,24 +46,21 @@ def write_gate(
     options: Mapping[str, Any],
     tensors: Mapping[str, Tensor],
 ) -> Path:
-    metadata = {
-        "format": FORMAT,
-        "version": str(VERSION),
-        "kind": kind,
-        "spec": json.dumps(asdict(spec)),
-        "options": json.dumps(options),
-        "crc32": _checksum(tensors),
-    }
-    return write_tensors(file_in(path, GATE_FILE), tensors, metadata)
+    metadata = {"kind": kind, "spec": json.dumps(asdict(spec)), "options": json.dumps(options)}
+    return write_file(file_in(path, GATE_FILE), tensors, metadata, GATE)
 
 
-def read_gate(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Return the tensors and metadata of an intact gate file in a format that this release knows."""
-    tensors, metadata = read_tensors(file)
-    if metadata.get("format") != FORMAT:
+def write_file(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str], form: Format) -> Path:
+    stamp = {"format": form.name, "version": str(VERSION), "crc32": _checksum(tensors)}
+    return write_tensors(file, tensors, stamp | metadata, form)
+
+
+def read_file(file: Path, form: Format) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors and metadata of an intact file, in a version of ``form`` that this release knows."""
+    tensors, metadata = read_tensors(file, form)
+    if metadata.get("format") != form.name:
         raise ValueError(
-            f"{file} must be a gate file, got safetensors of format {metadata.get('format')!r}; "
-            "make one with `sparse-attn distill`, or read PLAS's weights with PlasGate.load_plas"
+            f"{file} must be {form} file, got safetensors of format {metadata.get('format')!r}; {form.source}"
         )
     version = metadata.get("version", "")
     if version.isdecimal() and int(version) > VERSION:
@@ -53,17 +68,19 @@ def read_gate(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             f"{file} must have format version {VERSION}, got the newer {version}; upgrade sparse-attn"
         )
     if version != str(VERSION):
-        raise damaged(file, f"its format version is {version!r}")
+        raise damaged(file, f"its format version is {version!r}", form)
     if metadata.get("crc32") != _checksum(tensors):
-        raise damaged(file, "its weights do not match their checksum")
+        raise damaged(file, "its weights do not match their checksum", form)
     return tensors, metadata
 
 
-def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> Path:
+def write_tensors(
+    file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None, form: Format = GATE
+) -> Path:
     """Write ``tensors`` in bfloat16, so that ``file`` is at all times the whole old or the whole new one."""
     stored = {name: _as_stored(tensor) for name, tensor in tensors.items()}
     if name := _first_not_finite(stored):
-        raise ValueError(f"a gate's weights must be finite, got NaN or inf in {name}; train it again")
+        raise ValueError(f"{form}'s weights must be finite, got NaN or inf in {name}; train it again")
     file.parent.mkdir(parents=True, exist_ok=True)
     temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
     try:
@@ -77,17 +94,17 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
     return file
 
 
-def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+def read_tensors(file: Path, form: Format = GATE) -> tuple[dict[str, Tensor], dict[str, str]]:
     if not file.is_file():
-        raise ValueError(f"a gate must be a .safetensors file or its folder, got no file at {file}")
+        raise ValueError(f"{form} must be a .safetensors file or its folder, got no file at {file}")
     try:
         with safe_open(file, "pt") as opened:
             names, metadata = opened.keys(), opened.metadata() or {}
             tensors = {name: opened.get_tensor(name).to(torch.float32, copy=True) for name in names}
     except SafetensorError as error:
-        raise damaged(file, str(error)) from error
+        raise damaged(file, str(error), form) from error
     if name := _first_not_finite(tensors):
-        raise damaged(file, f"{name} is not finite")
+        raise damaged(file, f"{name} is not finite", form)
     return tensors, metadata
 
 
@@ -97,8 +114,8 @@ def file_in(path: str | os.PathLike[str], name: str) -> Path:
     return path if path.suffix == ".safetensors" or path.is_file() else path / name
 
 
-def damaged(file: Path, how: str) -> ValueError:
-    return ValueError(f"the gate file {file} is damaged: {how}; download or distil it again")
+def damaged(file: Path, how: str, form: Format = GATE) -> ValueError:
+    return ValueError(f"the {form.noun} file {file} is damaged: {how}; download or distil it again")
 
 
 def _as_stored(tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import os
 import torch
 
 from sparse_attn.gates.base import Gate
-from sparse_attn.gates.files import GATE_FILE, damaged, file_in, read_gate
+from sparse_attn.gates.files import GATE, GATE_FILE, damaged, file_in, read_file
 from sparse_attn.gates.mlp import MLPGate
 from sparse_attn.gates.pooled import MeanGate, PlasGate
 from sparse_attn.gates.spec import GateSpec
@@ -17,7 +17,7 @@ KINDS: dict[str, type[Gate]] = {gate.kind: gate for gate in (MLPGate, PlasGate, 
 def load_gate(path: str | os.PathLike[str]) -> Gate:
     """Return the gate that ``Gate.save`` wrote to the file or folder ``path``, in float32 on the CPU."""
     file = file_in(path, GATE_FILE)
-    tensors, metadata = read_gate(file)
+    tensors, metadata = read_file(file, GATE)
     if (kind := metadata.get("kind")) not in KINDS:
         raise ValueError(
             f"{file} must hold a gate of a kind in {list(KINDS)}, got {kind!r}; upgrade sparse-attn"

@@ -31,15 +31,13 @@ _MLA_SIZES = (
     "qk_rope_head_dim",
     "v_head_dim",
 )
-_INDEXER_SIZES = ("index_n_heads", "index_head_dim", "index_topk")
+INDEXER_SIZES = ("index_n_heads", "index_head_dim", "index_topk")
 
 
 def describe(model: nn.Module) -> GateSpec:
     """Return what a gate for ``model``, stock or sparsified, has to fit."""
     decoder = find_decoder(model)
-    config, target = layer_config(decoder), target_of(decoder)
-    layers = [n for n, layer in enumerate(decoder.layers) if target != "indexer" or layer.self_attn.indexer]
-    return GateSpec.of(config, layers)
+    return GateSpec.of(layer_config(decoder), indexed_layers(decoder) or range(len(decoder.layers)))
 
 
 def find_decoder(model: nn.Module) -> Any:
@@ -59,13 +57,18 @@ def target_of(decoder: nn.Module) -> str | None:
     return next((target for target, classes in _TARGETS.items() if isinstance(decoder, classes)), None)
 
 
+def indexed_layers(decoder: Any) -> list[int]:
+    """Return the numbers of the layers that have an indexer: their own, or one that ``sparsify`` added."""
+    return [n for n, layer in enumerate(decoder.layers) if getattr(layer.self_attn, "indexer", None)]
+
+
 def layer_config(decoder: Any) -> LayerConfig:
     return _gqa_config(decoder) if target_of(decoder) == "gqa" else _mla_config(decoder)
 
 
 def _mla_config(decoder: Any) -> SparseMLAConfig:
     source = decoder.config
-    names = _MLA_SIZES + (_INDEXER_SIZES if target_of(decoder) == "indexer" else ())
+    names = _MLA_SIZES + (INDEXER_SIZES if indexed_layers(decoder) else ())
     sizes: dict[str, Any] = {"index_topk": None} | {name: getattr(source, name) for name in names}
     rope = dict(source.rope_parameters)
     if rope["rope_type"] == "yarn" and rope.get("factor") is None:

@@ -11,12 +11,14 @@ from transformers import PreTrainedModel
 
 from sparse_attn.cache import LatentCache
 from sparse_attn.config import LayerConfig, SparseMLAConfig, check_positive
-from sparse_attn.gates import FixedBudget, Gate, Phases
+from sparse_attn.gates import FixedBudget, Gate, GateSpec, Phases
 from sparse_attn.gates.base import DEFAULT_BUDGET
 from sparse_attn.gates.selection import Rule, Selection, rules_of
 from sparse_attn.hf.attention import make_attention
-from sparse_attn.hf.families import describe, find_decoder, layer_config
+from sparse_attn.hf.export import save_converted
+from sparse_attn.hf.families import INDEXER_SIZES, describe, find_decoder, layer_config, target_of
 from sparse_attn.hf.gate_sources import GateSource, open_gate
+from sparse_attn.hf.indexers import IndexerSource, open_indexers
 from sparse_attn.hf.loss import TiedLoss
 from sparse_attn.hf.masks import mask_for_generate
 from sparse_attn.hf.replay import decode_call
@@ -32,6 +34,7 @@ def install(
     budget: Selection | None,
     source: GateSource | None,
     candidates: Selection | None,
+    indexer: IndexerSource | None,
     kv_cache: str,
     reuse: int,
     backend: str,
@@ -39,6 +42,9 @@ def install(
     decoder = find_decoder(model)
     config, spec = layer_config(decoder), describe(model)
     check_options(config, kv_cache, backend)
+    added = None if indexer is None else open_indexers(indexer, decoder, budget, backend)
+    if added is not None:
+        config, spec = added.config, GateSpec.of(added.config, spec.layers)
     if isinstance(config, SparseMLAConfig) and config.index_topk is not None:
         picks: Any = config.index_topk if budget is None else budget
         check_positive("an indexer's budget", picks)
@@ -53,6 +59,8 @@ def install(
         gate, selection = open_gate(source, spec, DEFAULT_BUDGET), budget
 
     layers = [make_attention(decoder, n, config, kv_cache, backend) for n in range(len(decoder.layers))]
+    for layer, block, new in zip(layers, decoder.layers, added or (), strict=False):
+        layer.indexer = new.to(_device_of(block), decoder.dtype).train(layer.training)
     resting = _share_picks(layers, config, reuse)
     for number in spec.layers:
         if (gating := make_gating(config, gate, number, selection, backend)) and number not in resting:
@@ -60,6 +68,10 @@ def install(
     for block, layer in zip(decoder.layers, layers, strict=True):
         block.self_attn = layer
     _hook(model, decoder)
+    if added is not None:
+        decoder.config.update({name: getattr(config, name) for name in INDEXER_SIZES})
+        for module in _holders(model, decoder):
+            vars(module).update(save_pretrained=partial(save_converted, module))
 
 
 def check_options(config: LayerConfig, kv_cache: str, backend: str) -> None:
@@ -112,7 +124,7 @@ def _needs_gate(model: nn.Module, decoder: Any) -> str:
         f"a model without an indexer needs a gate, got {type(model).__name__} and no gate; run "
         f'`sparse-attn distill --model {name} --out DIR` and pass gate="DIR", or try gate="mean", '
         "which needs no training but loses retrieval"
-    )
+    ) + ('; or pass indexer="DIR" from `sparse-attn convert`' if target_of(decoder) == "mla" else "")
 
 
 def _device_of(block: Any) -> torch.device:
@@ -122,10 +134,16 @@ def _device_of(block: Any) -> torch.device:
     return norm._hf_hook.execution_device if offloaded else norm.weight.device
 
 
-def _hook(model: Any, decoder: nn.Module) -> None:
-    for module in model.modules():
-        holds_decoder = isinstance(module, PreTrainedModel) and module.base_model is decoder
-        if holds_decoder and begin_step not in module._forward_pre_hooks.values():
+def _holders(model: nn.Module, decoder: nn.Module) -> list[Any]:
+    """Return ``decoder``, and the transformers models around it."""
+    return [
+        each for each in model.modules() if isinstance(each, PreTrainedModel) and each.base_model is decoder
+    ]
+
+
+def _hook(model: nn.Module, decoder: nn.Module) -> None:
+    for module in _holders(model, decoder):
+        if begin_step not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(begin_step, with_kwargs=True)
             module.register_forward_hook(end_step, with_kwargs=True)
             vars(module).update(

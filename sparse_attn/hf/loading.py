@@ -10,6 +10,7 @@ import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
+    AutoModelForCausalLM,
     AutoTokenizer,
     DeepseekV3Config,
     GenerationConfig,
@@ -52,6 +53,15 @@ def load_model(
     return model.to(device).eval()
 
 
+def load_outline(name_or_dir: str | os.PathLike[str], *, dense: bool = False) -> Any:
+    """Return the model that ``load_model`` would, on the meta device. Only the config is read."""
+    config = AutoConfig.from_pretrained(os.fspath(name_or_dir))
+    if _is_block_fp8(config):
+        del config.quantization_config
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(_without_indexer(config) if dense else config)
+
+
 def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
     return AutoTokenizer.from_pretrained(os.fspath(name_or_dir))
 
@@ -59,9 +69,9 @@ def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
 def _from_pretrained(source: str, config: Any, dtype: torch.dtype | None) -> tuple[Any, dict[str, Any]]:
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     load = functools.partial(model_class.from_pretrained, config=config, output_loading_info=True)
-    quantization = getattr(config, "quantization_config", None) or {}
-    if quantization.get("quant_method") != "fp8" or not quantization.get("weight_block_size"):
+    if not _is_block_fp8(config):
         return load(source, dtype=dtype or "auto")
+    quantization = config.quantization_config
     del config.quantization_config
     dtype = dtype or config.dtype or torch.bfloat16
     state = read_dequantized(source, quantization["weight_block_size"], dtype)
@@ -69,6 +79,11 @@ def _from_pretrained(source: str, config: Any, dtype: torch.dtype | None) -> tup
     if cached_file(source, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
         model.generation_config = GenerationConfig.from_pretrained(source)
     return model, report
+
+
+def _is_block_fp8(config: Any) -> bool:
+    quantization = getattr(config, "quantization_config", None) or {}
+    return quantization.get("quant_method") == "fp8" and bool(quantization.get("weight_block_size"))
 
 
 def _without_indexer(config: Any) -> DeepseekV3Config:

@@ -37,11 +37,11 @@ class Indexer(nn.Module):
 
     def __init__(self, config: SparseMLAConfig, *, backend: str = "auto") -> None:
         super().__init__()
-        if config.index_topk is None or config.q_lora_rank is None:
+        if config.index_topk is None:
             raise ValueError("an indexer's config must have an index_topk, got None")
         self.config, self.backend = config, backend
-        self.budget, self.q_lora_rank = config.index_topk, config.q_lora_rank
-        self.wq_b = nn.Linear(config.q_lora_rank, config.index_n_heads * config.index_head_dim, bias=False)
+        self.budget, self.q_lora_rank = config.index_topk, config.q_lora_rank or config.hidden_size
+        self.wq_b = nn.Linear(self.q_lora_rank, config.index_n_heads * config.index_head_dim, bias=False)
         self.wk = nn.Linear(config.hidden_size, config.index_head_dim, bias=False)
         self.k_norm = nn.LayerNorm(config.index_head_dim, eps=1e-6)
         self.weights_proj = nn.Linear(config.hidden_size, config.index_n_heads, bias=False)
@@ -58,7 +58,8 @@ class Indexer(nn.Module):
         """Return int32 [batch, seq, index_topk]: each query's picks, numbered among its row's real tokens.
 
         -1 pads. ``x`` is the attention's input, and ``q_latent`` [batch, seq, q_lora_rank] its query
-        latent after the norm. The other arguments are those of ``SparseMLA``.
+        latent after the norm: ``x`` again if the config has no ``q_lora_rank``. The other arguments are
+        those of ``SparseMLA``.
         """
         cache = own_cache(cache, LatentCache)
         plan = plan_call(self.config, self.backend, x, cache, mask, position_ids)

@@ -240,7 +240,6 @@ def test_bad_arguments_are_refused(make_gated, make_layer, states):
         (lambda: SparseGQA(config, gate=gate, layer_idx=1), "layer_idx must be one of"),
         (lambda: SparseMLA(mla, gate=gate), "made for another model"),
         (lambda: make_gated("mla", selection=BlockRange(2, 3)), "needs a GQA model"),
-        (lambda: make_layer(q_lora_rank=None), "pass index_topk=None"),
         (lambda: make_gated()(states(1, 2), cache=LatentCache()), "cache must be a KVCache"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,0 +1,118 @@
+"""Saving a model to which ``sparsify`` has added indexers."""
+
+import inspect
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from transformers import DeepseekV3ForCausalLM, DeepseekV3Model, DeepseekV32Config
+from transformers.utils import CONFIG_NAME
+
+from sparse_attn.hf.families import find_decoder
+from sparse_attn.hf.indexers import INDEXER_FILE, check_converted, gather_indexers
+
+# Releases name layer_types differently, and each derives it when it is missing. auto_map names V3's code.
+_NOT_CARRIED = ("model_type", "auto_map", "rope_interleave", "layer_types", "mlp_layer_types")
+_WITH_ROPE = ("q_b_proj.weight", "kv_a_proj_with_mqa.weight", "kv_a_proj_with_mqa.bias")
+
+
+def export_v32(model: Any, folder: str | os.PathLike[str]) -> None:
+    """Save a ``deepseek_v3`` model with added indexers as a ``deepseek_v32`` checkpoint, or say why not."""
+    check_converted(find_decoder(model))
+    check_exportable(model)
+    _check_folder(folder)
+    state = model.state_dict() if not model.config.rope_interleave else None
+    for name in state or ():
+        if state and name.endswith(_WITH_ROPE):
+            state[name] = _interleaved(state[name], model.config, per_head="q_b_proj" in name)
+    type(model).save_pretrained(model, folder, state_dict=state)
+    if _is_first_process():
+        _relabel(model, Path(folder))
+
+
+def check_exportable(model: Any) -> None:
+    if obstacle := _obstacle(model):
+        raise ValueError(
+            f"the model cannot be exported as deepseek_v32, because {obstacle}; keep its indexers in "
+            f"{INDEXER_FILE}, and load them with sparsify(model, indexer=...)"
+        )
+
+
+def save_converted(model: Any, /, *args: Any, **kwargs: Any) -> None:
+    """``save_pretrained``: as ``deepseek_v32`` if the weights suit it as they are, else with an indexer file.
+
+    Either way the checkpoint holds the model's whole state dict, from which a trainer can resume.
+    """
+    stock = type(model).save_pretrained
+    given = inspect.signature(stock).bind(model, *args, **kwargs).arguments
+    if given.get("push_to_hub"):
+        raise ValueError("push_to_hub must be false for a model with added indexers; call model.push_to_hub")
+    folder, obstacle = Path(given["save_directory"]), _obstacle(model)
+    _check_folder(folder)
+    if not obstacle and not model.config.rope_interleave:
+        obstacle = "rope_interleave is false, and only sparse_attn.hf.export_v32 reorders weights"
+    writes = given.get("is_main_process", True) and _is_first_process()
+    if obstacle:
+        indexers = gather_indexers(model, given.get("state_dict") or None)
+        if writes:
+            indexers.save(folder / INDEXER_FILE)
+            warnings.warn(
+                f"the model is not saved as deepseek_v32, because {obstacle}; after loading it, get its "
+                f"indexers back from {INDEXER_FILE} with sparsify(model, indexer=<the same folder>)",
+                stacklevel=2,
+            )
+    stock(model, *args, **kwargs)
+    if writes and not obstacle:
+        _relabel(model, folder)
+
+
+def _obstacle(model: Any) -> str | None:
+    if not isinstance(model, DeepseekV3ForCausalLM | DeepseekV3Model):
+        return f"only DeepseekV3ForCausalLM and DeepseekV3Model have a twin there, not {type(model).__name__}"
+    if model.config.q_lora_rank is None:
+        return "q_lora_rank is None, and an indexer there reads the query latent"
+    if getattr(model.config, "quantization_config", None):
+        return "it has a quantization_config, which its indexers do not follow"
+    if any(hasattr(module, "base_layer") for module in model.modules()):
+        return "it has adapters that are not merged"
+    try:
+        _v32_config(model)
+    except Exception as error:  # the checks of a config raise types of their own
+        return f"its config does not suit that type ({error})"
+    return None
+
+
+def _v32_config(model: Any) -> dict[str, Any]:
+    values = {name: value for name, value in model.config.to_dict().items() if name not in _NOT_CARRIED}
+    values["norm_topk_prob"] = bool(values["norm_topk_prob"])
+    values["architectures"] = [
+        "DeepseekV32ForCausalLM" if isinstance(model, DeepseekV3ForCausalLM) else "DeepseekV32Model"
+    ]
+    values = json.loads(DeepseekV32Config(**values).to_json_string())
+    del values["layer_types"]
+    return values
+
+
+def _relabel(model: Any, folder: Path) -> None:
+    (folder / CONFIG_NAME).write_text(json.dumps(_v32_config(model), indent=2) + "\n", encoding="utf-8")
+
+
+def _interleaved(weight: Tensor, config: Any, per_head: bool) -> Tensor:
+    """Reorder the RoPE channels that end ``weight``, or each of its heads, from (i, i + half) pairs."""
+    heads = weight.unflatten(0, (config.num_attention_heads if per_head else 1, -1))
+    plain, rope = heads.split([heads.shape[1] - config.qk_rope_head_dim, config.qk_rope_head_dim], 1)
+    return torch.cat([plain, rearrange(rope, "h (two pair) ... -> h (pair two) ...", two=2)], 1).flatten(0, 1)
+
+
+def _check_folder(folder: str | os.PathLike[str]) -> None:
+    if Path(folder).is_file():
+        raise ValueError(f"a model is saved to a folder, got the file {folder}")
+
+
+def _is_first_process() -> bool:
+    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
