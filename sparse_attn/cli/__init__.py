@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,11 +17,14 @@ from sparse_attn.evals.corpus import held_out_size, read_dataset, read_files
 from sparse_attn.evals.facts import TASKS
 from sparse_attn.evals.text import read_text, standard_library_text
 
+if TYPE_CHECKING:
+    from sparse_attn.cli.run import RunFlags
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     try:
-        commands = {run.__name__: run for run in (_demo, _generate, _precompile, _distill, _eval)}
+        commands = {run.__name__: run for run in (_demo, _generate, _precompile, _distill, _convert, _eval)}
         commands[f"_{args.command}"](args)
     except KeyboardInterrupt:
         return 130
@@ -55,6 +59,7 @@ def _demo(args: argparse.Namespace) -> None:
 def _generate(args: argparse.Namespace) -> None:
     prompt = read_text(args.prompt_file, args.encoding).removesuffix("\n")  # editors add that one
     _check_paths(args.model, args.gate)
+    _check_indexers(args.indexer)
     from sparse_attn.cli.generate import generate
 
     generate(
@@ -63,6 +68,7 @@ def _generate(args: argparse.Namespace) -> None:
         new_tokens=args.max_new_tokens,
         budget=args.budget,
         gate=args.gate,
+        indexer=args.indexer,
         candidates=args.candidates,
         reuse=args.reuse,
         kv_cache=args.kv_cache,
@@ -71,35 +77,56 @@ def _generate(args: argparse.Namespace) -> None:
 
 def _precompile(args: argparse.Namespace) -> None:
     _check_paths(args.model, args.gate)
+    _check_indexers(args.indexer)
     from sparse_attn.cli.precompile import precompile
 
-    precompile(args.model, gate=args.gate, dtype=args.dtype, kv_cache=args.kv_cache, arch=args.arch)
+    precompile(
+        args.model,
+        gate=args.gate,
+        indexer=args.indexer,
+        dtype=args.dtype,
+        kv_cache=args.kv_cache,
+        arch=args.arch,
+    )
 
 
 def _distill(args: argparse.Namespace) -> None:
     if args.width and args.kind != "mlp":
         raise ValueError(f"--width is for --kind mlp, got --kind {args.kind}")
+    flags = _run_flags(args)
+    from sparse_attn.cli.distill import Recipe, distill
+
+    distill(flags, Recipe(args.kind, args.block_size, args.width, args.budget, args.seed))
+
+
+def _convert(args: argparse.Namespace) -> None:
+    flags = _run_flags(args)
+    from sparse_attn.cli.convert import Recipe, convert
+
+    recipe = Recipe(args.budget, args.heads, args.seed)
+    convert(flags, recipe, learning_rate=args.learning_rate, export=args.export)
+
+
+def _run_flags(args: argparse.Namespace) -> "RunFlags":
     if any(args.out.resolve().is_relative_to(path.resolve()) for path in args.data or ()):
         raise ValueError(f"--out must lie outside --data, or its log would be read as text, got {args.out}")
     _check_paths(args.model)
     text = _read_corpus(args) or standard_library_text()
     from sparse_attn.cli.checkpoint import Source
-    from sparse_attn.cli.distill import Recipe, distill
+    from sparse_attn.cli.run import RunFlags
     from sparse_attn.distill.loop import Budget
 
     steps = args.steps or (math.inf if args.minutes else DEFAULT_STEPS)
-    distill(
-        Source(args.model, args.dtype, args.without_indexer),
-        text,
-        Recipe(args.kind, args.block_size, args.width, args.budget, args.seed),
-        length=args.length,
-        budget=Budget(steps, 60 * (args.minutes or math.inf)),
-        out=args.out,
-    )
+    budget = Budget(steps, 60 * (args.minutes or math.inf))
+    source = Source(args.model, args.dtype, args.without_indexer)
+    return RunFlags(source, text, args.length, args.batch, budget, args.out)
 
 
 def _eval(args: argparse.Namespace) -> None:
+    if args.indexer and (args.gate or args.candidates):
+        raise ValueError("--indexer goes without --gate and --candidates; to gate it, export the model first")
     _check_paths(args.model, *args.gate)
+    _check_indexers(*args.indexer)
     if not (text := _read_corpus(args)):
         text = standard_library_text()
         text = text[-held_out_size(text) :]  # which a gate distilled on the default text has not seen
@@ -110,6 +137,7 @@ def _eval(args: argparse.Namespace) -> None:
         Source(args.model, args.dtype, args.without_indexer),
         text,
         gates=args.gate,
+        indexers=args.indexer,
         budgets=args.budgets,
         candidates=args.candidates,
         reuses=args.reuse,
@@ -140,6 +168,12 @@ def _check_paths(model: str, *gates: str | None) -> None:
     for gate in gates:
         if gate and gate != "mean" and (_is_local(gate) or "/" not in gate) and not Path(gate).exists():
             raise ValueError(f"--gate must be a gate's file, folder or hub id, or 'mean', got {gate!r}")
+
+
+def _check_indexers(*paths: str | None) -> None:
+    for path in paths:
+        if path == "new" or (path is not None and not Path(path).exists()):
+            raise ValueError(f"--indexer must be a file or folder from `sparse-attn convert`, got {path!r}")
 
 
 def _is_local(name: str) -> bool:

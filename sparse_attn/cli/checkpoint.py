@@ -11,6 +11,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import logging
 
 from sparse_attn.hf import load_model, load_tokenizer
+from sparse_attn.hf.loading import load_outline
 
 GPU_TOKENS, CPU_TOKENS = 32768, 4096
 MODEL_TYPES = (
@@ -44,6 +45,16 @@ class Source:
             usual = (torch.float16 if stored == torch.float16 else torch.bfloat16) if gpu else torch.float32
             dtype = getattr(torch, self.dtype) if self.dtype else usual
             return load_model(self.name, dtype=dtype, dense=self.without_indexer).requires_grad_(False)
+
+    def as_stored(self) -> Any:
+        """Return the model on the CPU, in the checkpoint's own dtype."""
+        with loading("weights", self.name):
+            return load_model(self.name, device="cpu", dense=self.without_indexer)
+
+    def outline(self) -> Any:
+        """Return the model without weights, to check what it is before they arrive."""
+        with loading("config", self.name):
+            return load_outline(self.name, dense=self.without_indexer)
 
     def window(self, length: int | None) -> int:
         """Return ``length`` if the model reads that many tokens, and without one what suits the device."""

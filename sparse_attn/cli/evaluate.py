@@ -20,7 +20,9 @@ from sparse_attn.evals.sweep import Result, Setting, measure_dense, sweep
 from sparse_attn.gates import Gate, MeanGate
 from sparse_attn.gates.base import DEFAULT_BUDGET
 from sparse_attn.hf import describe
+from sparse_attn.hf.families import find_decoder
 from sparse_attn.hf.gate_sources import open_gate
+from sparse_attn.hf.indexers import open_indexers
 
 TOKENS_PER_FACT = 256  # for each task, so that a short window is still mostly text
 Haystacks = Mapping[int, Sequence[Haystack]]
@@ -31,6 +33,7 @@ def evaluate(
     text: str,
     *,
     gates: Sequence[str],
+    indexers: Sequence[str],
     budgets: Sequence[int],
     candidates: int | None,
     reuses: Sequence[int],
@@ -44,9 +47,12 @@ def evaluate(
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
     model = source.model()
-    if max(reuses, default=1) > 1 and describe(model).target != "indexer":
+    if max(reuses, default=1) > 1 and not indexers and describe(model).target != "indexer":
         raise ValueError("--reuse is for a model with an indexer; leave it out")
-    settings = settings_for(model, gates, budgets, candidates)
+    if indexers:
+        settings = indexer_settings(model, indexers, budgets)
+    else:
+        settings = settings_for(model, gates, budgets, candidates)
     report(
         source,
         model,
@@ -90,6 +96,16 @@ def settings_for(
         Setting(name, budget, candidates or max(gate.budget, budget), gate)
         for name, gate in gates.items()
         for budget in budgets
+    ]
+
+
+def indexer_settings(model: Any, names: Sequence[str], budgets: Sequence[int] = ()) -> list[Setting]:
+    """Return each file of indexers at each budget, for a dense MLA ``model``."""
+    own = {name: open_indexers(name, find_decoder(model)).budget for name in names}
+    return [
+        Setting(one_line(name), budget, indexer=name)
+        for name in own
+        for budget in sorted(set(budgets)) or [own[name]]
     ]
 
 

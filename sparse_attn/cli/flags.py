@@ -17,6 +17,7 @@ ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a")
 _Add = Callable[..., object]
 _DEFAULT = "(default: %(default)s)"
 _GATE = "a gate's file, folder or hub id, or 'mean'"
+_INDEXER = "a file or folder of indexers from `sparse-attn convert`"
 _KV_CACHE = f"the cache's format {_DEFAULT}"
 _REUSE = "layers in a row that share one indexer's picks"
 _DTYPES = ("bfloat16", "float16", "float32")
@@ -29,7 +30,7 @@ def parser() -> argparse.ArgumentParser:
         prog="sparse-attn", description="Fast, exact sparse attention for long contexts.", allow_abbrev=False
     )
     commands = top.add_subparsers(required=True, dest="command", metavar="COMMAND")
-    for declare in (_demo, _generate, _precompile, _distill, _eval):
+    for declare in (_demo, _generate, _precompile, _distill, _convert, _eval):
         name, summary = declare.__name__.lstrip("_"), declare.__doc__
         declare(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False).add_argument)
     return top
@@ -49,6 +50,7 @@ def _generate(add: _Add) -> None:
     add("--max-new-tokens", type=_positive, default=128, metavar="N", help=_DEFAULT)
     add("--budget", type=_positive, metavar="N", help="tokens to attend to (default: the model's or gate's)")
     add("--gate", metavar="GATE", help=_GATE)
+    add("--indexer", metavar="PATH", help=_INDEXER)
     add("--candidates", type=_positive, metavar="N", help=_CANDIDATES)
     add("--reuse", type=_positive, default=1, metavar="N", help=f"{_REUSE} {_DEFAULT}")
     add("--kv-cache", choices=FORMATS, default="auto", help=_KV_CACHE)
@@ -58,6 +60,7 @@ def _precompile(add: _Add) -> None:
     """Build a model's kernels in parallel, so that its first use does not wait for them."""
     add("--model", required=True, metavar="DIR_OR_ID", help="a folder or a hub id; only its config is read")
     add("--gate", metavar="GATE", help=_GATE)
+    add("--indexer", metavar="PATH", help=_INDEXER)
     add("--dtype", choices=_DTYPES, help="of the model when it runs (default: the checkpoint's)")
     add("--kv-cache", choices=FORMATS, default="auto", help=_KV_CACHE)
     add("--arch", choices=ARCHITECTURES, help="the card to build for (default: this machine's)")
@@ -65,16 +68,20 @@ def _precompile(add: _Add) -> None:
 
 def _distill(add: _Add) -> None:
     """Train a gate for a frozen model. Repeat the command to resume it."""
-    _model_and_text(add)
-    add("--out", required=True, type=Path, metavar="DIR", help="for the gate, checkpoint, log and evaluation")
-    add("--steps", type=_positive, metavar="N", help=f"stop after N steps (default: {DEFAULT_STEPS})")
-    add("--minutes", type=_duration, metavar="M", help="stop after M minutes of training")
-    add("--length", type=_positive, metavar="N", help="of a window (default: 32768, on a CPU 4096)")
+    _run(add, "the gate")
     add("--budget", type=_positive, metavar="N", help="tokens that the gate keeps unless told otherwise")
     add("--kind", choices=("mlp", "plas"), default="mlp", help=_DEFAULT)
     add("--block-size", type=int, choices=BLOCK_SIZES, default=64, help=_DEFAULT)
     add("--width", type=int, choices=CODE_WIDTHS, help="bytes of a code (default: 32, for narrow heads 16)")
-    add("--seed", type=_natural, default=0, metavar="N", help=_DEFAULT)
+
+
+def _convert(add: _Add) -> None:
+    """Train indexers for a frozen DeepSeek-V2 or V3 model. Repeat the command to resume it."""
+    _run(add, "the indexers")
+    add("--budget", type=_positive, metavar="N", help="their index_topk (default: the config's, else 2048)")
+    add("--heads", type=_positive, metavar="N", help="of an indexer (default: the config's, else 16 to 64)")
+    add("--learning-rate", type=_amount, metavar="R", help="at its peak (default: by the hidden size)")
+    add("--export", action="store_true", help="also save a deepseek_v32 checkpoint, in DIR/model")
 
 
 def _eval(add: _Add) -> None:
@@ -82,6 +89,7 @@ def _eval(add: _Add) -> None:
     _model_and_text(add)
     several = {"nargs": "+", "action": "extend", "default": []}
     add("--gate", **several, metavar="GATE", help=f"each {_GATE}")
+    add("--indexer", **several, metavar="PATH", help=f"each {_INDEXER}")
     add("--budgets", **several, type=_positive, metavar="N", help="default: the model's or the gate's")
     add("--candidates", type=_positive, metavar="N", help=_CANDIDATES)
     add("--reuse", **several, type=_positive, metavar="N", help=f"{_REUSE} (default: 1)")
@@ -89,6 +97,18 @@ def _eval(add: _Add) -> None:
     add("--windows", type=_windows, default=6, metavar="N", help=f"for each length {_DEFAULT}")
     add("--tasks", **several, choices=TASKS, help="default: all")
     add("--out", type=Path, metavar="DIR", help="for results.json, depths.png and budgets.png")
+
+
+def _run(add: _Add, result: str) -> None:
+    _model_and_text(add)
+    add(
+        "--out", required=True, type=Path, metavar="DIR", help=f"for {result}, checkpoint, log and evaluation"
+    )
+    add("--steps", type=_positive, metavar="N", help=f"stop after N steps (default: {DEFAULT_STEPS})")
+    add("--minutes", type=_amount, metavar="M", help="stop after M minutes of training")
+    add("--length", type=_positive, metavar="N", help="of a window (default: 32768, on a CPU 4096)")
+    add("--batch", type=_positive, metavar="N", help="windows in a step (default: one for each process)")
+    add("--seed", type=_natural, default=0, metavar="N", help=_DEFAULT)
 
 
 def _model_and_text(add: _Add) -> None:
@@ -126,7 +146,7 @@ def _windows(text: str) -> int:
     return int(text)
 
 
-def _duration(text: str) -> float:
+def _amount(text: str) -> float:
     try:
         if 0 < float(text) < math.inf:
             return float(text)

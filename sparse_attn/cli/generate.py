@@ -26,6 +26,7 @@ def generate(
     new_tokens: int,
     budget: int | None,
     gate: str | None,
+    indexer: str | None,
     candidates: int | None,
     reuse: int,
     kv_cache: str,
@@ -36,7 +37,15 @@ def generate(
     ids = _encode(tokenizer, prompt, limit)
     with loading("weights", name):
         model = load_model(name)
-    sparsify(model, budget=budget, gate=gate, candidates=candidates, reuse=reuse, kv_cache=kv_cache)
+    sparsify(
+        model,
+        budget=budget,
+        gate=gate,
+        candidates=candidates,
+        indexer=indexer,
+        reuse=reuse,
+        kv_cache=kv_cache,
+    )
     ids, backend = ids.to(model.device), ops.resolve_backend(model.device)
     length = ids.shape[1]
     most = min(new_tokens, limit - length)

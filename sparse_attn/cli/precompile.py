@@ -14,10 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from sparse_attn import SparseGQAConfig, ops
 from sparse_attn.cli.checkpoint import context_limit, loading
 from sparse_attn.config import LayerConfig
-from sparse_attn.gates import Gate, MLPGate
+from sparse_attn.gates import Gate, GateSpec, MLPGate
 from sparse_attn.gates.base import DEFAULT_BUDGET
 from sparse_attn.hf.families import describe, find_decoder, layer_config
 from sparse_attn.hf.gate_sources import open_gate
+from sparse_attn.hf.indexers import open_indexers
 from sparse_attn.hf.install import check_options
 from sparse_attn.modules.fused import INDEX_WIDTHS
 from sparse_attn.modules.gqa import DENSE_BLOCK
@@ -27,7 +28,9 @@ from sparse_attn.tilelang_kernels.catalogue import Kernel
 MOST_WORKERS = 16  # each takes about 1 GiB
 
 
-def precompile(name: str, *, gate: str | None, dtype: str | None, kv_cache: str, arch: str | None) -> None:
+def precompile(
+    name: str, *, gate: str | None, indexer: str | None, dtype: str | None, kv_cache: str, arch: str | None
+) -> None:
     if arch is not None:
         os.environ["TILELANG_DEFAULT_TARGET"] = json.dumps({"kind": "cuda", "arch": arch})  # for the workers
     elif not torch.cuda.is_available():
@@ -38,6 +41,9 @@ def precompile(name: str, *, gate: str | None, dtype: str | None, kv_cache: str,
         own_dtype = getattr(torch, dtype) if dtype else source.dtype or torch.float32
         model = AutoModelForCausalLM.from_config(source)
     config, spec = layer_config(find_decoder(model)), describe(model)
+    if indexer is not None:
+        config = open_indexers(indexer, find_decoder(model)).config
+        spec = GateSpec.of(config, spec.layers)
     check_options(config, kv_cache, "auto")
     if gate is None and spec.target != "indexer":
         raise ValueError("a model without an indexer needs --gate; make one with `sparse-attn distill`")

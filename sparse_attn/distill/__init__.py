@@ -1,1 +1,1 @@
-"""Distilling a gate from a frozen model. Internal: ``sparse-attn distill`` is the interface."""
+"""Distilling a gate or indexers from a frozen model. Internal: the commands are the interface."""

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 
 NAME = "checkpoint.safetensors"
 FORMAT = "sparse-attn checkpoint 1"
+UNSTATED = {"batch": 1}  # settings that earlier releases did not save
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Checkpoint:
         try:
             with safe_open(self.path, "pt") as file:
                 run = json.loads(file.metadata()[FORMAT])
-            saved, progress = run["settings"], Progress(**run["progress"])
+            saved, progress = UNSTATED | run["settings"], Progress(**run["progress"])
         except (SafetensorError, KeyError, TypeError, ValueError):
             raise ValueError(
                 f"{self.path} is damaged or not a checkpoint; remove it to start again"

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from sparse_attn.distill.checkpoint import Checkpoint, Progress
+from sparse_attn.distill.processes import Processes
 
 LOG_NAME = "log.jsonl"
 SAVE_SECONDS = 30.0  # the most work that a kill can lose
@@ -22,7 +22,7 @@ WARMUP = 0.03  # of the budget
 
 
 class Course(Protocol):
-    """What a student learns. ``losses`` depends on the step and the weights alone, so runs resume exactly."""
+    """What a student learns. ``losses`` depends only on its arguments and the weights, so runs resume."""
 
     student: nn.Module
     learning_rate: float
@@ -30,8 +30,8 @@ class Course(Protocol):
     def initialize(self) -> None:
         """Set the weights that a new run starts from."""
 
-    def losses(self, step: int) -> Iterator[Tensor]:
-        """Yield the parts of the step's loss. Each is differentiated, and freed, before the next is made."""
+    def losses(self, step: int, row: int) -> Iterator[Tensor]:
+        """Yield in parts the loss of a batch's ``row``. Each is differentiated before the next is made."""
 
     def validate(self) -> dict[str, float]:
         """Return figures on held-out text."""
@@ -48,30 +48,42 @@ class Budget:
         return min(1.0, max(progress.step / self.steps, progress.seconds / self.seconds))
 
 
-def train(course: Course, checkpoint: Checkpoint, budget: Budget) -> Progress:
-    """Train until the budget is spent, going on from the checkpoint if there is one."""
-    accelerator = Accelerator(mixed_precision="no")
-    if accelerator.num_processes > 1:
-        raise ValueError(f"training runs in one process, got {accelerator.num_processes}; launch just one")
-    student = course.student
+def train(course: Course, checkpoint: Checkpoint, budget: Budget, batch: int | None = None) -> Progress:
+    """Train until the budget is spent, going on from the checkpoint if there is one.
+
+    The processes share the ``batch`` rows of a step, by default one each. The first validates and writes.
+    """
+    processes, student = Processes(batch), course.student
     optimizer = torch.optim.Adam(student.parameters(), course.learning_rate, betas=(0.9, 0.98), fused=True)
-    progress = checkpoint.restore(student, optimizer)
-    stepper = accelerator.prepare_optimizer(optimizer, device_placement=False)
-    log = _Log(checkpoint.folder / LOG_NAME, progress)
-    if progress is None:
-        progress = Progress()
-        course.initialize()
-        log.write(progress, validation=course.validate())
+    resumed = checkpoint.restore(student, optimizer)
+    progress = resumed or Progress()
+    processes.check_same_step(progress.step, checkpoint.folder)
+    if processes.leads:
+        log = _Log(checkpoint.folder / LOG_NAME, resumed)
+        if resumed is None:
+            course.initialize()
+            log.write(progress, validation=course.validate())
+    average_gradients = processes.replicate(student)
 
     began, saved = time.monotonic() - progress.seconds, progress.seconds
     shape = "distilling {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(total=1.0, initial=budget.spent(progress), bar_format=shape, mininterval=1, smoothing=0) as bar:
+    look: dict[str, Any] = {"bar_format": shape, "mininterval": 1, "smoothing": 0}
+    with tqdm(total=1.0, initial=budget.spent(progress), disable=not processes.leads, **look) as bar:
         while (before := budget.spent(progress)) < 1:
             rate = optimizer.param_groups[0]["lr"] = course.learning_rate * _schedule(before)
-            loss = _backward(accelerator, course, progress.step)
-            stepper.step()
-            stepper.zero_grad()
-            progress = Progress(progress.step + 1, time.monotonic() - began)
+            own_loss = _backward(course, progress.step, processes.rows)
+            average_gradients()
+            # All take the same figures, so that all stop at the same step.
+            loss, seconds = processes.mean(own_loss, time.monotonic() - began)
+            if not math.isfinite(loss):
+                raise ValueError(
+                    f"the loss is {loss} at step {progress.step}; check that the model's own output is finite"
+                )
+            optimizer.step()
+            optimizer.zero_grad()
+            progress = Progress(progress.step + 1, seconds)
+            if not processes.leads:
+                continue
             spent = budget.spent(progress)
             due = int(spent * VALIDATIONS) > int(before * VALIDATIONS)
             log.write(progress, loss=loss, learning_rate=rate, validation=course.validate() if due else None)
@@ -80,18 +92,17 @@ def train(course: Course, checkpoint: Checkpoint, budget: Budget) -> Progress:
                 saved = progress.seconds
             bar.set_postfix(step=progress.step, loss=loss, refresh=False)
             bar.update(spent - bar.n)
+    processes.part()
     return progress
 
 
-def _backward(accelerator: Accelerator, course: Course, step: int) -> float:
+def _backward(course: Course, step: int, rows: range) -> float:
     parts = []
-    for part in course.losses(step):
-        accelerator.backward(part)
-        parts.append(part.detach())
-    loss = torch.stack(parts).sum().item()
-    if not math.isfinite(loss):
-        raise ValueError(f"the loss is {loss} at step {step}; check that the model's own output is finite")
-    return loss
+    for row in rows:
+        for part in course.losses(step, row):
+            (part / len(rows)).backward()
+            parts.append(part.detach())
+    return torch.stack(parts).sum().item() / len(rows)
 
 
 def _schedule(spent: float) -> float:

@@ -48,13 +48,23 @@ def fit(layer: MLPGateLayer, inputs: GateInputs) -> None:
     if inputs.weights is not None:  # the best linear stand-in for ReLU is a half
         q, scale = inputs.weights[:, None].float() @ q, scale / 2
         head_weight = max(inputs.weights.float().abs().sum(1).mean().item(), 1e-6)
-    q_root, q_whiten = _roots(rearrange(q, "t (g h) d -> g (t h) d", g=spec.groups))
-    key_root, key_whiten = _roots(keys.transpose(0, 1))
+    q_linear, key_linear = factor_product(
+        rearrange(q, "t (g h) d -> g (t h) d", g=spec.groups), keys.transpose(0, 1), scale
+    )
+    q_linear = q_linear.repeat_interleave(spec.heads // spec.groups, 0)
+    _start(layer.query, inputs.q, q_linear[..., :width], head_weight)
+    _start(layer.key, keys, key_linear[..., :width])
+
+
+def factor_product(q: Tensor, keys: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+    """Return maps [groups, D, D] of ``q`` and ``keys`` [groups, n, D], in float64 on the CPU.
+
+    For any number of channels, their first columns give the best linear codes for ``scale * q . keys``.
+    """
+    (q_root, q_whiten), (key_root, key_whiten) = _roots(q), _roots(keys)
     left, values, right = torch.linalg.svd(q_root @ key_root * scale)
     root = values[:, None].sqrt()
-    q_linear = (q_whiten @ left * root).repeat_interleave(spec.heads // spec.groups, 0)
-    _start(layer.query, inputs.q, q_linear[..., :width], head_weight)
-    _start(layer.key, keys, (key_whiten @ right.mT * root)[..., :width])
+    return q_whiten @ left * root, key_whiten @ right.mT * root
 
 
 def _start(encoder: Encoder, x: Tensor, linear: Tensor, gain: float = 1.0) -> None:

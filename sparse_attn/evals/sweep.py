@@ -20,10 +20,16 @@ class Setting:
     candidates: int | None = None
     gate: Gate | None = None
     reuse: int = 1
+    indexer: str | None = None  # a file of them, for a dense MLA model
 
     def apply(self, model: Any) -> Any:
         return sparsify(
-            model, budget=self.budget, gate=self.gate, candidates=self.candidates, reuse=self.reuse
+            model,
+            budget=self.budget,
+            gate=self.gate,
+            candidates=self.candidates,
+            indexer=self.indexer,
+            reuse=self.reuse,
         )
 
     def reusing(self, layers: int) -> "Setting":

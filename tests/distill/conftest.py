@@ -39,21 +39,39 @@ def family(request):
 def make_model():
     """Seeded stock models, with weights large enough for attention to be uneven."""
 
-    def make(family="llama"):
+    def make(family="llama", **fields):
         torch.manual_seed(0)
-        config = AutoConfig.for_model(family, **SMALL | FAMILIES[family])
+        config = AutoConfig.for_model(family, **SMALL | FAMILIES[family] | fields)
         return AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
 
     return make
 
 
-@pytest.fixture(scope="session")
-def llama_folder(make_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    make_model().save_pretrained(folder)
+def with_tokenizer(model, folder):
+    model.save_pretrained(folder)
     for file in EXAMPLE_MODEL.glob("tokenizer*"):
         shutil.copy(file, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def llama_folder(make_model, tmp_path_factory):
+    return with_tokenizer(make_model(), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def mla_folder(make_model, tmp_path_factory):
+    """Narrow, and so only for a CPU."""
+    narrow = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "index_head_dim": 32, "index_n_heads": 4}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    return with_tokenizer(make_model("deepseek_v3", **narrow, **heads), tmp_path_factory.mktemp("mla"))
+
+
+@pytest.fixture(scope="session")
+def text_file(text, tmp_path_factory):
+    file = tmp_path_factory.mktemp("data") / "text.txt"
+    file.write_text(text, encoding="utf-8")
+    return file
 
 
 @pytest.fixture(scope="session")

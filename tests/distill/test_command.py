@@ -7,10 +7,12 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save
 
 import sparse_attn
 from sparse_attn.cli import main
+from sparse_attn.distill.checkpoint import Checkpoint
 from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.gates import load_gate
 from sparse_attn.hf import load_model
@@ -26,10 +28,8 @@ runpy.run_path("training/distill_gate.py", run_name="__main__")
 
 
 @pytest.fixture(scope="module")
-def flags(llama_folder, text, tmp_path_factory):
-    data = tmp_path_factory.mktemp("data") / "text.txt"
-    data.write_text(text, encoding="utf-8")
-    return ["--model", str(llama_folder), "--data", str(data), "--length", "512", "--steps", "30"]
+def flags(llama_folder, text_file):
+    return ["--model", str(llama_folder), "--data", str(text_file), "--length", "512", "--steps", "30"]
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +72,18 @@ def test_a_finished_run_is_evaluated_again_and_its_last_line_loads_the_gate(flag
     assert model.model.layers[0].self_attn.gating.selection == 256
 
 
+def test_a_checkpoint_that_names_no_batch_had_one_window_a_step(out):
+    file = out / "checkpoint.safetensors"
+    with safe_open(file, "pt") as opened:
+        ((name, run),) = opened.metadata().items()
+    assert ', "batch": 1' in run
+    file.write_bytes(save(load_file(file), {name: run.replace(', "batch": 1', "")}))
+    with Checkpoint(out, {"batch": 1}).claim():
+        pass
+    with pytest.raises(ValueError, match="another batch"), Checkpoint(out, {"batch": 2}).claim():
+        pass
+
+
 def test_the_flags_shape_the_gate(flags, tmp_path):
     shape = ["--kind", "plas", "--block-size", "32", "--budget", "320"]
     assert main(["distill", *flags, "--steps", "1", "--out", str(tmp_path), *shape]) == 0
@@ -84,6 +96,7 @@ def test_the_flags_shape_the_gate(flags, tmp_path):
     [
         (None, ["--block-size", "32"], "another block-size (64, not 32)"),
         (None, ["--data", str(ROOT / "LICENSE")], "another text"),
+        (None, ["--batch", "2"], "another batch (1, not 2)"),
         (None, ["--length", "100"], "at least 512"),
         (None, ["--length", "99999"], "limit of 2,048 tokens"),
         (None, ["--kind", "plas", "--width", "16"], "--width is for --kind mlp"),

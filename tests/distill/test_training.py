@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sparse_attn import sparsify
-from sparse_attn.distill import gate as teaching
+from sparse_attn.distill import lessons as teaching
 from sparse_attn.distill.checkpoint import Checkpoint
 from sparse_attn.distill.gate import GateCourse
 from sparse_attn.distill.loop import Budget, train
@@ -59,7 +59,7 @@ def test_only_the_latest_windows_are_held(make_course, monkeypatch):
     course = make_course()
     for step in range(0, 30, 5):
         list(course.losses(step))
-        assert list(course._lessons) == [step // teaching.STEPS_PER_WINDOW]
+        assert list(course._lessons) == [(step // teaching.STEPS_PER_WINDOW, 0)]
 
 
 def test_a_time_budget_ends_the_run(make_course, tmp_path):
@@ -71,7 +71,7 @@ def test_a_time_budget_ends_the_run(make_course, tmp_path):
 def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(make_course, tmp_path):
     course, checkpoint = make_course(), Checkpoint(tmp_path, {})
     losses = course.losses
-    course.losses = lambda step: (part * math.nan for part in losses(step))
+    course.losses = lambda *which: (part * math.nan for part in losses(*which))
     with pytest.raises(ValueError, match="the loss is nan at step 0"):
         train(course, checkpoint, Budget(steps=2))
     assert not checkpoint.path.exists()

@@ -1,0 +1,67 @@
+"""Run commands on the CPU under torchrun's agent, forked from one process so that imports are paid once.
+
+The argument is a JSON list of [processes, fault, arguments]. Prints whether each job succeeded.
+"""
+
+import itertools
+import json
+import math
+import os
+import signal
+import socket
+import sys
+import time
+
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from sparse_attn.cli import convert, distill, main
+from sparse_attn.distill import loop
+
+
+def kill_while_saving():
+    calls = itertools.count(1)
+
+    def fsync(file):
+        if next(calls) == 3:
+            os.ftruncate(file, 99)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    os.fsync = fsync
+
+
+def spoil_the_second_loss():
+    if os.environ["RANK"] == "1":
+        backward = loop._backward
+        loop._backward = lambda *arguments: backward(*arguments) * math.nan
+
+
+def hurry_the_second_clock():
+    if os.environ["RANK"] == "1":
+        monotonic = time.monotonic
+        time.monotonic = lambda: 3 * monotonic()
+
+
+def work(fault, arguments):
+    if fault:
+        globals()[fault]()
+    convert.report = distill.report = lambda *_: None
+    loop.VALIDATIONS = 4
+    if status := main(arguments):
+        sys.exit(status)
+
+
+def succeeds(processes, fault, arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    where = {"rdzv_backend": "static", "rdzv_endpoint": address, "rdzv_configs": {"rank": 0}}
+    config = LaunchConfig(1, 1, processes, run_id="test", max_restarts=0, start_method="fork", **where)
+    try:
+        elastic_launch(config, work)(fault, arguments)
+    except ChildFailedError:
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    print(json.dumps([succeeds(*job) for job in json.loads(sys.argv[1])]))
