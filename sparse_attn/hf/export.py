@@ -26,9 +26,9 @@ def export_v32(model: Any, folder: str | os.PathLike[str]) -> None:
     check_converted(find_decoder(model))
     check_exportable(model)
     _check_folder(folder)
-    state = model.state_dict() if not model.config.rope_interleave else None
-    for name in state or ():
-        if state and name.endswith(_WITH_ROPE):
+    state = model.state_dict()
+    if not model.config.rope_interleave:
+        for name in [name for name in state if name.endswith(_WITH_ROPE)]:
             state[name] = _interleaved(state[name], model.config, per_head="q_b_proj" in name)
     type(model).save_pretrained(model, folder, state_dict=state)
     if _is_first_process():
@@ -57,8 +57,9 @@ def save_converted(model: Any, /, *args: Any, **kwargs: Any) -> None:
     if not obstacle and not model.config.rope_interleave:
         obstacle = "rope_interleave is false, and only sparse_attn.hf.export_v32 reorders weights"
     writes = given.get("is_main_process", True) and _is_first_process()
-    if obstacle:
-        indexers = gather_indexers(model, given.get("state_dict") or None)
+    state = given.get("state_dict")
+    if obstacle and (writes or state != {}):  # FSDP hands the other processes an empty state
+        indexers = gather_indexers(model, state)
         if writes:
             indexers.save(folder / INDEXER_FILE)
             warnings.warn(

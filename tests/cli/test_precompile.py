@@ -1,5 +1,6 @@
 import logging
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,9 @@ from sparse_attn.cli import main
 
 pytest.importorskip("tilelang")
 
+from sparse_attn import sparsify
 from sparse_attn.cli import precompile
+from sparse_attn.hf import load_model, save_indexers
 from sparse_attn.tilelang_kernels.catalogue import Kernel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -59,3 +62,15 @@ def test_what_the_model_could_not_run_is_refused(monkeypatch, tmp_path, capsys, 
     LlamaConfig(num_hidden_layers=2).save_pretrained(tmp_path)
     assert main(["precompile", "--model", str(tmp_path), "--arch", "sm_90a", *flags]) == 1
     assert reason in capsys.readouterr().err
+
+
+def test_added_indexers_bring_their_kernels(monkeypatch, tmp_path):
+    monkeypatch.setenv(TARGET, "")
+    model = load_model(EXAMPLES / "tiny-dsa", dense=True, device="cpu")
+    model.config.save_pretrained(tmp_path)
+    save_indexers(sparsify(model, indexer="new"), tmp_path)
+    listed, kernels_of = [], precompile.kernels_of
+    monkeypatch.setattr(precompile, "kernels_of", lambda *a: listed.extend(kernels_of(*a)) or sys.exit())
+    with pytest.raises(SystemExit):
+        main(["precompile", "--model", str(tmp_path), "--indexer", str(tmp_path), "--arch", "sm_90a"])
+    assert "index_scores_hopper" in {kernel.name for kernel in listed}

@@ -14,6 +14,7 @@ import time
 
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from sparse_attn.cli import convert, distill, main
 from sparse_attn.distill import loop
@@ -64,4 +65,5 @@ def succeeds(processes, fault, arguments):
 
 
 if __name__ == "__main__":
+    get_checkpoint_conversion_mapping("deepseek_v3")  # seconds of work that every first load would repeat
     print(json.dumps([succeeds(*job) for job in json.loads(sys.argv[1])]))

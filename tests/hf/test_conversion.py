@@ -98,6 +98,8 @@ def test_other_models_save_their_indexers_beside_the_checkpoint(
     convert, family, fields, reason, tokens, tmp_path
 ):
     model, ids = convert(family, **fields), tokens(1, 12)
+    model.save_pretrained(tmp_path, is_main_process=False, state_dict={})
+    assert not any(tmp_path.iterdir())
     with pytest.warns(UserWarning, match=reason):
         model.save_pretrained(tmp_path)
     loaded = sparsify(load_model(tmp_path, device="cpu"), indexer=tmp_path)
