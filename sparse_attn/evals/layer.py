@@ -1,4 +1,4 @@
-"""What one attention layer, with random bfloat16 weights, costs to prefill."""
+"""What one attention layer, with random bfloat16 weights, costs to prefill and to train."""
 
 import torch
 
@@ -30,6 +30,30 @@ def stock_layer_cost(config: SparseMLAConfig, tokens: int, device: torch.device)
     with measure(device) as cost:
         y = layer(x)
     return cost.beyond(y.nbytes)
+
+
+def training_cost(config: SparseMLAConfig, tokens: int, device: torch.device, backend: str = "auto") -> Cost:
+    """A forward and a backward pass with the indexer's loss. The peak leaves out weights and input."""
+    with device:
+        layer, x = SparseMLA(config, backend=backend).bfloat16(), _input(config, tokens)
+    return _both_passes(layer, x)
+
+
+def stock_training_cost(config: SparseMLAConfig, tokens: int, device: torch.device) -> Cost:
+    """The same for transformers' layer, which does not train its indexer."""
+    with device:
+        layer, x = StockAttention(config).bfloat16(), _input(config, tokens)
+    return _both_passes(layer, x)
+
+
+def _both_passes(layer: torch.nn.Module, x: torch.Tensor) -> Cost:
+    x.requires_grad_()
+    for _ in range(2):  # the first round compiles the kernels
+        layer.zero_grad()
+        x.grad = None
+        with measure(x.device) as cost:
+            layer(x).backward(x.detach())
+    return cost
 
 
 def _input(config: SparseMLAConfig, tokens: int) -> torch.Tensor:

@@ -9,6 +9,7 @@ from bench.report.records import Record
 from bench.report.tables import suite_table
 from bench.suites import SUITES
 from sparse_attn import SparseMLAConfig
+from sparse_attn.evals import layer as layer_costs
 from sparse_attn.evals.layer import layer_cost, stock_layer_cost
 from sparse_attn.evals.text import standard_library_text
 
@@ -47,3 +48,13 @@ def test_quality_compares_sparse_with_dense(tmp_path, device):
     assert results[OURS]["perplexity"] == pytest.approx(results["dense"]["perplexity"], rel=0.2)
     rows = table("quality", results)
     assert rows.count("| a\\|b.txt |") == rows.count("| 1 of 1 | 1 of 1 |") == 2
+
+
+def test_training_is_measured_with_the_indexers_loss(monkeypatch):
+    layers, make = [], layer_costs.SparseMLA
+    monkeypatch.setattr(layer_costs, "SparseMLA", lambda *a, **k: layers.append(make(*a, **k)) or layers[-1])
+    monkeypatch.setattr(layer, "CONFIG", SMALL)
+    monkeypatch.setattr(layer, "STEP", 16)
+    results = layer.beside_stock(Options(torch.device("cpu")), up_to=32, backward=1)
+    assert {side: figures["tokens"] for side, figures in results.items()} == {OURS: 32, "transformers": 32}
+    assert all(weight.grad.any() for weight in layers[0].parameters())
