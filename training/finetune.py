@@ -29,6 +29,7 @@ class Recipe:
     length: int = 4096
     budget: int | None = None
     gate: str | None = None
+    indexer: str | None = None
 
 
 class SparseTrainer(Trainer):
@@ -61,7 +62,7 @@ def finetune(recipe: Recipe, arguments: TrainingArguments) -> None:
     tokenizer = load_tokenizer(recipe.model)
     windows = read_windows(tokenizer, recipe.data, recipe.length)
     model = load_model(recipe.model, device="cpu", dtype=torch.float32)  # --bf16 computes in 16 bits
-    sparsify(model, budget=recipe.budget, gate=recipe.gate)
+    sparsify(model, budget=recipe.budget, gate=recipe.gate, indexer=recipe.indexer)
     trainer = SparseTrainer(
         model, arguments, train_dataset=windows, processing_class=tokenizer, callbacks=[run]
     )

@@ -133,6 +133,8 @@ class SparseMLA(nn.Module):
         chunks, up_projections = plan.chunks(self._picks_per_token(plan), head), self._up_projections(x)
         lent: list[Tensor | None] = []
         lesson = self._lesson(ledger, plan, chunks, cache)
+        if lesson is not None and torch.compiler.is_compiling():  # a trace would fix the ledger's factor at 1
+            return torch.compiler.disable(self._run)(x, plan, cache, ledger, borrowed, lend)
 
         def attend(number: int, chunk: Chunk, tokens: Tensor) -> tuple[Chunk, Tensor]:
             q_latent = self._q_latent(tokens)

@@ -260,3 +260,10 @@ def test_no_chunk_spoils_what_an_earlier_one_saved(make_gated, states, monkeypat
     layer.get_submodule(learner).requires_grad_()
     layer(states(1, 12), mask=torch.arange(12)[None] < 11).sum().backward()
     assert layer.q_proj.weight.grad.any()
+
+
+def test_a_tie_holds_under_torch_compile(make_layer, states):
+    layer, x = make_layer().requires_grad_(), states(1, 12)
+    loss = torch.compile(layer, backend="eager")(x).sum()
+    tie_indexer_loss(layer, loss)
+    assert_near(gradients(layer, 4 * loss), {n: 4 * g for n, g in gradients(layer, layer(x).sum()).items()})

@@ -58,7 +58,7 @@ def runs(root):
         "ddp": (2, None, flags(root, "ddp")),
         "killed in a checkpoint": (2, "checkpoint-4/rng_state_1.pth", flags(root, "fsdp", "--fsdp")),
         "killed in the result": (2, "fsdp/training_args.bin", flags(root, "fsdp", "--fsdp")),
-        "fsdp": (2, None, flags(root, "fsdp", "--fsdp")),
+        "fsdp": (2, "checkpoint-4/optimizer.bin", flags(root, "fsdp", "--fsdp")),  # dies if it starts over
         "mixed": (2, None, flags(root, "mixed", f"--fsdp --bf16 {checkpointing} --max_steps 1")),
     }
     command = [sys.executable, Path(__file__).with_name("launch.py"), json.dumps(list(jobs.values()))]
