@@ -45,6 +45,7 @@ def kill_while_writing(ending):
         save(value, path, **options)
         if str(path).endswith(ending):
             os.truncate(path, 99)
+            print("killed in a write", file=sys.stderr, flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
 
     torch.save = cut_short

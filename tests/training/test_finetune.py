@@ -98,7 +98,7 @@ def test_two_processes_get_what_one_gets_from_twice_the_batch(root, runs, job):
 def test_the_sharded_run_was_killed_twice_and_left_no_checkpoint(root, runs):
     succeeded, errors = runs
     assert not succeeded["killed in a checkpoint"] and not succeeded["killed in the result"]
-    assert errors.count("(SIGKILL) received") >= 2, errors
+    assert errors.count("killed in a write") == 2, errors
     assert not list((root / "fsdp").glob("checkpoint-*"))
 
 
