@@ -73,6 +73,6 @@ def sync(cluster: int) -> None:
         T.sync_threads()
 
 
-def read_remote(item: T.BufferLoad, rank: T.PrimExpr) -> T.PrimExpr:
-    """The 32-bit ``item`` in the shared memory of the cluster's block ``rank``."""
-    return T.reinterpret(T.call_extern(T.uint32, "read_remote", address(item, 1), rank), item.dtype)
+def read_remote(item: T.BufferLoad, rank: T.PrimExpr, dtype: T.dtype | None = None) -> T.PrimExpr:
+    """The 32 bits at ``item`` in the shared memory of the cluster's block ``rank``."""
+    return T.reinterpret(T.call_extern(T.uint32, "read_remote", address(item, 1), rank), dtype or item.dtype)

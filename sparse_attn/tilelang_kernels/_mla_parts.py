@@ -46,15 +46,15 @@ class Part(NamedTuple):
     """A block's result in shared memory."""
 
     room: T.Buffer  # the key tiles
-    lses: T.Buffer  # float32 [n, heads], of which the last row counts
+    lses: T.Buffer  # any spare tile with a row for each head
 
     def put(self, head: T.PrimExpr, channel: T.PrimExpr, value: T.PrimExpr) -> T.PrimExpr:
         return T.call_extern(
             "handle", "store_float", address(self.room[0, 0, 0], 1), head * ROW + channel, value
         )
 
-    def lse(self, head: T.PrimExpr) -> T.BufferLoad:
-        return self.lses[self.lses.shape[0] - 1, head]
+    def put_lse(self, head: T.PrimExpr, lse: T.PrimExpr) -> T.PrimExpr:
+        return T.call_extern("handle", "store_float", address(self.lses[head, 0], 2), 0, lse)
 
 
 @T.macro
@@ -62,7 +62,7 @@ def write_out(
     part: Part, out: T.Buffer, split: T.PrimExpr, token: T.PrimExpr, first_head: T.PrimExpr, threads: int
 ) -> None:
     """Copy each real head in bulk. The part must have been fenced for the copy engine."""
-    lanes = threads // part.lses.shape[1]
+    lanes = threads // part.lses.shape[0]
     head = T.get_thread_binding() // lanes
     with when(T.get_thread_binding() % lanes == 0 and first_head + head < out.shape[2]):
         target = T.access_ptr(out[split, token, first_head + head, 0], "w", LATENT_DIM)
@@ -84,24 +84,21 @@ def merge(
     threads: int,
 ) -> None:
     """The first ``threads`` of every block call this; the others must have ended."""
-    pieces, turns = part.lses.shape[1] * LATENT_DIM // VECTOR, max(1, 8 // cluster)  # at once
+    pieces, turns = part.lses.shape[0] * LATENT_DIM // VECTOR, 8 // cluster  # at once
     values = [T.alloc_local((cluster, VECTOR), T.float32) for _ in range(turns)]
     lses = [T.alloc_local((cluster,), T.float32) for _ in range(turns)]
     channel = T.get_thread_binding() * VECTOR % LATENT_DIM
     grid.sync(cluster)
-    for batch in T.serial(T.ceildiv(pieces, turns * cluster * threads)):
+    for batch in T.serial(pieces // (turns * cluster * threads)):
         first = (batch * cluster + T.block_rank_in_cluster()) * turns * threads + T.get_thread_binding()
         heads = [once((first + turn * threads) * VECTOR // LATENT_DIM) for turn in range(turns)]
         for head, own_values, own_lses in tuple(zip(heads, values, lses, strict=True)):
-            with when(head < part.lses.shape[1]):
-                for rank in T.unroll(cluster):
-                    own_lses[rank] = grid.read_remote(part.lse(head), rank)
-                    source = address(part.room[0, 0, 0], 1), head * ROW + channel, rank
-                    T.call_extern(
-                        "handle", "read_remote_floats", address(own_values[rank, 0], VECTOR), *source
-                    )
+            for rank in T.unroll(cluster):
+                own_lses[rank] = grid.read_remote(part.lses[head, 0], rank, T.float32)
+                source = address(part.room[0, 0, 0], 1), head * ROW + channel, rank
+                T.call_extern("handle", "read_remote_floats", address(own_values[rank, 0], VECTOR), *source)
         for head, own_values, own_lses in tuple(zip(heads, values, lses, strict=True)):
-            with when(head < part.lses.shape[1] and first_head + head < out.shape[2]):
+            with when(first_head + head < out.shape[2]):
                 merged = merging.begin(VECTOR)
                 merging.add(merged, own_lses, own_values)
                 merging.finish(merged)

@@ -99,17 +99,17 @@ def locate(
 
 @T.macro
 def gather_queries(
-    walk: Walk, q: T.Buffer, first_head: T.PrimExpr, latent: T.Buffer, stage: int, rope: T.Buffer
+    walk: Walk, q: T.Buffer, token: T.PrimExpr, first_head: T.PrimExpr, stage: T.PrimExpr
 ) -> None:
-    """Start copying a block of heads into ``latent[stage]`` and ``rope``, with zeros past the last."""
+    """Start copying a tile's worth of heads into ``stage``, with zeros past the last."""
     column = walk.thread % LANES * CHUNK
-    for turn in T.unroll(2 * rope.shape[0] // walk.tile_keys):
+    for turn in T.unroll(2):
         row = walk.row(turn)
         valid = first_head + row < q.shape[1]
-        source = offset_of(q, walk.token, T.Select(valid, first_head + row, 0), column)
+        source = offset_of(q, token, T.Select(valid, first_head + row, 0), column)
         for at in T.unroll(0, LATENT_DIM, LINE):
-            copy_async(latent[stage, row, at + column], element(q, source + at), CHUNK, valid)
-        copy_async(rope[row, column], element(q, source + LATENT_DIM), CHUNK, valid)
+            copy_async(walk.latent[stage, row, at + column], element(q, source + at), CHUNK, valid)
+        copy_async(walk.rope[stage, row, column], element(q, source + LATENT_DIM), CHUNK, valid)
 
 
 @T.macro

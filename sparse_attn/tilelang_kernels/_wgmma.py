@@ -25,6 +25,13 @@ def describe(
     T.increase_descriptor_offset(descriptor, offset_bytes)
 
 
+def described(tile: T.Buffer, row_bytes: int, panel_bytes: int = 16) -> T.Buffer:
+    """Return a descriptor of ``tile``. Make it outside loops: one made anew carries its spare bits along."""
+    descriptor = T.alloc_wgmma_desc()
+    describe(descriptor, tile, row_bytes, 0, panel_bytes)
+    return descriptor
+
+
 def step_bytes(step: T.PrimExpr, rows: int) -> T.PrimExpr:
     """Where a step along the rows starts, in panels of ``rows`` rows of 128 bytes."""
     return step // 4 * (rows * 128) + step % 4 * STEP_BYTES

@@ -48,16 +48,19 @@ def sparse_mla(
         lse.fill_(-math.inf)
         return
     require_aligned("kv", kv)
-    launch = plan(len(q), q.shape[1], indices.shape[1], splits, hopper, processor_count(q.device))
+    (tokens, heads), processors = q.shape[:2], processor_count(q.device)
+    launch = plan(tokens, heads, indices.shape[1], splits, hopper, processors)
     variant = kv.element_size() == 1, launch.parts > 1, logit_cap > 0
-    if launch.wide:
-        kernel = sparse_mla_hopper.sparse_mla_hopper_kernel(*variant, launch.cluster)
-    else:
-        kernel = sparse_mla_portable.sparse_mla_portable_kernel(*variant)
     q, scale = with_positive_scale(q, scale)
     inputs = as_loadable(q), _as_pages(kv), indices.contiguous()
     with split_results(out, lse, launch.parts) as results:
-        kernel(*inputs, *results, scale, logit_cap)
+        if launch.wide:
+            resident = max(1, processors // math.ceil(heads / sparse_mla_hopper.HEADS))
+            at_once = min(tokens, resident) if launch.parts * launch.cluster == 1 else tokens
+            kernel = sparse_mla_hopper.sparse_mla_hopper_kernel(*variant, launch.cluster)
+            kernel(*inputs, *results, scale, logit_cap, at_once)
+        else:
+            sparse_mla_portable.sparse_mla_portable_kernel(*variant)(*inputs, *results, scale, logit_cap)
 
 
 def is_wide(heads: int, hopper: bool) -> bool:

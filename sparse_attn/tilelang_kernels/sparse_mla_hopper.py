@@ -1,4 +1,4 @@
-"""Sparse MLA on Hopper: a thread block takes one query, 64 heads and one split of the query's keys.
+"""Sparse MLA on Hopper: a thread block takes 64 heads of one query after another, or one split of one query.
 
 Three warpgroups pass 64-key tiles round a ring of three stages:
 
@@ -7,9 +7,14 @@ Three warpgroups pass 64-key tiles round a ring of three stages:
 - Two accumulators own 256 output channels each. When they have applied a tile's weights they refill its
   stage. If the cache is packed, they widen a later tile while their GEMM runs.
 
+The ring does not drain between queries. The turn after a query's last tile brings the next query in, and
+takes this one's output out, while the next one's first tiles are on their way.
+
 The splits of a decode step can form a cluster, and then merge themselves (``_mla_parts``).
 Compiles once per cache format and cluster size, for any head count and k.
 """
+
+from typing import NamedTuple
 
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
@@ -24,19 +29,52 @@ from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._mla_parts import PRELUDE
 from sparse_attn.tilelang_kernels._mla_steps import CHUNK
 from sparse_attn.tilelang_kernels._mma import load_matrices
-from sparse_attn.tilelang_kernels._ptx import once, store_matrices
+from sparse_attn.tilelang_kernels._ptx import once, store_matrices, when
 from sparse_attn.tilelang_kernels._warp import ballot
 
 HEADS = 64
 KEYS = 64
 STAGES = 3
-QUERY_STAGE = STAGES - 1  # the queries pass through it on their way to registers
 STEP = 16  # channels in a GEMM step
 HELD = LATENT_DIM // STEP - 1  # steps of the queries kept in registers: the last would not fit
 SCORERS, ACCUMULATORS = 128, 256  # threads
 THREADS = SCORERS + ACCUMULATORS
-SCORER_BARRIER, ACCUMULATOR_BARRIER, QUERY_BARRIER, DONE_BARRIER, TOTAL_BARRIER = 15, 14, 13, 12, 11
+SCORER_BARRIER, ACCUMULATOR_BARRIER = 15, 14
 BY_COLUMN = T.GemmWarpPolicy.FullCol
+
+
+class Ring(NamedTuple):
+    """A query's turns are its tiles, and one more. Later turns are the next query's."""
+
+    q: T.Buffer
+    loaded: T.Buffer
+    scored: T.Buffer
+    first_head: T.PrimExpr
+    start: T.PrimExpr  # the place of this query's turn 0, in two laps of the ring
+    stride: T.PrimExpr | None  # from this query to the next, if a block takes several
+
+    def stage(self, turn: T.PrimExpr) -> T.PrimExpr:
+        return T.truncmod(self.start + turn, STAGES)
+
+    def wait(self, barriers: T.Buffer, turn: T.PrimExpr) -> T.PrimExpr:
+        return T.barrier_wait(barriers[self.stage(turn)], T.truncdiv(self.start + turn, STAGES) & 1)
+
+    def start_after(self, walk: steps.Walk) -> T.PrimExpr:
+        return T.truncmod(self.start + walk.tiles, 2 * STAGES) + 1
+
+    def has_next(self, walk: steps.Walk) -> T.PrimExpr:
+        return False if self.stride is None else walk.token + self.stride < self.q.shape[0]
+
+    def has_keys(self, walk: steps.Walk, turn: T.PrimExpr) -> T.PrimExpr:
+        return T.Or(turn < walk.tiles, T.And(turn > walk.tiles, self.has_next(walk)))
+
+    def tile_of(self, walk: steps.Walk, turn: T.PrimExpr) -> tuple[steps.Walk, T.PrimExpr]:
+        """Return the walk that ``turn`` belongs to, and its tile there."""
+        if self.stride is None:
+            return walk, turn
+        later = once(T.And(turn > walk.tiles, self.has_next(walk)))
+        token = once(walk.token + T.Select(later, self.stride, 0))
+        return walk._replace(token=token), turn - T.Select(later, walk.tiles + 1, 0)
 
 
 def _matrix_row(thread: T.PrimExpr) -> tuple[T.PrimExpr, T.PrimExpr]:
@@ -50,36 +88,38 @@ def _first_head(thread: T.PrimExpr) -> T.PrimExpr:
 
 
 @T.macro
-def _hold_queries(walk: steps.Walk, q_held: T.Buffer, q_tail: T.Buffer) -> None:
-    """Move the queries out of their stage: into registers, but for the last step."""
+def _hold_queries(
+    walk: steps.Walk, stage: T.PrimExpr, q_held: T.Buffer, q_tail: T.Buffer, q_rope: T.Buffer
+) -> None:
+    """Move a warp's heads out of their stage: into registers, but for the last step and the RoPE part."""
     head, channel = _matrix_row(walk.thread)
-    for step in T.unroll(HELD):
-        load_matrices(q_held[step * 8], walk.latent[QUERY_STAGE, head, step * STEP + channel])
     for i in T.vectorized(CHUNK):
-        q_tail[head, channel + i] = walk.latent[QUERY_STAGE, head, HELD * STEP + channel + i]
+        q_tail[head, channel + i] = walk.latent[stage, head, HELD * STEP + channel + i]
+    for at in T.unroll(0, ROPE_DIM, STEP):
+        for i in T.vectorized(CHUNK):
+            q_rope[head, at + channel + i] = walk.rope[stage, head, at + channel + i]
+    for step in T.unroll(HELD):
+        load_matrices(q_held[step * 8], walk.latent[stage, head, step * STEP + channel])
     T.sync_threads(SCORER_BARRIER, SCORERS)
 
 
+def _describe(walk: steps.Walk, q_tail: T.Buffer, q_rope: T.Buffer) -> list[T.Buffer]:
+    tiles = (q_tail, wgmma.STEP_BYTES), (q_rope, 128), (walk.latent, 128), (walk.rope, 128)
+    return [wgmma.described(*tile) for tile in tiles]
+
+
 @T.macro
-def _start_dots(
-    walk: steps.Walk,
-    stage: T.PrimExpr,
-    logits: T.Buffer,
-    q_held: T.Buffer,
-    q_tail: T.Buffer,
-    q_rope: T.Buffer,
-) -> None:
-    tail, q_rotated, latents, rotated = [T.alloc_wgmma_desc() for _ in range(4)]
-    wgmma.describe(tail, q_tail, wgmma.STEP_BYTES, 0)
-    wgmma.describe(q_rotated, q_rope, 128, 0)
-    wgmma.describe(latents, walk.latent, 128, stage * (KEYS * LATENT_DIM * 2))
-    wgmma.describe(rotated, walk.rope, 128, stage * (KEYS * ROPE_DIM * 2))
+def _start_dots(stage: T.PrimExpr, logits: T.Buffer, q_held: T.Buffer, descriptors: list[T.Buffer]) -> None:
+    tail, q_rotated, latents, rotated = descriptors
+    latents_at, rotated_at = stage * (KEYS * LATENT_DIM * 2), stage * (KEYS * ROPE_DIM * 2)
     wgmma.begin(logits)
     for at in T.unroll(0, ROPE_DIM * 2, wgmma.STEP_BYTES):
-        wgmma.step_from_shared(logits, KEYS, "bfloat16", q_rotated, at, rotated, at, at > 0)
+        wgmma.step_from_shared(logits, KEYS, "bfloat16", q_rotated, at, rotated, rotated_at + at, at > 0)
     for step in T.unroll(HELD):
-        wgmma.step_from_registers(logits, KEYS, q_held, step * 8, latents, wgmma.step_bytes(step, KEYS))
-    wgmma.step_from_shared(logits, KEYS, "bfloat16", tail, 0, latents, wgmma.step_bytes(HELD, KEYS), True)
+        at = latents_at + wgmma.step_bytes(step, KEYS)
+        wgmma.step_from_registers(logits, KEYS, q_held, step * 8, latents, at)
+    at = latents_at + wgmma.step_bytes(HELD, KEYS)
+    wgmma.step_from_shared(logits, KEYS, "bfloat16", tail, 0, latents, at, True)
     T.warpgroup_commit_batch()
 
 
@@ -102,47 +142,59 @@ def _share_rows(values: T.Buffer, factors: T.Buffer, stage: T.PrimExpr, thread: 
 
 
 @T.macro
-def _refill(walk: steps.Walk, tile: T.PrimExpr, loaded: T.Buffer) -> None:
-    """Start gathering ``tile``. A bfloat16 tile announces itself when it lands."""
-    if tile < walk.tiles:
-        steps.gather_keys(walk, tile % STAGES)
+def _refill(walk: steps.Walk, ring: Ring, turn: T.PrimExpr) -> None:
+    """Start gathering what ``turn`` brings. All but a packed tile announces itself when it lands."""
+    stage = once(ring.stage(turn))
+    with when(ring.has_keys(walk, turn)):
+        steps.gather_keys(walk, stage)
         if not walk.packed:
-            T.cp_async_barrier_noinc(loaded[tile % STAGES])
+            T.cp_async_barrier_noinc(ring.loaded[stage])
+    with when(turn == walk.tiles):
+        if ring.stride is not None:
+            with when(ring.has_next(walk)):
+                steps.gather_queries(walk, ring.q, walk.token + ring.stride, ring.first_head, stage)
+        T.cp_async_barrier_noinc(ring.loaded[stage])
     if walk.packed:
         T.ptx_commit_group()
-    steps.fetch_slots(walk, tile + 1)
+    steps.fetch_slots(*ring.tile_of(walk, turn + 1))
 
 
 @T.macro
-def _widen(walk: steps.Walk, tile: T.PrimExpr, loaded: T.Buffer, later_gathers: int) -> None:
-    if walk.packed and tile < walk.tiles:
-        T.ptx_wait_group(later_gathers)
-        steps.widen_keys(walk, tile % STAGES)
-        T.barrier_arrive(loaded[tile % STAGES])
+def _widen(walk: steps.Walk, ring: Ring, turn: T.PrimExpr, later_gathers: int) -> None:
+    if walk.packed:
+        with when(ring.has_keys(walk, turn)):
+            T.ptx_wait_group(later_gathers)
+            steps.widen_keys(walk, ring.stage(turn))
+            T.barrier_arrive(ring.loaded[ring.stage(turn)])
 
 
 @T.macro
 def _store(
-    walk: steps.Walk, result: T.Buffer, out: T.Buffer, split: T.PrimExpr, first_head: T.PrimExpr
+    walk: steps.Walk, stage: T.PrimExpr, result: T.Buffer, out: T.Buffer, first_head: T.PrimExpr
 ) -> None:
-    """Write the real heads. They pass through stage 0, so as to fill whole lines."""
-    T.copy(result, walk.latent[0, :, :])
+    """Write the real heads. They pass through ``stage``, so as to fill whole lines."""
+    T.copy(result, walk.latent[stage, :, :])
     T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
     lanes = LATENT_DIM // CHUNK
     column = walk.thread % lanes * CHUNK
-    for first_row in T.unroll(0, HEADS, ACCUMULATORS // lanes):
-        h = first_row + walk.thread // lanes
+    for turn in T.unroll(HEADS * lanes // ACCUMULATORS, unroll_factor=4):
+        h = turn * (ACCUMULATORS // lanes) + walk.thread // lanes
         if first_head + h < out.shape[2]:
             for i in T.vectorized(CHUNK):
-                out[split, walk.token, first_head + h, column + i] = walk.latent[0, h, column + i]
+                out[0, walk.token, first_head + h, column + i] = walk.latent[stage, h, column + i]
+    T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
 
 
 @hopper_jit
 def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool, cluster: int) -> T.PrimFunc:
-    """Splits are merged here if they form a ``cluster``, or else written out as ``partial`` results."""
+    """Splits are merged here if they form a ``cluster``, or else written out as ``partial`` results.
+
+    The grid covers ``at_once`` queries, which must be all of them if they are split.
+    """
     args = steps.signature(packed, partial)
     parts, tokens, heads = args.lse.shape
     splits = parts if cluster == 1 else cluster
+    persistent = cluster == 1 and not partial
 
     @T.prim_func
     def sparse_mla_hopper(
@@ -153,8 +205,9 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool, cluster:
         lse: args.lse,
         scale: T.float32,
         cap: T.float32,
+        at_once: T.int32,
     ) -> None:
-        blocks = tokens * T.ceildiv(heads, HEADS), splits
+        blocks = at_once * T.ceildiv(heads, HEADS), splits
         with T.ClusterKernel(*blocks, cluster_dims=(1, cluster, 1), threads=THREADS, prelude=PRELUDE) as at:
             block, split = at
             latent = T.alloc_shared((STAGES, KEYS, LATENT_DIM), T.bfloat16)
@@ -162,105 +215,121 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool, cluster:
             q_rope = T.alloc_shared((HEADS, ROPE_DIM), T.bfloat16)
             q_tail = T.alloc_shared((HEADS, STEP), T.bfloat16)
             factors = T.alloc_shared((STAGES, HEADS), T.float32, scope="shared")  # in the barriers' kilobyte
-            q_loaded = T.alloc_barrier([ACCUMULATORS])
             loaded = T.alloc_barrier([ACCUMULATORS] * STAGES)
             scored = T.alloc_barrier([SCORERS] * STAGES)
             T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (latent, rope, q_rope, q_tail)})
             slots = T.alloc_local((2,), T.int32)
+            part = mla_parts.Part(latent, q_tail)
 
             thread = T.get_thread_binding()
             follow()
-            token, first_head, first_key, tiles = steps.locate(args, block, split, splits, HEADS, KEYS)
-            walk = steps.Walk(kv, indices, latent, rope, slots, token, first_key, tiles, thread)
+            first_token, first_head, first_key, own_tiles = steps.locate(
+                args, block, split, splits, HEADS, KEYS
+            )
+            # A refill looks that far ahead, and must not pass the next query.
+            tiles = T.max(T.ceildiv(indices.shape[1], KEYS), STAGES) if persistent else own_tiles
+            token, start = T.alloc_var(T.int32, init=first_token), T.alloc_var(T.int32, init=1)
+            walk = steps.Walk(
+                kv, indices, latent, rope, slots, token, 0 if persistent else first_key, tiles, thread
+            )
+            ring = Ring(q, loaded, scored, first_head, start, at_once if persistent else None)
+            queries = T.truncdiv(tokens - first_token + at_once - 1, at_once) if persistent else 1
 
             if thread >= ACCUMULATORS:
                 T.inc_max_nreg(184)
                 q_held = T.alloc_local((HELD * 8,), T.bfloat16)
                 logits = T.alloc_local((KEYS // 2,), T.float32)
                 state = softmax.allocate()
-                softmax.begin(state)
-                T.barrier_wait(q_loaded[0], 0)
-                _hold_queries(walk, q_held, q_tail)
-                T.named_barrier_arrive(QUERY_BARRIER, THREADS)
-                for tile in T.serial(tiles):
-                    stage = tile % STAGES
-                    T.barrier_wait(loaded[stage], tile // STAGES % 2)
-                    T.fence_proxy_async()
-                    for word in T.unroll(2):
-                        slots[word] = walk.slot(tile, word * 32 + thread % 32)
-                    _start_dots(walk, stage, logits, q_held, q_tail, q_rope)
-                    # Handed over only now, the last tile's GEMM runs under this tile's softmax. A packed
-                    # cache is bound by its loads instead, and wants the stage back early.
-                    if tile > 0 and not packed:
-                        T.barrier_arrive(scored[(tile + STAGES - 1) % STAGES])
-                    low = ballot(walk.in_cache(slots[0]))
-                    high = ballot(walk.in_cache(slots[1]))
-                    wgmma.wait(logits)
-                    steps.apply_cap(logits, scale, cap, capped)
-                    if once(~(low & high) != 0):
-                        softmax.keep_columns(logits, 0, low, thread)
-                        softmax.keep_columns(logits, 1, high, thread)
-                    softmax.step(state, logits, steps.softmax_scale(scale, cap, capped))
-                    _share_weights(walk, stage, logits)
-                    _share_rows(state.rescale, factors, stage, thread)
-                    if packed or tile == tiles - 1:
+                descriptors = _describe(walk, q_tail, q_rope)
+                ring.wait(loaded, -1)
+                for _ in T.serial(queries):
+                    _hold_queries(walk, ring.stage(-1), q_held, q_tail, q_rope)
+                    T.barrier_arrive(scored[ring.stage(-1)])
+                    softmax.begin(state)
+                    for tile in T.serial(tiles):
+                        stage = ring.stage(tile)
+                        ring.wait(loaded, tile)
                         T.fence_proxy_async()
-                        T.barrier_arrive(scored[stage])
+                        for word in T.unroll(2):
+                            slots[word] = walk.slot(tile, word * 32 + thread % 32)
+                        _start_dots(stage, logits, q_held, descriptors)
+                        # Handed over only now, the last tile's GEMM runs under this tile's softmax. A packed
+                        # cache is bound by its loads instead, and wants the stage back early.
+                        if tile > 0 and not packed:
+                            T.barrier_arrive(scored[ring.stage(tile - 1)])
+                        low = ballot(walk.in_cache(slots[0]))
+                        high = ballot(walk.in_cache(slots[1]))
+                        wgmma.wait(logits)
+                        steps.apply_cap(logits, scale, cap, capped)
+                        if once(~(low & high) != 0):
+                            softmax.keep_columns(logits, 0, low, thread)
+                            softmax.keep_columns(logits, 1, high, thread)
+                        softmax.step(state, logits, steps.softmax_scale(scale, cap, capped))
+                        _share_weights(walk, stage, logits)
+                        _share_rows(state.rescale, factors, stage, thread)
+                        if packed or tile == tiles - 1:
+                            T.fence_proxy_async()
+                            T.barrier_arrive(scored[stage])
 
-                softmax.finish(state)
-                for r in T.unroll(2):
-                    head = first_head + _first_head(thread) + 8 * r
-                    if cluster == 1 and thread % 4 == 0 and head < heads:
-                        lse[split, token, head] = state.peak[r]
-                T.sync_threads(DONE_BARRIER, THREADS)
-                _share_rows(state.rescale, factors, 0, thread)
-                if cluster > 1:
-                    _share_rows(state.peak, factors, STAGES - 1, thread)
-                T.named_barrier_arrive(TOTAL_BARRIER, THREADS)
+                    softmax.finish(state)
+                    for r in T.unroll(2):
+                        head = _first_head(thread) + 8 * r
+                        if cluster > 1 and thread % 4 == 0:
+                            part.put_lse(head, state.peak[r])
+                        if cluster == 1 and thread % 4 == 0 and first_head + head < heads:
+                            lse[split, token, first_head + head] = state.peak[r]
+                    ring.wait(loaded, tiles)
+                    _share_rows(state.rescale, factors, ring.stage(tiles), thread)
+                    token += at_once
+                    start = ring.start_after(walk)
+                T.barrier_arrive(scored[ring.stage(-1)])
             else:
                 T.dec_max_nreg(160)
                 result = T.alloc_fragment((HEADS, LATENT_DIM), T.float32)
                 steps.fetch_slots(walk, 0)
-                steps.gather_queries(walk, q, first_head, latent, QUERY_STAGE, q_rope)
-                T.cp_async_barrier_noinc(q_loaded[0])
-                for tile in T.serial(STAGES):
-                    if tile == QUERY_STAGE:
-                        T.sync_threads(QUERY_BARRIER, THREADS)
-                    _refill(walk, tile, loaded)
-                    if tile > 0:
-                        _widen(walk, tile - 1, loaded, 1)
+                steps.gather_queries(walk, q, token, first_head, ring.stage(-1))
+                T.cp_async_barrier_noinc(loaded[ring.stage(-1)])
+                for turn in T.serial(STAGES):
+                    if turn == STAGES - 1:
+                        ring.wait(scored, -1)
+                    _refill(walk, ring, turn)
+                    if turn > 0:
+                        _widen(walk, ring, turn - 1, 1)
 
-                T.clear(result)
-                for tile in T.serial(tiles):
-                    stage = tile % STAGES
-                    T.barrier_wait(scored[stage], tile // STAGES % 2)
-                    if softmax.any_rescaled(
-                        factors[stage, _first_head(thread)], factors[stage, _first_head(thread) + 8]
-                    ):
-                        for h, d in T.Parallel(HEADS, LATENT_DIM):
-                            result[h, d] *= factors[stage, h]
-                    T.wgmma_gemm(rope[stage, :, :], latent[stage, :, :], result, policy=BY_COLUMN)
-                    _widen(walk, tile + STAGES - 1, loaded, 0)
-                    T.wait_wgmma(0)
-                    T.warpgroup_fence_operand(result, num_regs=HEADS * LATENT_DIM // ACCUMULATORS)
-                    T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
-                    _refill(walk, tile + STAGES, loaded)
+                for _ in T.serial(queries):
+                    T.clear(result)
+                    for tile in T.serial(tiles):
+                        stage = ring.stage(tile)
+                        ring.wait(scored, tile)
+                        if softmax.any_rescaled(
+                            factors[stage, _first_head(thread)], factors[stage, _first_head(thread) + 8]
+                        ):
+                            for h, d in T.Parallel(HEADS, LATENT_DIM):
+                                result[h, d] *= factors[stage, h]
+                        T.wgmma_gemm(rope[stage, :, :], latent[stage, :, :], result, policy=BY_COLUMN)
+                        _widen(walk, ring, tile + STAGES - 1, 0)
+                        T.wait_wgmma(0)
+                        T.warpgroup_fence_operand(result, num_regs=HEADS * LATENT_DIM // ACCUMULATORS)
+                        T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
+                        _refill(walk, ring, tile + STAGES)
 
-                T.named_barrier_arrive(DONE_BARRIER, THREADS)
-                T.sync_threads(TOTAL_BARRIER, THREADS)
-                for h, d in T.Parallel(HEADS, LATENT_DIM):
-                    result[h, d] *= factors[0, h]
-                part = mla_parts.Part(latent, factors)
-                if partial or cluster > 1:
+                    ring.wait(scored, tiles)
                     for h, d in T.Parallel(HEADS, LATENT_DIM):
-                        part.put(h, d, result[h, d])
+                        result[h, d] *= factors[ring.stage(tiles), h]
+                    if persistent:
+                        _store(walk, ring.stage(tiles), result, out, first_head)
+                        _widen(walk, ring, tiles + STAGES - 1, 0)
+                        _refill(walk, ring, tiles + STAGES)
+                        token += at_once
+                        start = ring.start_after(walk)
+                    else:
+                        for h, d in T.Parallel(HEADS, LATENT_DIM):
+                            part.put(h, d, result[h, d])
                 if partial:
                     T.fence_proxy_async()
                     T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
                     mla_parts.write_out(part, out, split, token, first_head, ACCUMULATORS)
                 elif cluster > 1:
                     mla_parts.merge(part, out, lse, token, first_head, cluster, ACCUMULATORS)
-                else:
-                    _store(walk, result, out, split, first_head)
 
     return sparse_mla_hopper

@@ -68,6 +68,22 @@ def test_a_full_card_repeats_bitwise(kernel, store, heads):
         assert torch.equal(ops.sparse_mla(q, kv, indices, SCALE, backend=kernel)[0], out)
 
 
+@pytest.mark.gpu
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("k", [1, 130, 192, 256, 320, 384, 448, 512])  # every place that the ring can end in
+def test_a_block_that_takes_several_queries_gives_each_its_own_result(store, k):
+    q, kv, indices = make(450, 96, k, device="cuda")
+    indices[::7] = -1
+    kv = store(kv)
+    out, lse = ops.sparse_mla(q, kv, indices, SCALE, splits=1)
+    assert_attention((out[::31], lse[::31]), q[::31], kv, indices[::31])
+    alone = [ops.sparse_mla(q[t : t + 9], kv, indices[t : t + 9], SCALE, splits=1) for t in range(0, 450, 9)]
+    assert all(
+        torch.equal(torch.cat(parts), whole)
+        for parts, whole in zip(zip(*alone, strict=True), (out, lse), strict=True)
+    )
+
+
 def test_unselected_nan_rows_are_harmless(target, store):
     q, kv, _ = make(1, 64, 4, keys=4, device=target.device)
     kv = store(kv)
