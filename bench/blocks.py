@@ -27,8 +27,25 @@ LIMITS = {"gap": ATTENTION_GAP}
 
 
 def block_prefill(backend: str, *, keys: int, blocks: int) -> Contest:
+    (q, k, v), (lists, make_mask) = draw_heads(keys, keys), draw_lists(keys, blocks)
+
+    def peer() -> Run:
+        attend, laid_out = flex(make_mask()), [heads_first(t[None])[0].transpose(0, 1) for t in (q, k, v)]
+        return lambda: (attend(*laid_out),)
+
+    ends = inputs.causal_ends(keys, keys)
+    return Contest(
+        ours=lambda: ops.block_sparse_attention(q, k, v, lists, TILE, backend=backend)[:1],
+        peers={"FlexAttention": peer},
+        judge=lambda out: {"gap": _gap(out, q, k[None], v[None], ends, lists, TILE)},
+        limits=LIMITS,
+        peer_limits=LIMITS,
+        work={"flops": int((lists >= 0).sum()) * 4 * TILE * WIDTH},
+    )
+
+
+def draw_lists(keys: int, blocks: int) -> tuple[Tensor, Callable[[], BlockMask]]:
     """Each head of each tile has its own list: its own block, and uniformly random earlier ones."""
-    q, k, v = _heads(keys, keys)
     tile = torch.arange(keys // TILE)
     earlier = torch.rand(HEADS, len(tile), len(tile)).masked_fill_(tile >= tile[:, None], -1)
     earlier = earlier.argsort(descending=True).int()
@@ -36,8 +53,8 @@ def block_prefill(backend: str, *, keys: int, blocks: int) -> Contest:
     lists = earlier[..., : blocks - 1].masked_fill(torch.arange(blocks - 1) >= counts[..., None], -1)
     lists = torch.cat([lists, own[..., :1]], -1).transpose(0, 1).repeat_interleave(TILE, dim=0)
 
-    def flex() -> Run:
-        mask = BlockMask.from_kv_blocks(
+    def make_mask() -> BlockMask:
+        return BlockMask.from_kv_blocks(
             torch.ones_like(counts)[None],
             own[None].contiguous(),
             counts[None],
@@ -45,26 +62,24 @@ def block_prefill(backend: str, *, keys: int, blocks: int) -> Contest:
             BLOCK_SIZE=TILE,
             mask_mod=lambda batch, head, query, key: query >= key,
         )
-        attend = torch.compile(flex_attention)
-        queries, key_heads, value_heads = (_heads_first(t[None]) for t in (q, k, v))
-        return lambda: (
-            attend(queries, key_heads, value_heads, block_mask=mask, enable_gqa=True)[0].transpose(0, 1),
-        )
 
-    ends = inputs.causal_ends(keys, keys)
-    return Contest(
-        ours=lambda: ops.block_sparse_attention(q, k, v, lists, TILE, backend=backend)[:1],
-        peers={"FlexAttention": flex},
-        judge=lambda out: {"gap": _gap(out, q, k[None], v[None], ends, lists, TILE)},
-        limits=LIMITS,
-        peer_limits=LIMITS,
-        work={"flops": int((counts + 1).sum()) * 4 * TILE * TILE * WIDTH},
-    )
+    return lists, make_mask
+
+
+def flex(mask: BlockMask) -> Callable[..., Tensor]:
+    """Return compiled FlexAttention, on views [T, H, D] of tensors that have their heads first."""
+    compiled = torch.compile(flex_attention)
+
+    def attend(*heads: Tensor) -> Tensor:
+        q, k, v = (part.transpose(0, 1)[None] for part in heads)
+        return compiled(q, k, v, block_mask=mask, enable_gqa=True)[0].transpose(0, 1)
+
+    return attend
 
 
 def shared_prefill(backend: str, *, keys: int, blocks: int) -> Contest:
     """A tile of queries shares the blocks that the gate picks for it."""
-    return _gated(backend, *_heads(keys, keys), 1, _gate(TILE), FixedBudget(blocks * TILE, shared=True))
+    return _gated(backend, *draw_heads(keys, keys), 1, _gate(TILE), FixedBudget(blocks * TILE, shared=True))
 
 
 def token_prefill(backend: str, *, keys: int, budget: int, block_size: int) -> Contest:
@@ -73,7 +88,7 @@ def token_prefill(backend: str, *, keys: int, budget: int, block_size: int) -> C
     Random queries have no locality. These are a vector for each tile plus noise, as much of it as makes the
     union of a thread block's picks twice the budget, on average over the second half of the context.
     """
-    (noise, k, v), gate, rule = _heads(keys, keys), _gate(block_size), FixedBudget(budget)
+    (noise, k, v), gate, rule = draw_heads(keys, keys), _gate(block_size), FixedBudget(budget)
     common = normal(keys // TILE, HEADS, WIDTH).repeat_interleave(TILE, dim=0)
 
     def mixed(angle: float) -> Tensor:
@@ -88,7 +103,7 @@ def token_prefill(backend: str, *, keys: int, budget: int, block_size: int) -> C
 
 
 def gated_decode(backend: str, *, batch: int, keys: int, budget: int, block_size: int) -> Contest:
-    return _gated(backend, *_heads(batch, batch * keys), batch, _gate(block_size), FixedBudget(budget))
+    return _gated(backend, *draw_heads(batch, batch * keys), batch, _gate(block_size), FixedBudget(budget))
 
 
 def _gated(
@@ -133,7 +148,7 @@ def _gated(
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Run]:
     def prepare() -> Run:
-        queries, keys, values = map(_heads_first, (q, k, v))
+        queries, keys, values = map(heads_first, (q, k, v))
 
         def attend() -> tuple[Tensor]:
             with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
@@ -147,7 +162,7 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Run]:
     return prepare
 
 
-def _heads(queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
+def draw_heads(queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
     return (
         normal(queries, HEADS, WIDTH),
         normal(keys, GROUPS, WIDTH),
@@ -155,7 +170,7 @@ def _heads(queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def _heads_first(tensor: Tensor) -> Tensor:
+def heads_first(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2).contiguous()
 
 

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Callable
 from functools import partial
 
-from bench import blocks, ceilings, kernels, pipelines, step
+from bench import backward, blocks, ceilings, kernels, pipelines, step
 from bench.case import Case, K, Options, Results
 from bench.contest import Contest, race
 
@@ -79,10 +79,16 @@ SUITES: dict[str, list[Case]] = {
         _contest(blocks.gated_decode, batch=16, keys=128 * K, budget=4 * K, block_size=size)
         for size in (64, 128)
     ],
+    "backward": _both(backward.sparse_mla, *({"keys": 32 * K, "heads": heads} for heads in (128, 64, 16))),
+    "block_backward": [_contest(backward.block_sparse, keys=128 * K, blocks=55)],
     "layer": [
         _late("bench.layer:alone", tokens=128 * K),
         _late("bench.layer:alone", tokens=128 * K // 10),
         _late("bench.layer:beside_stock", up_to=128 * K),
+    ],
+    "training_layer": [
+        _late("bench.layer:alone", tokens=32 * K, backward=1),
+        _late("bench.layer:beside_stock", up_to=32 * K, backward=1),
     ],
     "quality": [_late("bench.quality:against_dense", tokens=32 * K, windows=6, facts=16, budget=512)],
 }

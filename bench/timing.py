@@ -1,8 +1,10 @@
 """GPU time of CUDA-graph replays, each from a cold L2 cache."""
 
+import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -21,11 +23,25 @@ class Captured:
         self._run = run  # the graph reads the tensors that it holds, so it must outlive the replays
         run()  # compiles, which a capture does not allow
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
+        with torch.cuda.graph(self.graph, stream=_stream()):
             self.outputs = run()
         for output in self.outputs:
             output.zero_()  # work that escaped the capture would go untimed, so it must not count as done
         self.graph.replay()
+
+
+@contextmanager
+def capture_stream(device: torch.device) -> Iterator[None]:
+    """Work on the stream that graphs are captured from."""
+    torch.get_device_module(device).synchronize()
+    with torch.cuda.stream(_stream() if device.type == "cuda" else None):
+        yield
+    torch.get_device_module(device).synchronize()
+
+
+@functools.cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
 
 
 def median_microseconds(calls: Mapping[str, Captured]) -> dict[str, float]:

@@ -32,9 +32,7 @@ HEADLINE = {
 
 def suite_table(records: list[Record], ceilings: Figures) -> str:
     """``ceilings`` are the figures of that suite on the same card, or empty."""
-    rows = {"layer": _layer_rows, "quality": _quality_rows, "ceilings": _ceiling_rows}.get(
-        records[0].suite, lambda record: _contest_rows(record, ceilings)
-    )
+    rows = _OWN_ROWS.get(records[0].suite, lambda record: _contest_rows(record, ceilings))
     return f"{_markdown([row for record in records for row in rows(record)])}\n\n{_caption(records)}"
 
 
@@ -102,12 +100,12 @@ def _rate(work: str, per_microsecond: float) -> str:
     return f"{per_microsecond / 1e6:.{2 if work == 'bytes' else 0}f}"
 
 
-def _layer_rows(record: Record) -> list[dict[str, str]]:
+def _layer_rows(job: str, record: Record) -> list[dict[str, str]]:
     return [
         {
             "Layer": side,
             "Tokens": _shown(figures, lambda f: f"{f['tokens']:,}"),
-            "Prefill": _shown(figures, lambda f: f"{f['ms']:,.0f} ms"),
+            job: _shown(figures, lambda f: f"{f['ms']:,.0f} ms"),
             "Working memory": _shown(figures, lambda f: f"{f['working_bytes'] / 2**30:.2f} GiB"),
         }
         for side, figures in record.results.items()
@@ -128,6 +126,14 @@ def _quality_rows(record: Record) -> list[dict[str, str]]:
         }
         for side, figures in record.results.items()
     ]
+
+
+_OWN_ROWS: dict[str, Callable[[Record], list[dict[str, str]]]] = {
+    "layer": partial(_layer_rows, "Prefill"),
+    "training_layer": partial(_layer_rows, "Forward and backward"),
+    "quality": _quality_rows,
+    "ceilings": _ceiling_rows,
+}
 
 
 def _shown(figures: Figures, show: Callable[[Figures], str]) -> str:

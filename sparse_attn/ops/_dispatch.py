@@ -1,10 +1,12 @@
 """Choosing a backend, and registering kernel launchers with ``torch.library``."""
 
+import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 BACKENDS = ("auto", "hopper", "portable", "reference")
 USE_REFERENCE = 'pass backend="reference" for the slow PyTorch path'
@@ -32,13 +34,16 @@ def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
 
 
 def kernel_op(
-    module: str, mutates: tuple[str, ...] = ()
+    module: str, mutates: tuple[str, ...] = (), backward: Callable[..., Sequence[Tensor | None]] | None = None
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Turn a function that allocates an op's results into that op.
 
     The decorated function gives the name, the schema and the fake kernel. The launcher of the same
     name in ``sparse_attn.<module>`` fills the results, which it takes as its last arguments. It is
     imported at first use, so that importing the package loads no compiler.
+
+    ``backward`` takes the arguments, the results and the results' gradients. It returns the gradients of
+    the leading arguments.
     """
 
     def register(allocate: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,8 +64,24 @@ def kernel_op(
         _LIBRARY.impl(name, launch, "CUDA")
         op = getattr(torch.ops.sparse_attn, name).default
         torch.library.register_fake(op, allocate, lib=_LIBRARY)
-        if not mutates:  # an op that changes its arguments cannot have a backward
+        if backward is not None:
+            differentiate = functools.partial(_differentiate, backward)
+            torch.library.register_autograd(op, differentiate, setup_context=_keep, lib=_LIBRARY)
+        elif not mutates:  # an op that changes its arguments cannot have a backward
             torch.library.register_autograd(op, refuse_backward, lib=_LIBRARY)
         return op
 
     return register
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.constants = {at: value for at, value in enumerate(inputs) if not isinstance(value, Tensor)}
+    ctx.save_for_backward(
+        *(None if at in ctx.constants else value for at, value in enumerate(inputs)), *output
+    )
+
+
+def _differentiate(backward: Callable[..., Sequence[Tensor | None]], ctx: Any, *gradients: Tensor) -> Any:
+    kept = [ctx.constants.get(at, value) for at, value in enumerate(ctx.saved_tensors)]
+    leading = backward(*kept, *gradients)
+    return *leading, *[None] * (len(ctx.needs_input_grad) - len(leading))

@@ -1,6 +1,7 @@
 """Attention over selected latents, and the merge of partial attention results."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from sparse_attn.ops._checks import (
     check_tensor,
 )
 from sparse_attn.ops._dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.quantization import unpack_kv
 
 MAX_SPLITS = 1024
 
@@ -67,7 +69,8 @@ def merge_attention(outs: Tensor, lses: Tensor, *, backend: str = "auto") -> tup
     check_tensor("lses", lses, outs.shape[:-1], [torch.float32, torch.float64], outs.device)
     check_count("the number of parts", outs.shape[0], 1, MAX_SPLITS)
     check_count("the width of outs", outs.shape[3])
-    if resolve_backend(outs.device, backend) == "reference":
+    learning = torch.is_grad_enabled() and (outs.requires_grad or lses.requires_grad)
+    if resolve_backend(outs.device, backend) == "reference" or learning:  # a few elementwise steps
         return reference.merge_attention(outs, lses)
     check_served("outs of dtype", outs.dtype, [torch.bfloat16, torch.float16, torch.float32])
     check_served("lses of dtype", lses.dtype, [torch.float32])
@@ -88,6 +91,30 @@ def _check_kv(kv: Tensor, q: Tensor) -> None:
 
 
 @kernel_op("tilelang_kernels.sparse_mla")
+def _sparse_mla_backward(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    logit_cap: float,
+    hopper: bool,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor,
+) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), kv.new_zeros(kv.shape)
+
+
+def _sparse_mla_gradients(
+    q: Tensor, kv: Tensor, indices: Tensor, scale: float, logit_cap: float, splits: int | None, *rest: Any
+) -> tuple[Tensor, Tensor | None]:
+    packed = kv.dtype in BYTES
+    d_q, d_kv = _sparse_mla_backward(q, unpack_kv(kv) if packed else kv, indices, scale, logit_cap, *rest)
+    return d_q, None if packed else d_kv
+
+
+@kernel_op("tilelang_kernels.sparse_mla", backward=_sparse_mla_gradients)
 def _sparse_mla(
     q: Tensor, kv: Tensor, indices: Tensor, scale: float, logit_cap: float, splits: int | None, hopper: bool
 ) -> tuple[Tensor, Tensor]:

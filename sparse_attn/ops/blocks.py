@@ -248,7 +248,27 @@ def _best_blocks(
     return ends.new_empty(*scores.shape[:2], count)
 
 
-@kernel_op("tilelang_kernels.blocks")
+@kernel_op("tilelang_kernels.block_attention")
+def _block_sparse_attention_backward(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    blocks: Tensor,
+    block_size: int,
+    starts: Tensor | None,
+    ends: Tensor,
+    scale: float,
+    page_table: Tensor | None,
+    hopper: bool,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), keys.new_zeros(keys.shape), values.new_zeros(values.shape)
+
+
+@kernel_op("tilelang_kernels.block_attention", backward=_block_sparse_attention_backward)
 def _block_sparse_attention(
     q: Tensor,
     keys: Tensor,

@@ -1,19 +1,25 @@
 """The loss that teaches an indexer to pick what attention looks at."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sparse_attn import reference
+from sparse_attn.layout import KEY_DIM
 from sparse_attn.ops._checks import (
     FLOATS,
     check_cache,
     check_count,
     check_scale,
+    check_served,
     check_tensor,
     check_windows,
     count_columns,
 )
-from sparse_attn.ops._dispatch import resolve_backend
+from sparse_attn.ops._dispatch import kernel_op, resolve_backend
+
+_INDEX_WIDTHS = (32, 64, 128)
 
 
 def indexer_loss(
@@ -57,6 +63,52 @@ def indexer_loss(
         check_tensor("indices", indices, [len(q), "k"], [torch.int32], q.device)
     if lse is not None:
         check_tensor("lse", lse, q.shape[:2], [torch.float32, torch.float64], q.device)
-    resolve_backend(q.device, backend)
+    backend = resolve_backend(q.device, backend)
     seen = {"indices": indices, "starts": starts, "ends": ends, "page_table": page_table}
-    return reference.indexer_loss(index_q, index_keys, weights, q, kv, scale, **seen)
+    if backend == "reference":
+        return reference.indexer_loss(index_q, index_keys, weights, q, kv, scale, **seen)
+    check_served("q and index_q of dtypes", (q.dtype, index_q.dtype), [(torch.bfloat16, torch.bfloat16)])
+    check_served("keys of width", q.shape[2], [KEY_DIM])
+    check_served("index heads of width", index_q.shape[2], _INDEX_WIDTHS)
+    learners = index_q, index_keys, weights.float()
+    learning = torch.is_grad_enabled() and any(part.requires_grad for part in learners)
+    teacher = q.detach(), kv.detach(), float(scale), *seen.values(), None if lse is None else lse.detach()
+    with torch.no_grad():
+        loss, *gradients = _indexer_loss(*learners, *teacher, backend == "hopper", learning)
+    return _WithGradients.apply(loss, *learners, *gradients) if learning else loss
+
+
+class _WithGradients(torch.autograd.Function):
+    """Ties a loss to the three tensors whose gradients came with it. Nothing else is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *learners_and_gradients: Tensor) -> Tensor:
+        ctx.save_for_backward(*learners_and_gradients[3:])
+        return loss.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(gradient * d_loss for gradient in ctx.saved_tensors), None, None, None
+
+
+@kernel_op("tilelang_kernels.indexer_loss")
+def _indexer_loss(
+    index_q: Tensor,
+    index_keys: Tensor,
+    weights: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    scale: float,
+    indices: Tensor | None,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    page_table: Tensor | None,
+    lse: Tensor | None,
+    hopper: bool,
+    with_gradients: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    d_q, d_keys, d_weights = (
+        t.new_zeros(t.shape if with_gradients else 0) for t in (index_q, index_keys, weights)
+    )
+    return weights.new_zeros(()), d_q, d_keys, d_weights

@@ -30,6 +30,8 @@ def sparse_mla(
         return out, lse
     if kv.element_size() == 1 and kv.shape[:-1].numel() <= indices.numel():
         kv = unpack_kv(kv).to(exact)  # once, and not for each query that lists a row
+    elif kv.requires_grad and torch.is_grad_enabled():
+        kv = kv.to(exact)  # so that a row's gradient is summed before it is rounded
     for rows in row_chunks(0, len(q), indices.shape[1] * q.shape[2]):
         keys, valid = gather(kv, indices[rows].long())
         keys = keys.to(exact)
@@ -46,7 +48,7 @@ def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     exact = torch.promote_types(outs.dtype, torch.float32)
     weights, lse = softmax_and_lse(lses.to(exact), dim=0)
     parts = outs.to(exact).masked_fill(lses.isneginf()[..., None], 0)  # an empty part may hold anything
-    return einsum(weights, parts, "p t h, p t h d -> t h d").to(outs.dtype), lse
+    return (weights[..., None] * parts).sum(0).to(outs.dtype), lse
 
 
 def softmax_and_lse(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 import tilelang
+import tilelang.language as T
 from tilelang import PassConfigKey
 from tilelang.backend.target import determine_target
 from tilelang.contrib.nvcc import have_pdl
@@ -33,6 +34,11 @@ def hopper_jit(factory: Callable[..., object]) -> JITImpl:
 
 def portable_jit(factory: Callable[..., object]) -> JITImpl:
     return _jit(factory, _HAND_SCHEDULED | _NO_WGMMA)
+
+
+def allow_wgmma(allowed: bool) -> None:
+    """Called in a kernel of ``hopper_jit``, which serves other cards too when it is not ``allowed``."""
+    T.annotate_pass_configs({} if allowed else _NO_WGMMA)
 
 
 def has_dependent_launch() -> bool:

@@ -19,6 +19,19 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
+def as_rows(tensor: Tensor) -> Tensor:
+    return aligned(tensor).view(-1, tensor.shape[-1])
+
+
+def compact(indices: Tensor, slots: int) -> tuple[Tensor, Tensor]:
+    """Return each row of ``indices`` in ascending order with those outside ``slots`` last, and its count.
+
+    Thread blocks that walk such lists pass over the keys together, so their atomics stay in the L2 cache.
+    """
+    valid = (indices >= 0) & (indices < slots)
+    return indices.where(valid, slots).sort().values.contiguous(), valid.sum(1, dtype=torch.int32)
+
+
 def as_loadable(q: Tensor) -> Tensor:
     """Keep a view over tokens and heads, such as a batched matmul's result, if 16-byte loads can read it."""
     q = without_idle_strides(q)
@@ -69,6 +82,10 @@ def as_pages(name: str, cache: Tensor, paged: bool) -> Tensor:
 
 def as_table(page_table: Tensor | None, like: Tensor) -> Tensor:
     return torch.atleast_2d(optional(page_table, 2, like))
+
+
+def column_count(cache: Tensor, page_table: Tensor | None) -> int:
+    return (len(cache) if page_table is None else page_table.shape[-1]) * cache.shape[1]
 
 
 def row_chunks(rows: int, sequences: int, most: int) -> Iterator[tuple[slice, slice]]:

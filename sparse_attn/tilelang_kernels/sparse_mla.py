@@ -1,4 +1,4 @@
-"""Launching sparse MLA: which kernel, in how many splits, and their merge."""
+"""Launching sparse MLA: which kernel, in how many splits, and their merge; and its backward pass."""
 
 import functools
 import math
@@ -7,16 +7,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparse_attn.tilelang_kernels import _scatter as scatter
 from sparse_attn.tilelang_kernels import sparse_mla_hopper, sparse_mla_portable
 from sparse_attn.tilelang_kernels._launch import (
+    aligned,
     as_loadable,
+    as_rows,
     choose_splits,
+    compact,
     processor_count,
     require_aligned,
     with_positive_scale,
     without_idle_strides,
 )
 from sparse_attn.tilelang_kernels.merge_attention import split_results
+from sparse_attn.tilelang_kernels.softmax_shifts import softmax_shifts
+from sparse_attn.tilelang_kernels.sparse_mla_backward import sparse_mla_backward_kernel
 
 # In tiles' worth of time:
 SPLIT_OVERHEAD = 4  # loading the queries, and writing a part
@@ -61,6 +67,30 @@ def sparse_mla(
             kernel(*inputs, *results, scale, logit_cap, at_once)
         else:
             sparse_mla_portable.sparse_mla_portable_kernel(*variant)(*inputs, *results, scale, logit_cap)
+
+
+def sparse_mla_backward(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    logit_cap: float,
+    hopper: bool,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor,
+    d_q: Tensor,
+    d_kv: Tensor,
+) -> None:
+    if not kv.numel() or not indices.numel():
+        d_q.zero_()
+        return
+    kv, d_out, heads = as_rows(kv), aligned(d_out), q.shape[1]
+    per_row = aligned(lse).flatten(), softmax_shifts(out, d_out, lse, d_lse).flatten()
+    inputs = as_rows(q), kv, *compact(indices, len(kv)), as_rows(d_out), *per_row, as_rows(d_q)
+    kernel = sparse_mla_backward_kernel(is_wide(heads, hopper), logit_cap > 0, scatter.repeatable())
+    scatter.summed(lambda *sums: kernel(*inputs, *sums, scale, logit_cap, heads), d_kv)
 
 
 def is_wide(heads: int, hopper: bool) -> bool:

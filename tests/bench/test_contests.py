@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from bench import backward, kernels, pipelines
 from bench import contest as contests
-from bench import kernels, pipelines
 from bench.accuracy import gap, wrong_picks
 from bench.case import OURS, Case, Options
 from bench.contest import Contest, race
@@ -22,6 +22,8 @@ CPU = Options(torch.device("cpu"))
 SMALL = [
     (kernels.prefill, {"keys": 2100, "heads": 3, "queries": 5}),
     (kernels.decode, {"batch": 2, "tokens": 2, "heads": 3, "keys": 2112}),
+    (backward.sparse_mla, {"keys": 2100, "heads": 3, "queries": 5}),
+    (backward.block_sparse, {"keys": 384, "blocks": 2}),
     (kernels.scores, {"keys": 300, "queries": 20}),
     (kernels.paged_scores, {"batch": 3, "keys": 256}),
     (kernels.topk, {"rows": 3, "keys": 4096}),

@@ -29,6 +29,14 @@ GOOD = {
     "topk": {"scores": torch.ones(4, 9), "k": 3},
     "sparse_mla": {"q": halves(4, 2, 576), "kv": halves(9, 576), "indices": ints(4, 3), "scale": 0.1},
     "merge_attention": {"outs": halves(2, 4, 2, 512), "lses": torch.ones(2, 4, 2)},
+    "indexer_loss": {
+        "index_q": halves(4, 2, 128),
+        "index_keys": halves(9, 128),
+        "weights": torch.ones(4, 2),
+        "q": halves(4, 2, 576),
+        "kv": halves(9, 576),
+        "scale": 0.1,
+    },
     "mlp_codes": {
         "x": halves(4, 2, 128),
         "linear": halves(2, 128, 32),
@@ -79,6 +87,10 @@ BAD = [
     ("sparse_mla", {"logit_cap": -1}, "logit_cap must be"),
     ("sparse_mla", {"splits": 0}, "splits must be an integer from 1"),
     ("merge_attention", {"lses": torch.ones(2, 4)}, r"lses must have shape \[2, 4, 2\]"),
+    ("indexer_loss", {"index_keys": halves(8, 128)}, r"index_keys must have shape \[9, 128\]"),
+    ("indexer_loss", {"index_q": fp8(4, 2, 128)}, "index_q must be torch.bfloat16 or"),
+    ("indexer_loss", {"indices": ints(4, 3), "ends": ints(4)}, "pass them or a window, got both"),
+    ("indexer_loss", {"lse": torch.ones(4)}, r"lse must have shape \[4, 2\]"),
     ("mlp_codes", {"down": halves(2, 16, 32)}, r"down must have shape \[2, 32, 32\]"),
     ("block_scores", {"codes": fp8(40, 3, 32)}, "4 heads must divide evenly into groups, got 3"),
     ("rank_blocks", {"groups": 3}, "divide evenly"),
@@ -88,6 +100,7 @@ BAD = [
 UNSERVED = [
     ("act_quant", {"x": halves(2, 96), "block_size": 96}),
     ("index_scores", {"q": fp8(4, 2, 48), "keys": fp8(9, 48)}),
+    ("indexer_loss", {"q": halves(4, 2, 64), "kv": halves(9, 64)}),
     ("sparse_mla", {"value_dim": 256}),
     ("sparse_mla", {"q": torch.zeros(4, 2, 576), "kv": torch.zeros(9, 576)}),
     ("block_scores", {"q": fp8(4, 4, 8), "codes": fp8(40, 2, 8)}),
@@ -124,12 +137,11 @@ def test_a_cache_is_never_copied_to_suit_a_kernel():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", ["sparse_mla", "block_sparse_attention"])
-def test_backward_through_a_kernel_is_refused(op):
-    arguments = on_gpu(GOOD[op])
-    arguments["q"].requires_grad_()
+def test_backward_through_fp8_scores_is_refused():
+    arguments = on_gpu(INDEXER)
+    arguments["weights"].requires_grad_()
     with pytest.raises(NotImplementedError, match="no backward"):
-        getattr(ops, op)(**arguments)[0].sum().backward()
+        ops.index_scores(**arguments).sum().backward()
 
 
 @pytest.mark.gpu

@@ -94,3 +94,23 @@ def test_blocks(kernel, tokens):
         16,
         **options,
     )
+
+
+def check_gradients(op, backend, leaves, *arguments, **options):
+    found = []
+    for side in (backend, "reference"):
+        own = [leaf.detach().requires_grad_() for leaf in leaves]
+        result = getattr(ops, op)(*own, *arguments, **options, backend=side)
+        found.append(torch.autograd.grad((result if op == "indexer_loss" else result[0]).sum(), own))
+    for actual, expected in zip(*found, strict=True):
+        assert (actual - expected).float().norm() < 0.05 * expected.float().norm()
+
+
+def test_backward(kernel):
+    q, kv, indices = normal(2, 70, 576), normal(50, 576), integers(-9, 59, 2, 270)
+    check_gradients("sparse_mla", kernel, (q, kv), indices, 0.07)
+    indexer = normal(2, 70, 128), normal(50, 128), normal(2, 70, dtype=torch.float32) / 100
+    check_gradients("indexer_loss", kernel, indexer, q, kv, 0.07, indices=indices)
+    heads = normal(74, 6, 128), normal(29, 24, 2, 128), normal(29, 24, 2, 128)
+    options = {"ends": integers(-9, 700, 74), "page_table": integers(-1, 30, 2, 27)}
+    check_gradients("block_sparse_attention", kernel, heads, integers(-1, 50, 74, 2, 21), 16, **options)
