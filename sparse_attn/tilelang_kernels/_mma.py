@@ -33,11 +33,13 @@ def add_dots(
     stage: T.PrimExpr,
     channel: T.PrimExpr,
     lane: T.PrimExpr,
+    first_key: T.PrimExpr = 0,
 ) -> None:
-    """Add the products of one A in ``q`` with 16 channels of every row of ``keys[stage]``."""
+    """Add the products of one A in ``q`` with 16 channels of ``keys[stage]``, from ``first_key`` on."""
     b = T.alloc_local((8,), keys.dtype)
-    for pair in T.unroll(keys.shape[1] // 16):
-        load_matrices(b[0], keys[stage, pair * 16 + lane // 16 * 8 + lane % 8, channel + lane // 8 % 2 * 8])
+    for pair in T.unroll(logits.shape[0] // 8):
+        key = first_key + pair * 16 + lane // 16 * 8 + lane % 8
+        load_matrices(b[0], keys[stage, key, channel + lane // 8 % 2 * 8])
         for half in T.unroll(2):
             step(logits, pair * 8 + half * 4, q, q_at, b, half * 4)
 

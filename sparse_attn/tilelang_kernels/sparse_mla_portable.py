@@ -1,9 +1,9 @@
 """Sparse MLA on ``mma.sync`` and ``cp.async``: for cards before Hopper, and for few heads on any card.
 
 A thread block takes one query, 16 heads and one split of the query's keys, in double-buffered tiles of 32.
-Each of its four warps owns a quarter of the channels, of the queries and of the output alike, in
-registers. The warps add up their partial logits through shared memory, and each then runs the same softmax.
-The 80 KB of shared memory fit every card since Ampere, and twice on Hopper.
+Each of its four warps scores half the keys on half the channels, from queries in registers. They add up their
+logits through shared memory, all run the same softmax, and each owns a quarter of the output.
+The 76 KB of shared memory fit every card since Ampere, and twice on Hopper.
 
 Compiles once per cache format, for any head count and k.
 """
@@ -24,7 +24,8 @@ HEADS = 16
 KEYS = 32
 STAGES = 2
 WARPS = 4
-CHANNELS = LATENT_DIM // WARPS  # and 16 of the RoPE part
+CHANNELS = LATENT_DIM // WARPS  # of the output
+STEPS, ROPE_STEPS = LATENT_DIM // 32, ROPE_DIM // 32  # of 16 channels, in a warp's half
 
 
 @T.macro
@@ -36,17 +37,34 @@ def _refill(walk: steps.Walk, tile: T.PrimExpr) -> None:
 
 
 @T.macro
-def _add_across_warps(logits: T.Buffer, partials: T.Buffer, warp: T.PrimExpr, lane: T.PrimExpr) -> None:
-    """Every warp adds in the same order, so all get the same bits."""
-    for j in T.unroll(KEYS // 8):
-        for i in T.vectorized(4):
-            partials[warp, j, lane, i] = logits[4 * j + i]
+def _hold_queries(walk: steps.Walk, stage: int, q_held: T.Buffer) -> None:
+    """Move the queries out of ``stage``, while the first tile is on its way to the other."""
+    half, head, channel = walk.thread // 64, walk.thread % 16, walk.thread % 32 // 16 * 8
+    T.ptx_wait_group(1)
     T.sync_threads()
-    T.clear(logits)
-    for other in T.unroll(WARPS):
-        for j in T.unroll(KEYS // 8):
-            for i in T.vectorized(4):
-                logits[4 * j + i] += partials[other, j, lane, i]
+    for tile, first, count in ((walk.latent, 0, STEPS), (walk.rope, STEPS, ROPE_STEPS)):
+        for step in T.unroll(count):
+            mma.load_matrices(
+                q_held[(first + step) * 8], tile[stage, head, (half * count + step) * 16 + channel]
+            )
+    T.sync_threads()
+
+
+@T.macro
+def _score(walk: steps.Walk, stage: T.PrimExpr, q_held: T.Buffer, partials: T.Buffer) -> None:
+    warp, lane = walk.thread // 32, walk.thread % 32
+    chains = [T.alloc_local((8,), T.float32) for _ in range(2)]  # so that no step waits for the one before
+    for chain in tuple(chains):
+        T.clear(chain)
+    for tile, first, count in ((walk.latent, 0, STEPS), (walk.rope, STEPS, ROPE_STEPS)):
+        for pair in T.unroll(count // 2):
+            for odd, chain in tuple(enumerate(chains)):
+                step = 2 * pair + odd
+                channel = (warp // 2 * count + step) * 16
+                mma.add_dots(chain, q_held, (first + step) * 8, tile, stage, channel, lane, warp % 2 * 16)
+    for j in T.unroll(2):
+        for i in T.vectorized(4):
+            partials[warp // 2, warp % 2 * 2 + j, lane, i] = chains[0][4 * j + i] + chains[1][4 * j + i]
 
 
 @portable_jit
@@ -70,16 +88,14 @@ def sparse_mla_portable_kernel(packed: bool, partial: bool, capped: bool) -> T.P
         ):
             latent = T.alloc_shared((STAGES, KEYS, LATENT_DIM), T.bfloat16)
             rope = T.alloc_shared((STAGES, KEYS, ROPE_DIM), T.bfloat16)
-            partials = T.alloc_shared((WARPS, KEYS // 8, 32, 4), T.float32)
+            partials = T.alloc_shared((2, KEYS // 8, 32, 4), T.float32)
             T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (latent, rope)})
-            q_held = T.alloc_local((CHANNELS // 2 + 8,), T.bfloat16)
+            q_held = T.alloc_local(((STEPS + ROPE_STEPS) * 8,), T.bfloat16)
             logits = T.alloc_local((KEYS // 2,), T.float32)
             result = T.alloc_local((CHANNELS // 2,), T.float32)
             slots = T.alloc_local((2,), T.int32)
             state = softmax.allocate()
 
-            T.assume(q.strides[0] % 8 == 0)
-            T.assume(q.strides[1] % 8 == 0)
             thread = T.get_thread_binding()
             warp, lane = thread // 32, thread % 32
             follow()
@@ -87,12 +103,11 @@ def sparse_mla_portable_kernel(packed: bool, partial: bool, capped: bool) -> T.P
             walk = steps.Walk(kv, indices, latent, rope, slots, token, first_key, tiles, thread)
 
             steps.fetch_slots(walk, 0)
-            for word in T.unroll(CHANNELS // 4 + 4):
-                head = T.min(first_head + word % 2 * 8 + lane // 4, heads - 1)  # spare rows repeat the last
-                first = T.Select(word < CHANNELS // 4, warp * CHANNELS, LATENT_DIM - CHANNELS + warp * 16)
-                for i in T.vectorized(2):
-                    q_held[2 * word + i] = q[token, head, first + word // 2 * 8 + lane % 4 * 2 + i]
+            steps.gather_queries(walk, q, token, first_head, 1)
+            T.ptx_commit_group()
             for tile in T.serial(STAGES):
+                if tile == 1:
+                    _hold_queries(walk, 1, q_held)
                 _refill(walk, tile)
             softmax.begin(state)
             T.clear(result)
@@ -104,11 +119,11 @@ def sparse_mla_portable_kernel(packed: bool, partial: bool, capped: bool) -> T.P
                 if packed:
                     steps.widen_keys(walk, stage)
                 T.sync_threads()
-                T.clear(logits)
-                for step in T.unroll(CHANNELS // 16):
-                    mma.add_dots(logits, q_held, step * 8, latent, stage, warp * CHANNELS + step * 16, lane)
-                mma.add_dots(logits, q_held, CHANNELS // 2, rope, stage, warp * 16, lane)
-                _add_across_warps(logits, partials, warp, lane)
+                _score(walk, stage, q_held, partials)
+                T.sync_threads()
+                for j in T.unroll(KEYS // 8):
+                    for i in T.vectorized(4):
+                        logits[4 * j + i] = partials[0, j, lane, i] + partials[1, j, lane, i]
                 steps.apply_cap(logits, scale, cap, capped)
                 valid = ballot(walk.in_cache(slot))
                 if once(~valid != 0):
