@@ -29,6 +29,7 @@ KERNELS = {
     "index_scores_portable_kernel": [(128, 64)],
     "merge_attention_kernel": [(512, torch.float32, BF16, 4)],
     "mlp_codes_kernel": [(128, 32, 32, BF16, torch.float32)],
+    "order_lists_kernel": [()],
     "pack_kv_kernel": [(BF16, False)],
     "rank_blocks_kernel": [(torch.float16,)],
     "softmax_shifts_kernel": [(512, BF16)],

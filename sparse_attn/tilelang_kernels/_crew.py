@@ -2,7 +2,7 @@
 
 The first warps gather a tile of keys, rebuild its weights and its logits' gradient, and add to the queries'
 gradient. They hand those two matrices to the other warps, which turn them into the keys' gradient and scatter
-it. Atomics bound these kernels, and this way they never pause.
+it. So the atomics of one tile run under the GEMMs of the next.
 """
 
 from collections.abc import Sequence
@@ -64,19 +64,26 @@ def serve(
     """The scattering warps' whole part."""
     if crew.front.hopper:
         T.dec_max_nreg(BACK_REGISTERS)
+    team = Gatherers(2 * crew.keys, crew.front.hopper)
     terms = T.alloc_fragment((crew.keys, min(width, PIECE)), T.float32)
     T.named_barrier_arrive(FREE_BARRIER, crew.threads)
     for step in T.serial(tour.tiles):
         T.sync_threads(READY_BARRIER, crew.threads)
         rows = scatter.own_rows(staged(slots, step % slots.shape[0]), crew.keys)
-        scatter.report(sums, tour, step)
+        scatter.advance(sums, tour)
         for piece in tuple(work):
-            _multiply(piece, terms)
+            _multiply(team, piece, terms)
             if piece is work[-1]:
                 T.named_barrier_arrive(FREE_BARRIER, crew.threads)
             scatter.add(sums, piece.column, terms, rows)
+    scatter.leave(sums, tour)
 
 
-def _multiply(piece: Piece, terms: T.Buffer) -> None:
+def _multiply(team: Gatherers, piece: Piece, terms: T.Buffer) -> None:
     for number, (left, right) in enumerate(piece.factors):
-        T.evaluate(T.gemm(left, right[:, piece.span], terms, True, policy=BY_ROW, clear_accum=number == 0))
+        T.evaluate(
+            team.start(
+                left, right[:, piece.span], terms, transpose_A=True, policy=BY_ROW, clear_accum=number == 0
+            )
+        )
+    team.wait(terms)

@@ -29,29 +29,44 @@ class Gatherers(NamedTuple):
 
     def settle(self) -> None:
         """Wait for all their copies and stores, so that a GEMM can read them."""
-        _settle(self)
+        T.evaluate(T.ptx_commit_group())
+        T.evaluate(T.ptx_wait_group(0))
+        if self.hopper:
+            T.evaluate(T.fence_proxy_async())
+        T.evaluate(self.sync())
+
+    def start(self, a: T.Buffer, b: T.Buffer, result: T.Buffer, **options: object) -> T.PrimExpr:
+        """``T.gemm``, which on Hopper runs on until ``wait``."""
+        return (T.wgmma_gemm if self.hopper else T.gemm)(a, b, result, **options)
+
+    def wait(self, *results: T.Buffer, pending: int = 0) -> None:
+        """Wait for ``results``, which all but the last ``pending`` GEMMs complete."""
+        if self.hopper:
+            T.evaluate(T.wait_wgmma(pending))
+            for result in results:
+                T.warpgroup_fence_operand(
+                    result, num_regs=int(result.shape[0] * result.shape[1]) // self.threads
+                )
 
 
 @T.macro
-def _settle(team: Gatherers) -> None:
-    T.ptx_commit_group()
-    T.ptx_wait_group(0)
-    if team.hopper:
-        T.fence_proxy_async()
-    team.sync()
-
-
-@T.macro
-def gather(tile: T.Buffer, source: T.Buffer, row_of: RowOf, team: Gatherers, first: int = 0) -> None:
-    """Start copying rows of ``source``, from channel ``first`` on. Row -1 gives zeros."""
-    lanes = min(int(tile.shape[1]) // CHUNK, 8)  # that share a row, and read whole lines where they can
+def gather(
+    tile: T.Buffer,
+    source: T.Buffer,
+    row_of: RowOf,
+    team: Gatherers,
+    first: int = 0,
+    stage: tuple[T.PrimExpr, ...] = (),
+) -> None:
+    """Start copying rows of ``source``, from channel ``first`` on, into a ``stage``. Row -1 gives zeros."""
+    lanes = min(int(tile.shape[-1]) // CHUNK, 8)  # that share a row, and read whole lines where they can
     column = T.get_thread_binding() % lanes * CHUNK
-    for turn in T.unroll(tile.shape[0] * lanes // team.threads):
+    for turn in T.unroll(tile.shape[-2] * lanes // team.threads):
         own = (turn * team.threads + T.get_thread_binding()) // lanes
         row = once(row_of(own))
         start = once(T.cast(T.max(row, 0), T.int64) * source.shape[-1] + first + column)
-        for at in T.unroll(0, tile.shape[1], lanes * CHUNK):
-            copy_async(tile[own, at + column], element(source, start + at), CHUNK, row >= 0)
+        for at in T.unroll(0, tile.shape[-1], lanes * CHUNK):
+            copy_async(tile[(*stage, own, at + column)], element(source, start + at), CHUNK, row >= 0)
 
 
 @T.macro

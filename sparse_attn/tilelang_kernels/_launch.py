@@ -23,15 +23,6 @@ def as_rows(tensor: Tensor) -> Tensor:
     return aligned(tensor).view(-1, tensor.shape[-1])
 
 
-def compact(indices: Tensor, slots: int) -> tuple[Tensor, Tensor]:
-    """Return each row of ``indices`` in ascending order with those outside ``slots`` last, and its count.
-
-    Thread blocks that walk such lists pass over the keys together, so their atomics stay in the L2 cache.
-    """
-    valid = (indices >= 0) & (indices < slots)
-    return indices.where(valid, slots).sort().values.contiguous(), valid.sum(1, dtype=torch.int32)
-
-
 def as_loadable(q: Tensor) -> Tensor:
     """Keep a view over tokens and heads, such as a batched matmul's result, if 16-byte loads can read it."""
     q = without_idle_strides(q)

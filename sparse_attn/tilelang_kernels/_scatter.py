@@ -2,7 +2,7 @@
 
 They are fastest as whole 128-byte lines that are in the L2 cache. Of every 16 channels a thread holds two
 pairs, 8 apart; the sums keep those side by side, and ``summed`` puts the channels back in order. And thread
-blocks walk ascending lists of keys in a pack, which a new block joins wherever it is.
+blocks walk ascending lists of keys in a pack, which a new block joins at its mean position.
 
 Float32 atomics round in the order of their arrival. Repeatable sums take two passes instead. The first counts
 the terms and finds the largest. The second rounds each to a grid on which no float64 sum has to round.
@@ -17,9 +17,7 @@ from torch import Tensor
 
 from sparse_attn.tilelang_kernels import _ptx
 from sparse_attn.tilelang_kernels._gather import RowOf
-from sparse_attn.tilelang_kernels._ptx import address, once
-
-LAP = 1024  # the pack's position counts this many parts of a list
+from sparse_attn.tilelang_kernels._ptx import address, once, when
 
 PRELUDE = (
     _ptx.PRELUDE
@@ -64,9 +62,23 @@ __device__ __forceinline__ void add_lines(
   add_four(const_cast<Sum*>(odd), to_odd, const_cast<double*>(grid), odd_row >= 0);
 }
 
-__device__ __forceinline__ int find_pack(const double* grid) { return *(const volatile int*)grid; }
+struct Pack { unsigned position, blocks; };  // 2^32 is once round a list
 
-__device__ __forceinline__ void lead_pack(const double* grid, int at) { atomicMax((int*)grid, at); }
+// Writes the tile to begin with, and the block's pace. The first blocks expect one on each processor.
+__device__ __forceinline__ void join_pack(const double* grid, int tiles, const int* plan) {
+  Pack* pack = (Pack*)grid;
+  unsigned processors;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(processors));
+  const unsigned position = *(volatile unsigned*)&pack->position, blocks = atomicAdd(&pack->blocks, 1) + 1;
+  const_cast<int*>(plan)[0] = __umulhi(position, tiles);
+  const_cast<int*>(plan)[1] = ~0u / (max(blocks, processors) * max(tiles, 1));
+}
+
+__device__ __forceinline__ void move_pack(const double* grid, int pace) {
+  atomicAdd(&((Pack*)grid)->position, pace);
+}
+
+__device__ __forceinline__ void leave_pack(const double* grid) { atomicSub(&((Pack*)grid)->blocks, 1); }
 """
 )
 
@@ -74,7 +86,7 @@ __device__ __forceinline__ void lead_pack(const double* grid, int at) { atomicMa
 class Sums(NamedTuple):
     rows: T.Buffer
     # If repeatable: a number whose last place is the grid's step (0 in the first pass), and the largest term.
-    # Otherwise its first word is the position of the pack.
+    # Otherwise it holds the ``Pack``.
     grid: T.Buffer
 
     @property
@@ -86,8 +98,9 @@ class Tour(NamedTuple):
     """A thread block's way round its tiles."""
 
     tiles: T.PrimExpr
-    joined_at: T.PrimExpr
     first: T.PrimExpr
+    pace: T.PrimExpr  # how far a tile moves the pack
+    guide: T.PrimExpr  # whether this thread tells the pack
 
     def tile(self, step: T.PrimExpr) -> T.PrimExpr:
         """Past the last step, a tile that does not exist."""
@@ -101,26 +114,29 @@ def annotations(rows: T.PrimExpr, width: int, repeatable: bool) -> Sums:
     return Sums(T.Tensor((rows, width), T.float64 if repeatable else T.float32), T.Tensor((2,), T.float64))
 
 
-def join(sums: Sums, tiles: T.PrimExpr) -> Tour:
-    """Every thread of the block must call this."""
-    position = once(_find_pack(sums)[0])
-    return Tour(once(tiles), position, once(position % LAP * tiles // LAP))
+def join(sums: Sums, tiles: T.PrimExpr, threads: int) -> Tour:
+    """All ``threads`` of the block must call this, and the last of them ``advance`` and ``leave``."""
+    tiles, guide = once(tiles), T.get_thread_binding() == threads - 1
+    if sums.repeatable:
+        T.evaluate(T.sync_threads())
+        return Tour(tiles, 0, 0, False)
+    plan = T.alloc_shared((2,), T.int32, scope="shared")
+    with when(guide):
+        T.evaluate(T.call_extern("handle", "join_pack", address(sums.grid[0], 1), tiles, address(plan[0], 2)))
+    T.evaluate(T.sync_threads())
+    return Tour(tiles, once(plan[0]), plan[1], guide)
 
 
 @T.macro
-def _find_pack(sums: Sums) -> T.Buffer:
-    position = T.alloc_shared((1,), T.int32, scope="shared")
-    if T.get_thread_binding() == 0:
-        position[0] = 0 if sums.repeatable else T.call_extern(T.int32, "find_pack", address(sums.grid[0], 1))
-    T.sync_threads()
-    return position
+def advance(sums: Sums, tour: Tour) -> None:
+    if tour.guide:
+        T.call_extern("handle", "move_pack", address(sums.grid[0], 1), tour.pace)
 
 
 @T.macro
-def report(sums: Sums, tour: Tour, step: T.PrimExpr) -> None:
-    if not sums.repeatable and T.get_thread_binding() % 128 == 0:
-        position = tour.joined_at + T.truncdiv(step * LAP, tour.tiles)
-        T.call_extern("handle", "lead_pack", address(sums.grid[0], 1), position)
+def leave(sums: Sums, tour: Tour) -> None:
+    if tour.guide:
+        T.call_extern("handle", "leave_pack", address(sums.grid[0], 1))
 
 
 @T.macro

@@ -16,7 +16,8 @@ from sparse_attn.tilelang_kernels._gather import BY_ROW, Gatherers, gather, stag
 from sparse_attn.tilelang_kernels._ptx import element, exp2, once, when
 from sparse_attn.tilelang_kernels._softmax import LOG2_E
 
-AHEAD = 3  # tiles whose keys are known: the next, this one, and the last, which is being scattered
+AHEAD = 3  # tiles whose keys are known: this one and the next two
+PRODUCTS = {"transpose_B": True, "policy": BY_ROW, "clear_accum": True}
 
 
 def tile_shape(width: int, hopper: bool) -> tuple[int, int]:
@@ -80,11 +81,11 @@ def block_attention_backward_kernel(
             block, own_list = at
             queries = T.alloc_shared((block_rows, width), T.dtype(dtype))
             d_mixed = T.alloc_shared((block_rows, width), T.dtype(dtype))
-            key_tile = T.alloc_shared((tile_keys, width), T.dtype(dtype))
+            key_tiles = T.alloc_shared((2, tile_keys, width), T.dtype(dtype))
             value_tile = T.alloc_shared((tile_keys, width), T.dtype(dtype))
             weights = T.alloc_shared((block_rows, tile_keys), T.dtype(dtype))
             d_logits = T.alloc_shared((block_rows, tile_keys), T.dtype(dtype))
-            tiles = queries, d_mixed, key_tile, value_tile, weights, d_logits
+            tiles = queries, d_mixed, key_tiles, value_tile, weights, d_logits
             T.annotate_layout({tile: make_swizzled_layout(tile) for tile in tiles})
             own_rows = T.alloc_shared((1, block_rows), T.int32)
             slots = T.alloc_shared((AHEAD, tile_keys), T.int32)
@@ -94,7 +95,7 @@ def block_attention_backward_kernel(
             walk = steps.begin_walk(args, block, own_list, 0, per_sequence, block_rows, tile_keys, block_size)
             if thread < block_rows:
                 own_rows[0, thread] = _own_row(walk, thread)
-            tour = scatter.join(sums, walk.tiles)
+            tour = scatter.join(sums, walk.tiles, crew.threads)
 
             if thread >= team.threads:
                 work = pieces(0, (d_logits, queries)) + pieces(width, (weights, d_mixed))
@@ -109,9 +110,10 @@ def block_attention_backward_kernel(
                 with when(tour.tiles > 0):
                     gather(queries, q, row_of, team)
                     gather(d_mixed, d_out, row_of, team)
-                    _look_up(walk, tour.tile(0), 0, slots, seen)
+                    for early in T.serial(2):
+                        _look_up(walk, tour.tile(early), early, slots, seen)
                     team.sync()
-                    gather(key_tile, keys, staged(slots, 0), team)
+                    gather(key_tiles, keys, staged(slots, 0), team, stage=(0,))
                     gather(value_tile, values, staged(slots, 0), team)
                 for row in T.Parallel(block_rows):
                     own_lse[row] = element(lse, T.max(row_of(row), 0)) * LOG2_E
@@ -120,10 +122,11 @@ def block_attention_backward_kernel(
 
                 for step in T.serial(tour.tiles):
                     stage, later = once(step % AHEAD), once((step + 1) % AHEAD)
-                    _look_up(walk, tour.tile(step + 1), later, slots, seen)
                     team.settle()
-                    T.gemm(queries, key_tile, dots, transpose_B=True, policy=BY_ROW, clear_accum=True)
-                    T.gemm(d_mixed, value_tile, d_dots, transpose_B=True, policy=BY_ROW, clear_accum=True)
+                    team.start(queries, key_tiles[step % 2, :, :], dots, **PRODUCTS)
+                    team.start(d_mixed, value_tile, d_dots, **PRODUCTS)
+                    gather(key_tiles, keys, staged(slots, later), team, stage=((step + 1) % 2,))
+                    team.wait(dots, d_dots)
                     for row, key in T.Parallel(block_rows, tile_keys):
                         weight = exp2(dots[row, key] * (scale * LOG2_E) - own_lse[row])
                         visible = key % block_size < T.cast(seen[stage, row, key // block_size], T.int32)
@@ -133,10 +136,10 @@ def block_attention_backward_kernel(
                     T.copy(dots, weights)
                     T.copy(d_dots, d_logits)
                     hand_over(crew)
+                    team.start(d_logits, key_tiles[step % 2, :, :], d_queries, policy=BY_ROW)
                     gather(value_tile, values, staged(slots, later), team)
-                    T.gemm(d_logits, key_tile, d_queries, policy=BY_ROW)
-                    team.sync()
-                    gather(key_tile, keys, staged(slots, later), team)
+                    _look_up(walk, tour.tile(step + 2), (step + 2) % AHEAD, slots, seen)
+                    team.wait(d_queries)
 
                 team.settle()
                 await_room(crew)

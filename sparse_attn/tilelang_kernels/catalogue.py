@@ -1,4 +1,4 @@
-"""Every kernel that a layer can launch, whatever its batch and lengths, so that they can be built ahead."""
+"""Every kernel that a layer can launch in inference, whatever its batch and lengths, to be built ahead."""
 
 import logging
 import pkgutil

@@ -10,9 +10,10 @@ from sparse_attn.layout import LATENT_DIM
 from sparse_attn.reference._paging import window_slots
 from sparse_attn.reference.training import divergence
 from sparse_attn.tilelang_kernels import _scatter as scatter
-from sparse_attn.tilelang_kernels._launch import aligned, as_rows, compact, processor_count, row_chunks
+from sparse_attn.tilelang_kernels._launch import aligned, as_rows, processor_count, row_chunks
 from sparse_attn.tilelang_kernels.head_sums import NARROW, WIDE, head_sums_kernel
 from sparse_attn.tilelang_kernels.index_scores_backward import index_scores_backward_kernel
+from sparse_attn.tilelang_kernels.order_lists import order_lists
 from sparse_attn.tilelang_kernels.sparse_mla import is_wide, sparse_mla
 
 CHUNK_PAIRS = 1 << 24  # of a query and a key
@@ -100,13 +101,13 @@ def indexer_loss(
             slots = (
                 window_slots(rows, len(q), kv, starts, ends, page_table) if indices is None else indices[rows]
             )
-            lists = compact(slots, len(keys))
+            lists = order_lists(slots, len(keys))
             teacher, student = (
                 Side(q[rows], latents, *lists, hopper),
                 Side(index_q[rows], keys, *lists, hopper),
             )
             target = teacher.target(scale, None if lse is None else lse[rows])
-            scores, valid = student.head_sums(weights[rows]), student.indices < len(keys)
+            scores, valid = student.head_sums(weights[rows]), student.indices >= 0
             loss.add_(divergence(target, scores, valid))
             if sums is not None and grid is not None:
                 d_scores = scores.masked_fill_(~valid, -math.inf).softmax(1).sub_(target)

@@ -14,13 +14,13 @@ from sparse_attn.tilelang_kernels._launch import (
     as_loadable,
     as_rows,
     choose_splits,
-    compact,
     processor_count,
     require_aligned,
     with_positive_scale,
     without_idle_strides,
 )
 from sparse_attn.tilelang_kernels.merge_attention import split_results
+from sparse_attn.tilelang_kernels.order_lists import order_lists
 from sparse_attn.tilelang_kernels.softmax_shifts import softmax_shifts
 from sparse_attn.tilelang_kernels.sparse_mla_backward import sparse_mla_backward_kernel
 
@@ -88,7 +88,7 @@ def sparse_mla_backward(
         return
     kv, d_out, heads = as_rows(kv), aligned(d_out), q.shape[1]
     per_row = aligned(lse).flatten(), softmax_shifts(out, d_out, lse, d_lse).flatten()
-    inputs = as_rows(q), kv, *compact(indices, len(kv)), as_rows(d_out), *per_row, as_rows(d_q)
+    inputs = as_rows(q), kv, *order_lists(indices, len(kv)), as_rows(d_out), *per_row, as_rows(d_q)
     kernel = sparse_mla_backward_kernel(is_wide(heads, hopper), logit_cap > 0, scatter.repeatable())
     scatter.summed(lambda *sums: kernel(*inputs, *sums, scale, logit_cap, heads), d_kv)
 

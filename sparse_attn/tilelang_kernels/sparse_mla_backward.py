@@ -26,6 +26,7 @@ from sparse_attn.tilelang_kernels._ptx import exp2, once
 from sparse_attn.tilelang_kernels._softmax import LOG2_E
 
 SPAN = 128  # channels of a GEMM. Longer ones keep more of the keys' addresses than the registers hold
+PRODUCTS = {"transpose_B": True, "policy": BY_COLUMN}
 
 
 class Shape(NamedTuple):
@@ -78,7 +79,7 @@ def sparse_mla_backward_kernel(wide: bool, capped: bool, repeatable: bool) -> T.
             token = once(T.truncdiv(block, head_blocks))
             row_of = head_rows(token, once((block - token * head_blocks) * block_heads), heads)
             count = once(counts[token])
-            tour = scatter.join(sums, T.ceildiv(count, keys))
+            tour = scatter.join(sums, T.ceildiv(count, keys), crew.threads)
 
             if thread >= threads:
                 of_latent = pieces(0, (d_logits, q_latent), (weights, d_mixed))
@@ -108,25 +109,12 @@ def sparse_mla_backward_kernel(wide: bool, capped: bool, repeatable: bool) -> T.
                     ahead = listed(indices, token, tour.tile(step + 1) * keys + thread % keys, count)
                     left = once(count - tour.tile(step) * keys)
                     team.settle()
-                    T.gemm(q_rope, rope, dots, transpose_B=True, policy=BY_COLUMN, clear_accum=True)
                     T.clear(d_dots)
+                    team.start(q_rope, rope, dots, clear_accum=True, **PRODUCTS)
                     for at in T.serial(0, LATENT_DIM, SPAN):
-                        T.gemm(
-                            q_latent[:, at : at + SPAN],
-                            latent[:, at : at + SPAN],
-                            dots,
-                            False,
-                            True,
-                            BY_COLUMN,
-                        )
-                        T.gemm(
-                            d_mixed[:, at : at + SPAN],
-                            latent[:, at : at + SPAN],
-                            d_dots,
-                            False,
-                            True,
-                            BY_COLUMN,
-                        )
+                        team.start(q_latent[:, at : at + SPAN], latent[:, at : at + SPAN], dots, **PRODUCTS)
+                        team.start(d_mixed[:, at : at + SPAN], latent[:, at : at + SPAN], d_dots, **PRODUCTS)
+                    team.wait(dots, d_dots)
                     for h, key in T.Parallel(block_heads, keys):
                         logit = T.tanh(dots[h, key] * (scale / cap)) if capped else dots[h, key]
                         slope = scale * (1 - logit * logit) if capped else scale
@@ -139,8 +127,9 @@ def sparse_mla_backward_kernel(wide: bool, capped: bool, repeatable: bool) -> T.
                     if thread < keys:
                         slots[(step + 1) % 2, thread] = ahead
                     hand_over(crew)
-                    T.gemm(d_logits, latent, d_q_latent, policy=BY_COLUMN)
-                    T.gemm(d_logits, rope, d_q_rope, policy=BY_COLUMN)
+                    team.start(d_logits, rope, d_q_rope, policy=BY_COLUMN)
+                    team.start(d_logits, latent, d_q_latent, policy=BY_COLUMN)
+                    team.wait(d_q_rope, d_q_latent)
                     team.sync()
                     gather(latent, kv, staged(slots, (step + 1) % 2), team)
                     gather(rope, kv, staged(slots, (step + 1) % 2), team, LATENT_DIM)
