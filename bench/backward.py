@@ -51,13 +51,14 @@ def sparse_mla(
 
     return Contest(
         ours=_backward(
-            lambda *both: ops.sparse_mla(*both, indices, SCALE, backend=backend)[0], (q, kv), d_out
+            lambda q, kv: ops.sparse_mla(q, kv, indices, SCALE, backend=backend)[0], (q, kv), d_out
         ),
         peers={"FlashMLA, forward": flashmla},
         judge=judge,
         limits=LIMITS,
         peer_limits=LIMITS,
         work={"flops": 2 * indices.numel() * heads * (3 * KEY_DIM + 2 * LATENT_DIM)},
+        peer_work={"flops": 2 * indices.numel() * heads * (KEY_DIM + LATENT_DIM)},
     )
 
 

@@ -21,6 +21,7 @@ class Contest:
     limits: dict[str, float]  # the errors that we may have
     peer_limits: dict[str, float]  # the errors that a peer may have; others are only recorded
     work: dict[str, int] = field(default_factory=dict)  # "flops", "fp8_flops" or "bytes" that the job takes
+    peer_work: dict[str, int] = field(default_factory=dict)  # where a peer's job is another than ours
     # Timed too, but they do another job, so each checks its own output during its set-up.
     references: Mapping[str, Callable[[], Run]] = field(default_factory=dict)
 
@@ -46,7 +47,8 @@ def race(build: Callable[..., Contest], options: Options, **params: int) -> Resu
         try:
             call = Captured(prepare())
             checked = side not in contest.references
-            results[side] = contest.check(side, call.outputs) | contest.work if checked else {}
+            work = contest.work | ({} if side == OURS else contest.peer_work)
+            results[side] = contest.check(side, call.outputs) | work if checked else {}
             calls[side] = call
         except NotInstalled:
             continue

@@ -13,11 +13,12 @@ PANELS = {"prefill_pipeline": "Prefill, 4096 queries", "decode_pipeline": f"Deco
 
 
 def ratios(records: list[Record]) -> Figure:
-    """The peer's time over ours, for every case on random inputs."""
+    """The peer's time over ours, for every case on random inputs in which both do the same job."""
     bars = {
         f"{record.suite}  {record.case}": ratio
         for record in records
-        if record.peers and "real" not in record.params and (ratio := record.ratio(record.peers[0]))
+        if record.peers and "real" not in record.params and record.work_ratio(record.peers[0]) == 1
+        if (ratio := record.ratio(record.peers[0]))
     }
     figure = Figure(figsize=(8, 1.2 + 0.22 * len(bars)), layout="constrained")
     axes = figure.subplots()

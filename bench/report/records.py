@@ -29,6 +29,11 @@ class Record:
         ours, theirs = (self.results.get(side, {}).get("us") for side in (OURS, peer))
         return theirs / ours if ours and theirs else None
 
+    def work_ratio(self, peer: str) -> float:
+        """Return our arithmetic over the peer's, which is 1 unless it did another job."""
+        ours, theirs = (self.results.get(side, {}).get("flops") for side in (OURS, peer))
+        return ours / theirs if ours and theirs else 1
+
 
 def load(path: Path) -> list[list[Record]]:
     """Return the latest record of each case, grouped by card and backend, the largest group first."""

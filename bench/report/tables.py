@@ -27,6 +27,7 @@ HEADLINE = {
     ("gated_decode_pipeline", "batch=16 keys=1M candidates=8K"): "Behind a gate: decode at 1M, batch 16",
     ("shared_prefill", "keys=128K blocks=55"): "Gated GQA prefill at 128K, 55 blocks a tile",
     ("gated_decode", "batch=16 keys=128K budget=4096 block_size=64"): "Gated GQA decode at 128K, batch 16",
+    ("block_backward", "keys=128K blocks=55"): "Block-sparse backward at 128K, 55 blocks a tile",
 }
 
 
@@ -74,7 +75,8 @@ def _contest_rows(record: Record, ceilings: Figures) -> list[dict[str, str]]:
     for peer in record.peers:
         theirs, ratio = record.results[peer], record.ratio(peer)
         row = start | {"Peer": peer, "Peer's time": _shown(theirs, _time)}
-        row["Peer's time over ours"] = f"{ratio:.2f}" if ratio else ""
+        column = "Peer's time over ours" if record.work_ratio(peer) == 1 else "Our TFLOPS over the peer's"
+        row[column] = f"{ratio * record.work_ratio(peer):.2f}" if ratio else ""
         for column, figures in (("Our picks right", ours), ("Peer's picks right", theirs)):
             if "wrong_picks" in figures:
                 row[column] = f"{1 - figures['wrong_picks']:.2%}"

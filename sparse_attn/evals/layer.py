@@ -46,6 +46,7 @@ def stock_training_cost(config: SparseMLAConfig, tokens: int, device: torch.devi
     return _both_passes(layer, x)
 
 
+@torch.enable_grad()
 def _both_passes(layer: torch.nn.Module, x: torch.Tensor) -> Cost:
     x.requires_grad_()
     for _ in range(2):  # the first round compiles the kernels

@@ -86,13 +86,16 @@ def test_only_sides_with_right_outputs_are_timed(monkeypatch):
         judge=lambda out: {"gap": gap(out, ones)},
         limits={"gap": 0},
         peer_limits={"gap": 0},
+        work={"flops": 5},
+        peer_work={"flops": 2},
     )
     results = race(lambda backend: contest, CPU)
     assert {side: set(figures) for side, figures in results.items()} == {
-        OURS: {"gap", "us"},
+        OURS: {"gap", "flops", "us"},
         "nan": {"error"},
-        "right": {"gap", "us"},
+        "right": {"gap", "flops", "us"},
     }
+    assert (results[OURS]["flops"], results["right"]["flops"]) == (5, 2)
 
 
 class KillsItsWorker:

@@ -46,6 +46,15 @@ def test_a_kernel_is_held_against_the_ceiling_that_bounds_it(tmp_path):
     assert "| a | 10.0 µs | 400 | 0.30 | 50% |\n| b | 10.0 µs | 400 | 2.40 | 80% |" in page
 
 
+def test_a_peer_that_does_another_job_is_compared_by_rate_and_not_plotted(tmp_path):
+    sides = {OURS: {"us": 8.0, "flops": 5e9}, "forward": {"us": 2.0, "flops": 2e9}}
+    lines = record("backward", "a", sides), record("topk", "b", {OURS: {"us": 4.0}, "SGLang": {"us": 5.0}})
+    page = render(tmp_path, block("backward") + block("ratios"), *lines)
+    assert "Our TFLOPS over the peer's |" in page and "| a | 8.0 µs | 625 | forward | 2.0 µs | 0.62 |" in page
+    plot = (tmp_path / "figures/ratios.svg").read_text()
+    assert "topk" in plot and "backward" not in plot
+
+
 def test_a_failure_shows_and_cards_are_never_mixed(tmp_path):
     failed = record("topk", "rows=1", {OURS: {"error": "no"}, "SGLang": {"us": 5.0, "wrong_picks": 0.25}})
     other = record("topk", "rows=1", {OURS: {"us": 3.0}}, card="B | <b>*x*")
