@@ -104,6 +104,14 @@ def make_attention(
     return MLASelfAttention(decoder, layer_idx, config, kv_cache, backend)
 
 
+def selection_sizes(model: nn.Module) -> dict[str, Any]:
+    """Return the ``budget`` and ``candidates`` of a sparsified ``model``, with their defaults worked out."""
+    layers = [block.self_attn for block in find_decoder(model).layers]
+    gated = next((layer.gating.selection for layer in layers if layer.gating is not None), None)
+    picks = getattr(layers[0].config, "index_topk", None)
+    return {"budget": picks or gated, "candidates": gated if picks else None}
+
+
 @torch.no_grad()
 def gate_inputs(
     model: nn.Module, layer_idx: int, arguments: Mapping[str, Any], rows: Tensor | slice = slice(None)

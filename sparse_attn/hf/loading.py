@@ -92,6 +92,11 @@ def _without_indexer(config: Any) -> DeepseekV3Config:
             f"a dense model needs a deepseek_v32 checkpoint, got {config.model_type}; "
             "sparsify with a budget that covers the context is dense attention too"
         )
+    return as_v3(config)
+
+
+def as_v3(config: Any) -> DeepseekV3Config:
+    """Return the config of a model with indexers as that of a dense one with the same other weights."""
     values = {name: value for name, value in config.to_dict().items() if name not in _ONLY_WITH_INDEXER}
     values["first_k_dense_replace"] = config.mlp_layer_types.count("dense")  # V3 reads only this
     return DeepseekV3Config(**values)

@@ -47,6 +47,14 @@ class ReplayedStep:
         self._length += 1
         return self._output
 
+    @property
+    def captured(self) -> bool:
+        return self._graph is not None
+
+    def follow(self, cache: Any) -> None:
+        """Read the cache's length, which something other than a step has changed. This waits for the GPU."""
+        self._length = int(cache.get_seq_length())  # a stock cache returns its own counter, a tensor
+
     def _try(self, arguments: dict[str, Any]) -> Any:
         """Run a step as it is. That compiles its kernels, and shows whether it can be captured."""
         mode = torch.cuda.get_sync_debug_mode()
@@ -69,7 +77,8 @@ class ReplayedStep:
 
     def _capture(self, arguments: dict[str, Any]) -> torch.cuda.CUDAGraph:
         cache, graph = arguments[CACHE_KEYWORD], torch.cuda.CUDAGraph()
-        self._length, self._capacity = cache.get_seq_length(), cache.layers[0].get_max_length()
+        self.follow(cache)
+        self._capacity = cache.layers[0].get_max_length()
         self._inputs = {name: value.clone() for name, value in arguments.items() if isinstance(value, Tensor)}
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             self._output = self._model(**arguments | self._inputs)
