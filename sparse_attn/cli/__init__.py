@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from sparse_attn.cli.flags import DEFAULT_STEPS, parser
+from sparse_attn.cli.flags import DEFAULT_OUTPUT_LENGTH, DEFAULT_STEPS, DEFAULT_TOLERANCE, parser
 from sparse_attn.cli.terminal import one_line
 from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL
 from sparse_attn.evals.corpus import held_out_size, read_dataset, read_files
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     try:
-        commands = {run.__name__: run for run in (_demo, _generate, _precompile, _distill, _convert, _eval)}
-        commands[f"_{args.command}"](args)
+        commands = (_demo, _generate, _precompile, _distill, _convert, _eval, _bench)
+        {run.__name__: run for run in commands}[f"_{args.command}"](args)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has left, as `head` does; Python would flush again at exit
@@ -144,6 +144,26 @@ def _eval(args: argparse.Namespace) -> None:
         lengths=args.lengths,
         windows=args.windows,
         tasks=[task for task in TASKS if task in args.tasks or not args.tasks],
+        out=args.out,
+    )
+
+
+def _bench(args: argparse.Namespace) -> None:
+    if args.tolerance and not args.check:
+        raise ValueError(f"--tolerance is for --check, got {args.tolerance} without it; add --check")
+    _check_paths(args.model, args.gate)
+    _check_indexers(args.indexer)
+    from sparse_attn.cli.bench import bench
+    from sparse_attn.cli.checkpoint import Source
+
+    settings = ("budget", "gate", "candidates", "indexer", "reuse", "kv_cache")
+    bench(
+        Source(args.model, args.dtype, args.without_indexer),
+        {name: getattr(args, name) for name in settings},
+        batch_sizes=args.batch_sizes or [1],
+        input_lengths=args.input_lengths,
+        output_lengths=args.output_lengths or [DEFAULT_OUTPUT_LENGTH],
+        tolerance=(args.tolerance or DEFAULT_TOLERANCE) if args.check else None,
         out=args.out,
     )
 

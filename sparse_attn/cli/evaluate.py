@@ -6,13 +6,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from rich import box
 from rich.table import Table
 from tqdm import tqdm
 
 from sparse_attn.cli.checkpoint import Source
-from sparse_attn.cli.terminal import console, one_line
+from sparse_attn.cli.terminal import console, narrow_table, one_line
+from sparse_attn.evals.environment import device_name, dtype_name
 from sparse_attn.evals.facts import MAX_FACTS
 from sparse_attn.evals.haystack import Haystack, make_haystacks
 from sparse_attn.evals.plots import draw_budgets, draw_depths
@@ -117,8 +116,7 @@ def report(
     with tqdm(total=total, desc="evaluating", unit=" windows", leave=False) as bar:
         dense = measure_dense(_dense(source, model, max(haystacks)), haystacks, bar.update)
         results = list(sweep(model, settings, haystacks, dense, bar.update))
-    device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu"
-    dtype = str(model.dtype).removeprefix("torch.")
+    device, dtype = device_name(model.device), dtype_name(model.dtype)
     console().print(f"{one_line(source.name)} in {dtype} on {device}. Brackets hold 95% intervals.")
     console().print(_table(results), crop=False)
     if out is not None:
@@ -155,10 +153,7 @@ def _dense(source: Source, model: Any, length: int) -> Any:
 
 def _table(results: Sequence[Result]) -> Table:
     tasks = results[0].retrieval
-    table = Table("Length", "Attention", "Budget", "Perplexity", *tasks, "Prefill", box=box.SIMPLE_HEAD)
-    table.pad_edge, table.show_edge, table.collapse_padding = False, False, True
-    for column in table.columns:
-        column.overflow = "fold"  # an ellipsis would hide digits
+    table = narrow_table("Length", "Attention", "Budget", "Perplexity", *tasks, "Prefill")
     for result in results:
         budget, perplexity = "all", f"{result.perplexity:.2f}"
         if result.budget is not None:

@@ -11,7 +11,10 @@ from sparse_attn.gates.mlp import CODE_WIDTHS
 from sparse_attn.layout import BLOCK_SIZES
 
 DEFAULT_STEPS = 1000
+DEFAULT_OUTPUT_LENGTH = 32
+DEFAULT_TOLERANCE = 0.01
 MAX_WINDOWS = 10_000
+MAX_BATCH = 65_536
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a")
 
 _Add = Callable[..., object]
@@ -30,7 +33,7 @@ def parser() -> argparse.ArgumentParser:
         prog="sparse-attn", description="Fast, exact sparse attention for long contexts.", allow_abbrev=False
     )
     commands = top.add_subparsers(required=True, dest="command", metavar="COMMAND")
-    for declare in (_demo, _generate, _precompile, _distill, _convert, _eval):
+    for declare in (_demo, _generate, _precompile, _distill, _convert, _eval, _bench):
         name, summary = declare.__name__.lstrip("_"), declare.__doc__
         declare(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False).add_argument)
     return top
@@ -48,6 +51,10 @@ def _generate(add: _Add) -> None:
     add("--prompt-file", required=True, type=Path, metavar="FILE", help="the text to continue")
     add("--encoding", metavar="NAME", help="the file's encoding, if it is not UTF-8 or UTF-16")
     add("--max-new-tokens", type=_positive, default=128, metavar="N", help=_DEFAULT)
+    _sparsity(add)
+
+
+def _sparsity(add: _Add) -> None:
     add("--budget", type=_positive, metavar="N", help="tokens to attend to (default: the model's or gate's)")
     add("--gate", metavar="GATE", help=_GATE)
     add("--indexer", metavar="PATH", help=_INDEXER)
@@ -94,9 +101,24 @@ def _eval(add: _Add) -> None:
     add("--candidates", type=_positive, metavar="N", help=_CANDIDATES)
     add("--reuse", **several, type=_positive, metavar="N", help=f"{_REUSE} (default: 1)")
     add("--lengths", **several, type=_positive, metavar="N", help="default: 32768, on a CPU 4096")
-    add("--windows", type=_windows, default=6, metavar="N", help=f"for each length {_DEFAULT}")
+    add("--windows", type=_up_to(MAX_WINDOWS), default=6, metavar="N", help=f"for each length {_DEFAULT}")
     add("--tasks", **several, choices=TASKS, help="default: all")
     add("--out", type=Path, metavar="DIR", help="for results.json, depths.png and budgets.png")
+
+
+def _bench(add: _Add) -> None:
+    """Time a whole model's prefill and decode, dense and sparse, and compare their logits if asked."""
+    _model(add)
+    _sparsity(add)
+    several = {"nargs": "+", "action": "extend", "default": [], "metavar": "N"}
+    add("--batch-sizes", **several, type=_up_to(MAX_BATCH), help="default: 1")
+    add("--input-lengths", **several, type=_positive, help="default: up to 32768, on a CPU 4096")
+    add(
+        "--output-lengths", **several, type=_positive, help=f"decode steps (default: {DEFAULT_OUTPUT_LENGTH})"
+    )
+    add("--check", action="store_true", help="also compare the logits, and fail if they differ")
+    add("--tolerance", type=_amount, metavar="KL", help=f"of --check, in nats (default: {DEFAULT_TOLERANCE})")
+    add("--out", type=Path, metavar="FILE", help="JSON Lines, to which each case is appended")
 
 
 def _run(add: _Add, result: str) -> None:
@@ -111,10 +133,14 @@ def _run(add: _Add, result: str) -> None:
     add("--seed", type=_natural, default=0, metavar="N", help=_DEFAULT)
 
 
-def _model_and_text(add: _Add) -> None:
+def _model(add: _Add) -> None:
     add("--model", required=True, metavar="DIR_OR_ID", help="a folder or a hub id")
     add("--dtype", choices=_DTYPES, help="default: 16 bits, on a CPU float32")
     add("--without-indexer", action="store_true", help="load a deepseek_v32 model as a dense one")
+
+
+def _model_and_text(add: _Add) -> None:
+    _model(add)
     add(
         "--data",
         nargs="+",
@@ -140,10 +166,13 @@ def _natural(text: str) -> int:
     return int(text)
 
 
-def _windows(text: str) -> int:
-    if _positive(text) > MAX_WINDOWS:
-        raise argparse.ArgumentTypeError(f"must be at most {MAX_WINDOWS}, got {text}")
-    return int(text)
+def _up_to(most: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if _positive(text) > most:
+            raise argparse.ArgumentTypeError(f"must be at most {most}, got {text}")
+        return int(text)
+
+    return count
 
 
 def _amount(text: str) -> float:

@@ -3,7 +3,9 @@
 import re
 import sys
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
@@ -21,6 +23,13 @@ def one_line(text: str) -> str:
 
 def size(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def narrow_table(*titles: str) -> Table:
+    table = Table(*titles, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for column in table.columns:
+        column.overflow = "fold"  # an ellipsis would hide digits
+    return table
 
 
 def console() -> Console:

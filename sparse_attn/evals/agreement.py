@@ -1,0 +1,40 @@
+"""How far sparse attention's logits lie from dense attention's."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Gap:
+    mean_kl: float  # KL(dense || sparse) of a position, in nats
+    max_logit_difference: float
+    same_top_token: float  # a share of the positions
+
+
+@dataclass(frozen=True)
+class Check:
+    tolerance: float
+    passed: bool
+    prefill: Gap | None = None  # None if a side ran out of memory
+    decode: Gap | None = None
+
+
+def check(dense: Tensor, sparse: Tensor, steps: int, tolerance: float) -> Check:
+    """Both are [batch, positions, vocabulary]. The last ``steps`` positions are decode's. NaN fails."""
+    gaps = [_gap(dense[:, part], sparse[:, part]) for part in (slice(-steps), slice(-steps, None))]
+    return Check(tolerance, all(gap.mean_kl <= tolerance for gap in gaps), *gaps)
+
+
+def _gap(dense: Tensor, sparse: Tensor) -> Gap:
+    divergences, differences = [], []
+    for expected, actual in zip(dense, sparse, strict=True):  # a row at a time, as vocabularies are large
+        expected, actual = expected.double(), actual.double()
+        divergences.append((expected.softmax(1) * (expected.log_softmax(1) - actual.log_softmax(1))).sum(1))
+        differences.append((expected - actual).abs().max())
+    return Gap(
+        mean_kl=torch.cat(divergences).mean().item(),
+        max_logit_difference=torch.stack(differences).max().item(),
+        same_top_token=(dense.argmax(2) == sparse.argmax(2)).double().mean().item(),
+    )

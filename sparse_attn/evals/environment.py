@@ -1,0 +1,24 @@
+"""Naming what a measurement ran on."""
+
+import importlib.metadata
+import platform
+
+import torch
+
+PACKAGES = ("sparse-attn", "torch", "transformers", "tilelang")
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def versions() -> dict[str, str | None]:
+    """What is not installed has None."""
+    found = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    for name in PACKAGES:
+        found[name] = next((package.version for package in importlib.metadata.distributions(name=name)), None)
+    return found
