@@ -27,6 +27,11 @@ def slots_of(columns: Tensor, table: Tensor) -> Tensor:
     return torch.add(columns % PAGE_SIZE, pages, alpha=PAGE_SIZE)
 
 
+def columns_of(slots: Tensor, batch: int) -> Tensor:
+    """The inverse of ``slots_of``."""
+    return torch.add(slots % PAGE_SIZE, slots // (PAGE_SIZE * batch), alpha=PAGE_SIZE)
+
+
 def write_by_group(pool: Tensor, pages: Tensor, offsets: Tensor, values: Tensor) -> Tensor:
     """Put ``values`` [n, G, C] in ``pool`` [pages, G * PAGE_SIZE, C]; return it as [pages, PAGE_SIZE, G, C].
 

@@ -10,7 +10,7 @@ from sparse_attn import ops
 from sparse_attn.cache import LatentCache
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.modules import fused
-from sparse_attn.modules.plan import Chunk, check_states, own_cache, plan_call
+from sparse_attn.modules.plan import Chunk, Plan, check_states, own_cache, plan_call
 from sparse_attn.modules.rope import Rotation
 
 
@@ -66,11 +66,15 @@ class Indexer(nn.Module):
         check_states("q_latent", q_latent, self.q_lora_rank)
         if q_latent.shape[:2] != x.shape[:2]:
             raise ValueError(f"q_latent must begin {list(x.shape[:2])} like x, got {list(q_latent.shape)}")
+        picks = self._run(x, q_latent, plan, cache)
+        cache.commit(plan.history)
+        return picks
+
+    def _run(self, x: Tensor, q_latent: Tensor, plan: Plan, cache: LatentCache) -> Tensor:
         picks = x.new_empty(*x.shape[:2], self.budget, dtype=torch.int32)
         for chunk in plan.chunks(min(self.budget, plan.history.length)):
             index = self.prepare(chunk.tokens(x), chunk.tokens(q_latent), chunk, cache)
             picks[:, chunk.span] = self.select(index, chunk, slots=False).unflatten(0, (len(x), -1))
-        cache.commit(plan.history)
         return picks
 
     def keys(self, tokens: Tensor, rotation: Rotation) -> Tensor:
