@@ -84,7 +84,8 @@ def test_the_global_top_k_orders_ties_infinities_and_nan_like_one_row(world, k):
 def test_a_rank_stores_only_its_share(world, cache):
     caches = LatentCache(**cache), LatentCache(**cache)
     for layer, own in zip(pair(shard_context, mla(index_topk=2)), caches, strict=True):
-        layer(states(1, 760), cache=own)  # 12 pages, with room for each rank's spare column
+        with torch.enable_grad():  # under which a cache writes in another way
+            layer.requires_grad_(False)(states(1, 760), cache=own)  # 12 pages, spare columns included
     assert caches[0].length == 760
     assert caches[0].nbytes * world == caches[1].nbytes
 

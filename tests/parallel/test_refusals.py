@@ -1,7 +1,5 @@
 """What is not served raises on every rank, and leaves the group in step."""
 
-import copy
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -71,13 +69,12 @@ def test_training_is_refused_and_a_frozen_layer_needs_no_no_grad(world, shard, m
 
 
 def test_a_share_of_a_cache_and_a_whole_one_do_not_mix(world):
-    layers = pair(shard_context, mla().requires_grad_(False))
+    layers = pair(shard_context, mla())
     for filler, reader in (layers, layers[::-1]):
         cache = LatentCache()
-        with torch.enable_grad():
-            filler(states(1, 30), cache=cache)
+        filler(states(1, 30), cache=cache)
         with pytest.raises(ValueError, match="start a new cache"):
-            reader(states(1, 1), cache=copy.deepcopy(cache))
+            reader(states(1, 1), cache=cache)
 
 
 @both

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 SECONDS = 600 if torch.cuda.is_available() else 60  # for a function, which on a GPU compiles kernels
+START = "spawn" if torch.cuda.is_available() else "forkserver"  # CUDA may not survive a fork
 
 
 class World:
@@ -39,7 +40,7 @@ class World:
                 self.stop()
 
     def start(self):
-        context, store = multiprocessing.get_context("forkserver"), self.new_store()
+        context, store = multiprocessing.get_context(START), self.new_store()
         context.set_forkserver_preload(["pytest", "sparse_attn.parallel", "torch._dynamo"])  # once for all
         for rank in range(self.size):
             ours, theirs = context.Pipe()
