@@ -11,9 +11,12 @@ from pathlib import Path
 import torch
 
 from bench.case import OURS, Options, Results
-from bench.runner import run_cases, versions
+from bench.runner import run_cases
 from bench.suites import SUITES
 from sparse_attn import ops
+from sparse_attn.evals.environment import versions
+
+PACKAGES = ("torch", "tilelang", "triton", "transformers", "sglang-kernel", "sgl-deep-gemm")
 
 
 def main() -> int:
@@ -32,7 +35,7 @@ def main() -> int:
     setting = {
         "card": torch.cuda.get_device_name(),
         "backend": ops.resolve_backend(options.device, options.backend),
-        "versions": versions(),
+        "versions": versions(PACKAGES),
         "commit": args.commit or current_commit(),
         "date": datetime.date.today().isoformat(),
     }

@@ -1,18 +1,13 @@
 """Running cases in a worker process, which is replaced when a kernel fault ruins its CUDA context."""
 
-import importlib.metadata
 import multiprocessing
-import platform
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 import torch
 
 from bench.case import OURS, Case, Options, Results
 from bench.contest import failure
-
-PACKAGES = ("tilelang", "triton", "transformers", "sglang-kernel", "sgl-deep-gemm")
 
 
 def run_cases(cases: Iterable[Case], options: Options) -> Iterator[Results]:
@@ -29,14 +24,6 @@ def run_cases(cases: Iterable[Case], options: Options) -> Iterator[Results]:
             yield results
     finally:
         worker.shutdown(cancel_futures=True)
-
-
-def versions() -> dict[str, Any]:
-    found = {"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda}
-    for name in PACKAGES:
-        if package := next(iter(importlib.metadata.distributions(name=name)), None):
-            found[name] = package.version
-    return found
 
 
 def _new_worker() -> ProcessPoolExecutor:

@@ -16,9 +16,9 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def versions() -> dict[str, str | None]:
+def versions(packages: tuple[str, ...] = PACKAGES) -> dict[str, str | None]:
     """What is not installed has None."""
     found = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for name in PACKAGES:
+    for name in packages:
         found[name] = next((package.version for package in importlib.metadata.distributions(name=name)), None)
     return found
