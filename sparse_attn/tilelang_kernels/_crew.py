@@ -14,13 +14,14 @@ from sparse_attn.tilelang_kernels import _scatter as scatter
 from sparse_attn.tilelang_kernels._gather import BY_ROW, OWN_BARRIER, Gatherers, staged
 
 PIECE = 64  # channels of the keys' gradient that one GEMM gives
-FRONT_REGISTERS, BACK_REGISTERS = 216, 72
+FRONT_REGISTERS, BACK_REGISTERS = (216, 192), (72, 120)  # by how far ahead the scattering warps work
 READY_BARRIER, FREE_BARRIER = OWN_BARRIER - 1, OWN_BARRIER - 2
 
 
 class Crew(NamedTuple):
     front: Gatherers
     keys: int  # in a tile; each scattering warp takes 16
+    ahead: int = 0  # 1 if they start a piece's GEMM before they scatter the last, which takes more registers
 
     @property
     def threads(self) -> int:
@@ -43,7 +44,7 @@ def pieces(column: int, *factors: tuple[T.Buffer, T.Buffer]) -> list[Piece]:
 @T.macro
 def take_registers(crew: Crew) -> None:
     if crew.front.hopper:
-        T.inc_max_nreg(FRONT_REGISTERS)
+        T.inc_max_nreg(FRONT_REGISTERS[crew.ahead])
 
 
 def await_room(crew: Crew) -> T.PrimExpr:
@@ -63,27 +64,30 @@ def serve(
 ) -> None:
     """The scattering warps' whole part."""
     if crew.front.hopper:
-        T.dec_max_nreg(BACK_REGISTERS)
+        T.dec_max_nreg(BACK_REGISTERS[crew.ahead])
     team = Gatherers(2 * crew.keys, crew.front.hopper)
-    terms = T.alloc_fragment((crew.keys, min(width, PIECE)), T.float32)
+    terms = [T.alloc_fragment((crew.keys, min(width, PIECE)), T.float32) for _ in range(1 + crew.ahead)]
     T.named_barrier_arrive(FREE_BARRIER, crew.threads)
     for step in T.serial(tour.tiles):
         T.sync_threads(READY_BARRIER, crew.threads)
         rows = scatter.own_rows(staged(slots, step % slots.shape[0]), crew.keys)
         scatter.advance(sums, tour)
-        for piece in tuple(work):
-            _multiply(team, piece, terms)
+        if crew.ahead:
+            _start(team, work[0], terms[0])
+        for number, piece in tuple(enumerate(work)):
+            if number + crew.ahead < len(work):
+                _start(team, work[number + crew.ahead], terms[(number + crew.ahead) % len(terms)])
+            team.wait(terms[number % len(terms)], pending=0 if piece is work[-1] else crew.ahead)
             if piece is work[-1]:
                 T.named_barrier_arrive(FREE_BARRIER, crew.threads)
-            scatter.add(sums, piece.column, terms, rows)
+            scatter.add(sums, piece.column, terms[number % len(terms)], rows)
     scatter.leave(sums, tour)
 
 
-def _multiply(team: Gatherers, piece: Piece, terms: T.Buffer) -> None:
+def _start(team: Gatherers, piece: Piece, terms: T.Buffer) -> None:
     for number, (left, right) in enumerate(piece.factors):
         T.evaluate(
             team.start(
                 left, right[:, piece.span], terms, transpose_A=True, policy=BY_ROW, clear_accum=number == 0
             )
         )
-    team.wait(terms)

@@ -53,7 +53,7 @@ def block_attention_backward_kernel(
     args = steps.signature(width, dtype, partial=False)
     block_rows, tile_keys = tile_shape(width, hopper)
     team = Gatherers(2 * block_rows, hopper and width <= 128)
-    crew = Crew(team, tile_keys)
+    crew = Crew(team, tile_keys, ahead=int(team.hopper))
     lists, (rows, cache_rows) = args.counts.shape[1], T.dynamic("rows, cache_rows")
     Sums, Grid = scatter.annotations(cache_rows, 2 * width, repeatable)
 
