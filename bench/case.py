@@ -31,10 +31,12 @@ class Case:
 
     measure: Callable[..., Results]
     params: dict[str, int]
+    title: str = ""  # where the cases of a suite measure different functions
 
     @property
     def name(self) -> str:
-        return " ".join(f"{key}={short_count(value)}" for key, value in self.params.items())
+        sizes = (f"{key}={short_count(value)}" for key, value in self.params.items())
+        return " ".join([self.title, *sizes]).strip()
 
 
 def short_count(count: int) -> str:

@@ -44,7 +44,8 @@ def decode(q: Tensor, keys: int) -> Run:
     """FlashMLA over a bfloat16 cache."""
     with q.device:
         cache = normal(len(q), keys, KEY_DIM)
-    attend = peers.flashmla_dense(q, cache.view(-1, PAGE_SIZE, KEY_DIM))
+        table = torch.arange(len(q) * keys // PAGE_SIZE, dtype=torch.int32).view(len(q), -1)
+    attend = peers.flashmla_dense(q, cache.view(-1, PAGE_SIZE, KEY_DIM), table)
     expected = (q[-1].float() @ cache[-1].float().T * SCALE).softmax(1) @ cache[-1, :, :LATENT_DIM].float()
     _check(attend()[-1], expected)
     return lambda: (attend(),)

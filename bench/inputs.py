@@ -60,6 +60,15 @@ def packed_cache(tokens: int) -> Tensor:
     return cache
 
 
+def decode_step(
+    batch: int, tokens: int, heads: int, keys: int, source: Random = RANDOM
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the queries of ``tokens`` tokens of each sequence, an FP8 cache, and the slots they pick."""
+    q, cache = normal(batch * tokens, heads, KEY_DIM), packed_cache(batch * keys)
+    first_slots = keys * torch.arange(batch, dtype=torch.int32).repeat_interleave(tokens)
+    return q, cache, first_slots[:, None] + source.picks(torch.full((len(q),), keys), TOPK)
+
+
 def in_pages(rows: Tensor, table: Tensor) -> Tensor:
     """Return a pool in which every sequence of ``table`` holds its own copy of ``rows``."""
     pool = rows.new_empty(table.numel(), PAGE_SIZE, *rows.shape[1:])

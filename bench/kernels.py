@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from bench import inputs, peers
@@ -25,25 +24,23 @@ PeerAttention = Callable[[], Callable[[Tensor], Tensor]]
 def prefill(backend: str, *, keys: int, heads: int, queries: int = 4096, source: Random = RANDOM) -> Contest:
     q, kv = normal(queries, heads, KEY_DIM), normal(keys, KEY_DIM)
     indices = source.picks(inputs.causal_ends(queries, keys), TOPK)
-    return _attention(backend, q, kv, indices, partial(peers.flashmla_prefill, q, kv))
+    return attention(backend, q, kv, indices, partial(peers.flashmla_prefill, q, kv))
 
 
 def decode(
     backend: str, *, batch: int, heads: int, tokens: int = 1, keys: int = 32768, source: Random = RANDOM
 ) -> Contest:
-    q, cache = normal(batch * tokens, heads, KEY_DIM), inputs.packed_cache(batch * keys)
-    first_slots = keys * torch.arange(batch, dtype=torch.int32).repeat_interleave(tokens)
-    slots = first_slots[:, None] + source.picks(torch.full((len(q),), keys), TOPK)
-    return _attention(backend, q, cache, slots, partial(peers.flashmla_decode, q, cache, batch))
+    q, cache, slots = inputs.decode_step(batch, tokens, heads, keys, source)
+    return attention(backend, q, cache, slots, partial(peers.flashmla_decode, q, cache, batch))
 
 
 def scores(backend: str, *, keys: int, queries: int = 4096, source: Random = RANDOM) -> Contest:
     indexer = inputs.windowed_indexer(queries, keys, source)
-    return _scores(backend, indexer, {"fp8_flops": 2 * int(indexer.ends.sum()) * INDEX_HEADS * INDEX_DIM})
+    return scoring(backend, indexer, {"fp8_flops": 2 * int(indexer.ends.sum()) * INDEX_HEADS * INDEX_DIM})
 
 
 def paged_scores(backend: str, *, batch: int, keys: int, source: Random = RANDOM) -> Contest:
-    return _scores(
+    return scoring(
         backend, inputs.paged_indexer(batch, keys, source), {"bytes": batch * keys * (INDEX_DIM + 4)}
     )
 
@@ -51,7 +48,14 @@ def paged_scores(backend: str, *, batch: int, keys: int, source: Random = RANDOM
 def topk(backend: str, *, rows: int, keys: int, source: Random = RANDOM) -> Contest:
     """The input is the indexer's output: the speed and the errors of a radix select depend on its spread."""
     indexer = inputs.windowed_indexer(rows, keys, source)
-    values, ends = ops.index_scores(**indexer.arguments, backend=backend), indexer.ends
+    return picking(backend, ops.index_scores(**indexer.arguments, backend=backend), indexer.ends)
+
+
+def act_quant(backend: str, *, rows: int, width: int) -> Contest:
+    return quantising(backend, normal(rows, width))
+
+
+def picking(backend: str, values: Tensor, ends: Tensor) -> Contest:
     sample = sample_rows(values)
 
     def sglang() -> Run:
@@ -71,8 +75,7 @@ def topk(backend: str, *, rows: int, keys: int, source: Random = RANDOM) -> Cont
     )
 
 
-def act_quant(backend: str, *, rows: int, width: int) -> Contest:
-    x = normal(rows, width)
+def quantising(backend: str, x: Tensor) -> Contest:
     sample = sample_rows(x)
 
     def dequantise(values: Tensor, scales: Tensor) -> Tensor:
@@ -89,14 +92,16 @@ def act_quant(backend: str, *, rows: int, width: int) -> Contest:
     )
 
 
-def _attention(backend: str, q: Tensor, kv: Tensor, indices: Tensor, peer: PeerAttention) -> Contest:
-    def flashmla() -> Run:
+def attention(
+    backend: str, q: Tensor, kv: Tensor, indices: Tensor, peer: PeerAttention | None = None
+) -> Contest:
+    def flashmla(peer: PeerAttention) -> Run:
         attend = peer()
         return lambda: (attend(indices),)
 
     return Contest(
         ours=lambda: ops.sparse_mla(q, kv, indices, SCALE, backend=backend)[:1],
-        peers={"FlashMLA": flashmla},
+        peers={"FlashMLA": partial(flashmla, peer)} if peer else {},
         judge=lambda out: {"gap": attention_gap(out, q, kv, indices)},
         limits={"gap": ATTENTION_GAP},
         peer_limits={"gap": ATTENTION_GAP},
@@ -109,7 +114,7 @@ def _attention(backend: str, q: Tensor, kv: Tensor, indices: Tensor, peer: PeerA
     )
 
 
-def _scores(backend: str, indexer: IndexerInputs, work: dict[str, int]) -> Contest:
+def scoring(backend: str, indexer: IndexerInputs, work: dict[str, int]) -> Contest:
     sample = sample_rows(indexer.q)
     expected = reference.index_scores(**indexer.take(sample).arguments)
     outside = expected.isneginf()

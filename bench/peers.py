@@ -25,7 +25,7 @@ class NotInstalled(Exception):
 
 
 def flashmla_prefill(q: Tensor, kv: Tensor) -> Callable[[Tensor], Tensor]:
-    sgl, padded = _sgl_kernel(), _pad_heads(q)
+    sgl, padded = sgl_kernel(), _pad_heads(q)
 
     def attend(indices: Tensor) -> Tensor:
         out, *_ = sgl.sparse_prefill_fwd(padded, kv[:, None], indices[:, None], SCALE, LATENT_DIM, None, None)
@@ -35,7 +35,7 @@ def flashmla_prefill(q: Tensor, kv: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def flashmla_decode(q: Tensor, cache: Tensor, batch: int) -> Callable[[Tensor], Tensor]:
-    sgl, padded = _sgl_kernel(), _pad_heads(q).unflatten(0, (batch, -1))
+    sgl, padded = sgl_kernel(), _pad_heads(q).unflatten(0, (batch, -1))
     pages = cache.view(FP8).unsqueeze(2)
     schedule = [None, None]  # the first call plans the splits, and later ones reuse the plan
 
@@ -49,9 +49,9 @@ def flashmla_decode(q: Tensor, cache: Tensor, batch: int) -> Callable[[Tensor], 
     return attend
 
 
-def flashmla_dense(q: Tensor, cache: Tensor) -> Callable[[], Tensor]:
-    """Each query attends to its equal share of the bfloat16 pages of ``cache``."""
-    sgl, table = _sgl_kernel(), torch.arange(len(cache), dtype=torch.int32, device=q.device).view(len(q), -1)
+def flashmla_dense(q: Tensor, cache: Tensor, table: Tensor) -> Callable[[], Tensor]:
+    """Each query attends to all the bfloat16 pages of ``cache`` in its row of ``table``."""
+    sgl = sgl_kernel()
     lengths, schedule = torch.full_like(table[:, 0], table.shape[1] * PAGE_SIZE).contiguous(), [None, None]
 
     def attend() -> Tensor:
@@ -65,22 +65,21 @@ def flashmla_dense(q: Tensor, cache: Tensor) -> Callable[[], Tensor]:
 
 def deepgemm_scores(inputs: IndexerInputs) -> Callable[[], Tensor]:
     """Columns outside a window are left unwritten, which is DeepGEMM's faster mode."""
-    _locate("deep_gemm")
-    deep_gemm = importlib.import_module("deep_gemm")
+    library = deep_gemm()
     q, weights, ends, table = inputs.q, inputs.weights, inputs.ends, inputs.page_table
     if table is None:
         keys, starts = (inputs.keys, inputs.key_scale), torch.zeros_like(ends)
-        return lambda: deep_gemm.fp8_mqa_logits(q, keys, weights, starts, ends, False)
+        return lambda: library.fp8_mqa_logits(q, keys, weights, starts, ends, False)
     q, lengths, columns = q.unsqueeze(1), ends.view(-1, 1), table.shape[1] * PAGE_SIZE
-    plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
-    return lambda: deep_gemm.fp8_paged_mqa_logits(
+    plan = library.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, library.get_num_sms())
+    return lambda: library.fp8_paged_mqa_logits(
         q, inputs.pages, weights, lengths, table, plan, columns, False
     )
 
 
 def sglang_topk(ends: Tensor, page_table: Tensor | None = None) -> Callable[[Tensor], Tensor]:
     """With a ``page_table`` the picks are cache slots, which the same kernel looks up."""
-    sgl, picks = _sgl_kernel(), ends.new_empty(len(ends), TOPK)
+    sgl, picks = sgl_kernel(), ends.new_empty(len(ends), TOPK)
     if page_table is not None:
         offsets = torch.arange(PAGE_SIZE, dtype=torch.int32, device=ends.device)
         slots = (page_table[..., None] * PAGE_SIZE + offsets).flatten(1)
@@ -97,7 +96,7 @@ def sglang_topk(ends: Tensor, page_table: Tensor | None = None) -> Callable[[Ten
 
 
 def sglang_quant(x: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
-    sgl = _sgl_kernel()
+    sgl = sgl_kernel()
     values = torch.empty_like(x, dtype=FP8)
     scales = x.new_empty(len(x), x.shape[1] // SCALE_BLOCK, dtype=torch.float32)
 
@@ -115,12 +114,17 @@ def _pad_heads(q: Tensor) -> Tensor:
 
 
 @functools.cache
-def _sgl_kernel() -> Any:
+def sgl_kernel() -> Any:
     """Load only the two libraries that we call: importing the package needs much of SGLang's stack."""
     folder = _locate("sgl_kernel")
     for pattern in ("flashmla_ops*.so", "sm90/common_ops*.so"):
         torch.ops.load_library(str(next(folder.glob(pattern))))
     return torch.ops.sgl_kernel
+
+
+def deep_gemm() -> Any:
+    _locate("deep_gemm")
+    return importlib.import_module("deep_gemm")
 
 
 def _locate(package: str) -> Path:

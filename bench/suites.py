@@ -4,13 +4,17 @@ import pkgutil
 from collections.abc import Callable
 from functools import partial
 
-from bench import backward, blocks, ceilings, kernels, pipelines, step
+from bench import adapters, backward, blocks, ceilings, kernels, pipelines, step
 from bench.case import Case, K, Options, Results
 from bench.contest import Contest, race
 
 
 def _contest(build: Callable[..., Contest], **params: int) -> Case:
     return Case(partial(race, build), params)
+
+
+def _adapter(build: Callable[..., Contest], **params: int) -> Case:
+    return Case(partial(race, build), params, build.__name__)
 
 
 def _both(build: Callable[..., Contest], *cases: dict[str, int]) -> list[Case]:
@@ -50,6 +54,18 @@ SUITES: dict[str, list[Case]] = {
         *({"rows": rows, "keys": 128 * K} for rows in (4096, 64, 1)),
     ),
     "act_quant": [_contest(kernels.act_quant, rows=16 * K, width=7168)],
+    "dense_decode": [
+        _contest(adapters.dense_decode, batch=64, keys=8 * K, heads=heads) for heads in (16, 128)
+    ],
+    "compat": [
+        _adapter(adapters.flash_mla_sparse_fwd, keys=32 * K, heads=128),
+        *(_adapter(adapters.flash_mla_with_kvcache, batch=batch, heads=128) for batch in (1, 64)),
+        _adapter(adapters.fp8_mqa_logits, keys=32 * K),
+        _adapter(adapters.fp8_paged_mqa_logits, batch=8, keys=128 * K),
+        _adapter(adapters.fast_topk_v2, rows=4096, keys=32 * K),
+        _adapter(adapters.fast_topk_transform_fused, rows=64, keys=128 * K),
+        _adapter(adapters.act_quant, rows=16 * K, width=7168),
+    ],
     "prefill_pipeline": [
         *(_contest(pipelines.prefill, keys=keys) for keys in LENGTHS),
         _contest(pipelines.prefill, keys=128 * K, real=1),

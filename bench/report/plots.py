@@ -18,6 +18,7 @@ def ratios(records: list[Record]) -> Figure:
         f"{record.suite}  {record.case}": ratio
         for record in records
         if record.peers and "real" not in record.params and record.work_ratio(record.peers[0]) == 1
+        if record.suite != "compat"  # whose other side is our own op
         if (ratio := record.ratio(record.peers[0]))
     }
     figure = Figure(figsize=(8, 1.2 + 0.22 * len(bars)), layout="constrained")

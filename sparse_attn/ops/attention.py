@@ -44,22 +44,10 @@ def sparse_mla(
 
     Returns the output [T, H, value_dim] and the natural-log LSE [T, H]: 0 and -inf with no valid index.
     """
-    check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
-    _check_kv(kv, q)
-    check_tensor("indices", indices, [q.shape[0], "k"], [torch.int32], q.device)
-    check_count("k", indices.shape[1], 0)
-    check_count("value_dim", value_dim, 1, q.shape[2])
-    if splits is not None:
-        check_count("splits", splits, 1, MAX_SPLITS)
-    check_scale(scale)
-    if not 0 <= logit_cap < math.inf:
-        raise ValueError(f"logit_cap must be finite and positive, or 0 for none, got {logit_cap}")
-    backend = resolve_backend(q.device, backend)
+    backend = check_mla(q, kv, scale, value_dim, logit_cap, splits, backend)
+    check_indices(indices, q)
     if backend == "reference":
         return reference.sparse_mla(q, kv, indices, scale, value_dim=value_dim, logit_cap=logit_cap)
-    check_served("q of dtype", q.dtype, [torch.bfloat16])
-    check_served("key and value widths", (q.shape[2], value_dim), [(KEY_DIM, LATENT_DIM)])
-    check_cache_rows("kv", kv)
     return _sparse_mla(q, kv, indices, float(scale), float(logit_cap), splits, backend == "hopper")
 
 
@@ -75,6 +63,31 @@ def merge_attention(outs: Tensor, lses: Tensor, *, backend: str = "auto") -> tup
     check_served("outs of dtype", outs.dtype, [torch.bfloat16, torch.float16, torch.float32])
     check_served("lses of dtype", lses.dtype, [torch.float32])
     return _merge_attention(outs, lses)
+
+
+def check_mla(
+    q: Tensor, kv: Tensor, scale: float, value_dim: int, logit_cap: float, splits: int | None, backend: str
+) -> str:
+    """Check what sparse and dense MLA both take, and return the backend to run."""
+    check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
+    _check_kv(kv, q)
+    check_count("value_dim", value_dim, 1, q.shape[2])
+    if splits is not None:
+        check_count("splits", splits, 1, MAX_SPLITS)
+    check_scale(scale)
+    if not 0 <= logit_cap < math.inf:
+        raise ValueError(f"logit_cap must be finite and positive, or 0 for none, got {logit_cap}")
+    backend = resolve_backend(q.device, backend)
+    if backend != "reference":
+        check_served("q of dtype", q.dtype, [torch.bfloat16])
+        check_served("key and value widths", (q.shape[2], value_dim), [(KEY_DIM, LATENT_DIM)])
+        check_cache_rows("kv", kv)
+    return backend
+
+
+def check_indices(indices: Tensor, q: Tensor) -> None:
+    check_tensor("indices", indices, [q.shape[0], "k"], [torch.int32], q.device)
+    check_count("k", indices.shape[1], 0)
 
 
 def _check_kv(kv: Tensor, q: Tensor) -> None:

@@ -7,6 +7,7 @@ the functions of the same name in ``sparse_attn.ops`` do.
 from sparse_attn.reference.attention import merge_attention, sparse_mla
 from sparse_attn.reference.blocks import best_blocks, block_scores, block_sparse_attention, rank_blocks
 from sparse_attn.reference.codes import mlp_codes
+from sparse_attn.reference.dense import dense_mla
 from sparse_attn.reference.quantization import act_quant, pack_kv, unpack_kv
 from sparse_attn.reference.selection import index_scores, select_tokens, topk
 from sparse_attn.reference.training import indexer_loss
@@ -16,6 +17,7 @@ __all__ = [
     "best_blocks",
     "block_scores",
     "block_sparse_attention",
+    "dense_mla",
     "index_scores",
     "indexer_loss",
     "merge_attention",

@@ -51,6 +51,22 @@ def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return (weights[..., None] * parts).sum(0).to(outs.dtype), lse
 
 
+def peak_logits(q: Tensor, kv: Tensor, indices: Tensor, scale: float) -> Tensor:
+    """Return float32 [T, H]: the highest scaled logit among each query's listed keys, or -inf."""
+    peaks = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+    if kv.numel() and indices.numel():
+        for rows in row_chunks(0, len(q), indices.shape[1] * q.shape[2]):
+            keys, valid = gather(kv, indices[rows].long())
+            logits = einsum(q[rows].float(), keys.float(), "t h d, t k d -> t h k") * scale
+            peaks[rows] = logits.masked_fill(~valid[:, None], -torch.inf).amax(-1)
+    return peaks
+
+
+def mark_empty_rows(lse: Tensor) -> Tensor:
+    """Turn the LSE of each query without keys from -inf into FlashMLA's +inf, in place."""
+    return lse.nan_to_num_(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)
+
+
 def softmax_and_lse(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Return the softmax and its log-sum-exp: 0 and -inf where every logit is -inf."""
     empty = logits.isneginf().all(dim, keepdim=True)

@@ -7,6 +7,9 @@ each serves two rows.
 
 A packed row needs no staging buffer: each block of 128 FP8 values lands in the first half of the room
 that it will widen into, and the scales in the half that is written last.
+
+A ``windowed`` kernel serves dense attention. Each run of queries shares a row of ``indices``, and a query
+walks only its own window of that row, so the work follows lengths that the host never sees.
 """
 
 from typing import NamedTuple
@@ -16,7 +19,7 @@ import tilelang.language as T
 from sparse_attn.layout import KEY_DIM, LATENT_DIM, PACKED_BYTES, ROPE_AT, SCALE_BLOCK, SCALES_AT
 from sparse_attn.tilelang_kernels._ptx import copy_async, element, offset_of, once, widen_fp8
 from sparse_attn.tilelang_kernels._softmax import LOG2_E
-from sparse_attn.tilelang_kernels._windows import split_of
+from sparse_attn.tilelang_kernels._windows import Windows, bounds, split_of
 
 CHUNK = 8  # bfloat16 values in a 16-byte copy
 LANES = 8
@@ -33,21 +36,37 @@ class Signature(NamedTuple):
     indices: T.Buffer
     out: T.Buffer
     lse: T.Buffer
+    starts: T.Buffer
+    ends: T.Buffer
+    peaks: T.Buffer
 
 
-def signature(packed: bool, partial: bool) -> Signature:
-    """With ``partial``, each split's output stays float32 for the merge."""
+def signature(packed: bool, partial: bool, windowed: bool, with_peaks: bool) -> Signature:
+    """With ``partial``, each split's output stays float32 for the merge.
+
+    A variant without windows or peaks takes an integer in their place, which costs a launch the least.
+    """
     tokens, heads, k, splits = T.dynamic("tokens, heads, k, splits")
     pages, page_size = T.dynamic("pages, page_size")
     token_stride, head_stride, page_stride = T.dynamic("token_stride, head_stride, page_stride")
     row = PACKED_BYTES // 2 if packed else KEY_DIM
+    starts, ends = bounds() if windowed else (T.int32, T.int32)
     return Signature(
         q=T.StridedTensor((tokens, heads, KEY_DIM), (token_stride, head_stride, 1), T.bfloat16),
         kv=T.StridedTensor((pages, page_size, row), (page_stride, row, 1), T.bfloat16),
-        indices=T.Tensor((tokens, k), T.int32),
+        indices=T.Tensor((T.dynamic("sequences") if windowed else tokens, k), T.int32),
         out=T.Tensor((splits, tokens, heads, LATENT_DIM), T.float32 if partial else T.bfloat16),
         lse=T.Tensor((splits, tokens, heads), T.float32),
+        starts=starts,
+        ends=ends,
+        peaks=T.Tensor((tokens, heads), T.float32) if with_peaks else T.int32,
     )
+
+
+class Window(NamedTuple):
+    sequence: T.PrimExpr  # the query's row of ``indices``
+    start: T.PrimExpr
+    end: T.PrimExpr
 
 
 class Walk(NamedTuple):
@@ -62,6 +81,7 @@ class Walk(NamedTuple):
     first_key: T.PrimExpr
     tiles: T.PrimExpr
     thread: T.PrimExpr
+    window: Window | None
 
     @property
     def packed(self) -> bool:
@@ -76,7 +96,8 @@ class Walk(NamedTuple):
 
     def slot(self, tile: T.PrimExpr, row: T.PrimExpr) -> T.PrimExpr:
         position = once(self.first_key + tile * self.tile_keys + row)
-        return T.if_then_else(position < self.indices.shape[1], self.indices[self.token, position], -1)
+        own, _, end = self.window or (self.token, 0, self.indices.shape[1])
+        return T.if_then_else(position < end, self.indices[own, position], -1)
 
     def in_cache(self, slot: T.PrimExpr) -> T.PrimExpr:
         return T.cast(slot, T.uint32) < T.cast(self.kv.shape[0] * self.kv.shape[1], T.uint32)
@@ -89,12 +110,19 @@ def locate(
     splits: T.PrimExpr,
     block_heads: int,
     tile_keys: int,
-) -> tuple[T.PrimExpr, T.PrimExpr, T.PrimExpr, T.PrimExpr]:
-    """Return a thread block's token, first head, first position in ``indices`` and tile count (maybe 0)."""
+    windows: Windows | None,
+) -> tuple[T.PrimExpr, T.PrimExpr, T.PrimExpr, T.PrimExpr, Window | None]:
+    """Return a block's token, first head, first position in ``indices``, tile count (maybe 0) and window."""
     head_blocks = T.ceildiv(args.lse.shape[2], block_heads)
     token = once(T.truncdiv(block, head_blocks))
-    first_tile, tiles = split_of(T.ceildiv(args.indices.shape[1], tile_keys), split, splits)
-    return token, once((block - token * head_blocks) * block_heads), once(first_tile * tile_keys), tiles
+    window, start, length = None, 0, args.indices.shape[1]
+    if windows is not None:
+        sequence = once(T.truncdiv(token, T.truncdiv(args.lse.shape[1], args.indices.shape[0])))
+        window = Window(sequence, *windows.of(token))
+        start, length = window.start, window.end - window.start
+    first_tile, tiles = split_of(T.ceildiv(length, tile_keys), split, splits)
+    first_head = once((block - token * head_blocks) * block_heads)
+    return token, first_head, once(start + first_tile * tile_keys), tiles, window
 
 
 @T.macro

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 import torch
+from tvm import tirx
 
 from sparse_attn.tilelang_kernels._ptx import exp2, once
 
@@ -47,14 +48,19 @@ def keep_columns(logits: T.Buffer, word: int, bits: T.PrimExpr, lane: T.PrimExpr
 
 
 @T.macro
-def step(state: Softmax, logits: T.Buffer, scale: T.PrimExpr) -> None:
-    """Turn ``logits`` into the weights ``2 ** (scale * logits - peak)``. ``scale`` must be positive."""
+def step(state: Softmax, logits: T.Buffer, scale: T.PrimExpr, highest: tirx.Buffer | None = None) -> None:
+    """Turn ``logits`` into the weights ``2 ** (scale * logits - peak)``. ``scale`` must be positive.
+
+    ``highest`` follows the true maximum of this thread's scaled logits in each row, which ``peak`` does not.
+    """
     partial = T.alloc_local((4,), T.float32)  # two chains a row, for the pipelines' sake
     for i in T.unroll(logits.shape[0]):
         partial[i % 4] = T.Select(i < 4, logits[i], T.max(partial[i % 4], logits[i]))
     for r in T.unroll(2):
         partial[r] = T.max(partial[2 * r], partial[2 * r + 1]) * scale
         state.rescale[r] = 1.0
+        if highest is not None:
+            highest[r] = T.max(highest[r], partial[r])
     if once(T.any_sync(T.max(partial[0] - state.peak[0], partial[1] - state.peak[1]) > HEADROOM) != 0):
         for r in T.unroll(2):
             for bit in T.unroll(2):
@@ -68,6 +74,28 @@ def step(state: Softmax, logits: T.Buffer, scale: T.PrimExpr) -> None:
         partial[i % 4] = T.Select(i < 4, logits[i], partial[i % 4] + logits[i])
     for r in T.unroll(2):
         state.total[r] += partial[2 * r] + partial[2 * r + 1]
+
+
+def begin_highest() -> T.Buffer:
+    highest = T.alloc_local((2,), T.float32)
+    _lower(highest)
+    return highest
+
+
+@T.macro
+def _lower(highest: T.Buffer) -> None:
+    for r in T.unroll(2):
+        highest[r] = -T.infinity(T.float32)
+
+
+@T.macro
+def write_highest(highest: T.Buffer, peaks: T.Buffer, token: T.PrimExpr, head: T.PrimExpr) -> None:
+    """Write the maxima of the rows ``head`` and ``head + 8``, as natural logits. Whole warps call this."""
+    for r in T.unroll(2):
+        for bit in T.unroll(2):
+            highest[r] = T.max(highest[r], once(T.shfl_xor(highest[r], 1 << bit)))
+        if T.get_thread_binding() % 4 == 0 and head + 8 * r < peaks.shape[1]:
+            peaks[token, head + 8 * r] = highest[r] * (1 / LOG2_E)
 
 
 def any_rescaled(first: T.PrimExpr, second: T.PrimExpr) -> T.PrimExpr:

@@ -13,6 +13,7 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
+from sparse_attn.reference.attention import mark_empty_rows
 from sparse_attn.tilelang_kernels import _merging as merging
 from sparse_attn.tilelang_kernels._compile import portable_jit
 from sparse_attn.tilelang_kernels._grid import follow
@@ -25,7 +26,10 @@ WAYS = (1, 4)
 
 
 @portable_jit
-def merge_attention_kernel(width: int, part_dtype: torch.dtype, dtype: torch.dtype, ways: int) -> T.PrimFunc:
+def merge_attention_kernel(
+    width: int, part_dtype: torch.dtype, dtype: torch.dtype, ways: int, mark_empty: bool = False
+) -> T.PrimFunc:
+    """With ``mark_empty``, the LSE of a row without keys is +inf, as FlashMLA has it."""
     parts, rows = T.dynamic("parts"), T.dynamic("rows")
     vector, lanes = math.gcd(width, 4), THREADS // ways
     pieces = width // vector  # of a row
@@ -75,15 +79,18 @@ def merge_attention_kernel(width: int, part_dtype: torch.dtype, dtype: torch.dty
                 for i in T.vectorized(vector):
                     out[row, first + i] = merged.values[i]
                 if first == 0:
-                    lse[row] = merged.lse
+                    if mark_empty:
+                        lse[row] = T.Select(merged.sums[1] == 0, T.infinity(T.float32), merged.lse)
+                    else:
+                        lse[row] = merged.lse
 
     return merge_attention
 
 
-def merge_attention(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> None:
+def merge_attention(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor, mark_empty: bool = False) -> None:
     parts, width = len(outs), outs.shape[-1]
     ways = WAYS[parts > GROUP]
-    merge_attention_kernel(width, outs.dtype, out.dtype, ways)(
+    merge_attention_kernel(width, outs.dtype, out.dtype, ways, mark_empty)(
         aligned(outs).view(parts, -1, width),
         lses.contiguous().view(parts, -1),
         out.view(-1, width),
@@ -93,11 +100,15 @@ def merge_attention(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> Non
 
 
 @contextmanager
-def split_results(out: Tensor, lse: Tensor, splits: int) -> Iterator[tuple[Tensor, Tensor]]:
+def split_results(
+    out: Tensor, lse: Tensor, splits: int, mark_empty: bool = False
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield what a kernel of ``splits`` parts writes to, and then merge that into ``out`` and ``lse``."""
     if splits == 1:
         yield out[None], lse[None]
+        if mark_empty:
+            mark_empty_rows(lse)
     else:
         parts = lse.new_empty(splits, *out.shape), lse.new_empty(splits, *lse.shape)
         yield parts
-        merge_attention(*parts, out, lse)
+        merge_attention(*parts, out, lse, mark_empty)

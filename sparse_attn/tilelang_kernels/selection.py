@@ -35,11 +35,30 @@ def index_scores(
 def topk(
     scores: Tensor, k: int, starts: Tensor | None, ends: Tensor | None, hopper: bool, picks: Tensor
 ) -> None:
-    if not scores.numel():
+    mapped_topk(scores, k, starts, ends, None, None, hopper, picks)
+
+
+def mapped_topk(
+    scores: Tensor,
+    k: int,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    shifts: Tensor | None,
+    table: Tensor | None,
+    hopper: bool,
+    picks: Tensor,
+) -> None:
+    if not scores.numel() or (table is not None and not table.numel()):
         picks.fill_(-1)
         return
     scores = scores if scores.stride(1) == 1 and scores.stride(0) < 2**31 else scores.contiguous()
-    pick(scores, Columns.all(starts, ends, None, scores), Target(picks, 1, scores.shape[1]), hopper)
+    columns = Columns.all(starts, ends, table, scores)
+    if shifts is not None:  # the whole row is one block of candidates, whose origin is the shift
+        columns = columns._replace(
+            origins=shifts.contiguous().view(-1, 1), block_bits=scores.shape[1].bit_length()
+        )
+    target = Target(picks, 1, scores.shape[1]) if table is None else Target(picks, 2**31 - 1, 1)
+    pick(scores, columns, target, hopper)
 
 
 def select_tokens(

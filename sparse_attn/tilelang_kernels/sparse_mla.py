@@ -29,6 +29,9 @@ SPLIT_OVERHEAD = 4  # loading the queries, and writing a part
 CLUSTER_MERGE = 0.5
 PART_MERGE = 1 / 64  # of one float32 part of 64 heads, through the L2 cache
 CLUSTERS = (2, 4)
+PLANNED_WINDOW = (
+    8192  # keys. The host knows only a bound on windows, and a plan for a loose one splits too finely
+)
 PROCESSOR_GROUPS = 8  # of an H100 or H200. A cluster lies within one, and each has an even number
 
 
@@ -49,24 +52,66 @@ def sparse_mla(
     out: Tensor,
     lse: Tensor,
 ) -> None:
+    attend(q, kv, indices, scale, logit_cap, splits, hopper, out, lse)
+
+
+def marked_sparse_mla(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    with_peaks: bool,
+    hopper: bool,
+    out: Tensor,
+    lse: Tensor,
+    peaks: Tensor,
+) -> None:
+    splits, wanted = (1, peaks) if with_peaks else (None, None)
+    attend(q, kv, indices, scale, 0.0, splits, hopper, out, lse, peaks=wanted, mark_empty=True)
+
+
+def attend(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    logit_cap: float,
+    splits: int | None,
+    hopper: bool,
+    out: Tensor,
+    lse: Tensor,
+    *,
+    windows: tuple[Tensor, Tensor] | None = None,
+    peaks: Tensor | None = None,
+    mark_empty: bool = False,
+) -> None:
+    """With ``windows``, runs of queries share the rows of ``indices``. ``peaks`` needs one split."""
     if not kv.numel() or not indices.numel():
         out.zero_()
-        lse.fill_(-math.inf)
+        lse.fill_(math.inf if mark_empty else -math.inf)
+        if peaks is not None:
+            peaks.fill_(-math.inf)
         return
     require_aligned("kv", kv)
     (tokens, heads), processors = q.shape[:2], processor_count(q.device)
-    launch = plan(tokens, heads, indices.shape[1], splits, hopper, processors)
+    k = indices.shape[1] if windows is None else min(indices.shape[1], PLANNED_WINDOW)
+    launch = plan(tokens, heads, k, splits, hopper, processors)
     variant = kv.element_size() == 1, launch.parts > 1, logit_cap > 0
+    options = windows is not None, peaks is not None
     q, scale = with_positive_scale(q, scale)
     inputs = as_loadable(q), _as_pages(kv), indices.contiguous()
-    with split_results(out, lse, launch.parts) as results:
+    extras = *(windows or (0, 0)), 0 if peaks is None else peaks
+    with split_results(out, lse, launch.parts, mark_empty) as results:
         if launch.wide:
             resident = max(1, processors // math.ceil(heads / sparse_mla_hopper.HEADS))
-            at_once = min(tokens, resident) if launch.parts * launch.cluster == 1 else tokens
-            kernel = sparse_mla_hopper.sparse_mla_hopper_kernel(*variant, launch.cluster)
-            kernel(*inputs, *results, scale, logit_cap, at_once)
+            persistent = launch.parts * launch.cluster == 1 and windows is None
+            kernel = sparse_mla_hopper.sparse_mla_hopper_kernel(*variant, launch.cluster, *options)
+            kernel(
+                *inputs, *results, scale, logit_cap, min(tokens, resident) if persistent else tokens, *extras
+            )
         else:
-            sparse_mla_portable.sparse_mla_portable_kernel(*variant)(*inputs, *results, scale, logit_cap)
+            kernel = sparse_mla_portable.sparse_mla_portable_kernel(*variant, *options)
+            kernel(*inputs, *results, scale, logit_cap, *extras)
 
 
 def sparse_mla_backward(

@@ -31,6 +31,7 @@ from sparse_attn.tilelang_kernels._mla_steps import CHUNK
 from sparse_attn.tilelang_kernels._mma import load_matrices
 from sparse_attn.tilelang_kernels._ptx import once, store_matrices, when
 from sparse_attn.tilelang_kernels._warp import ballot
+from sparse_attn.tilelang_kernels._windows import Windows
 
 HEADS = 64
 KEYS = 64
@@ -186,15 +187,19 @@ def _store(
 
 
 @hopper_jit
-def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool, cluster: int) -> T.PrimFunc:
+def sparse_mla_hopper_kernel(
+    packed: bool, partial: bool, capped: bool, cluster: int, windowed: bool = False, with_peaks: bool = False
+) -> T.PrimFunc:
     """Splits are merged here if they form a ``cluster``, or else written out as ``partial`` results.
 
-    The grid covers ``at_once`` queries, which must be all of them if they are split.
+    The grid covers ``at_once`` queries, which must be all of them if they are split or ``windowed``.
+    ``with_peaks``, which allows no splits, also writes each head's highest logit.
     """
-    args = steps.signature(packed, partial)
+    args = steps.signature(packed, partial, windowed, with_peaks)
     parts, tokens, heads = args.lse.shape
     splits = parts if cluster == 1 else cluster
-    persistent = cluster == 1 and not partial
+    whole = cluster == 1 and not partial
+    persistent = whole and not windowed
 
     @T.prim_func
     def sparse_mla_hopper(
@@ -206,6 +211,9 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool, cluster:
         scale: T.float32,
         cap: T.float32,
         at_once: T.int32,
+        starts: args.starts,
+        ends: args.ends,
+        peaks: args.peaks,
     ) -> None:
         blocks = at_once * T.ceildiv(heads, HEADS), splits
         with T.ClusterKernel(*blocks, cluster_dims=(1, cluster, 1), threads=THREADS, prelude=PRELUDE) as at:
@@ -223,14 +231,15 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool, cluster:
 
             thread = T.get_thread_binding()
             follow()
-            first_token, first_head, first_key, own_tiles = steps.locate(
-                args, block, split, splits, HEADS, KEYS
+            windows = Windows(starts, ends, indices.shape[1]) if windowed else None
+            first_token, first_head, first_key, own_tiles, window = steps.locate(
+                args, block, split, splits, HEADS, KEYS, windows
             )
             # A refill looks that far ahead, and must not pass the next query.
             tiles = T.max(T.ceildiv(indices.shape[1], KEYS), STAGES) if persistent else own_tiles
             token, start = T.alloc_var(T.int32, init=first_token), T.alloc_var(T.int32, init=1)
             walk = steps.Walk(
-                kv, indices, latent, rope, slots, token, 0 if persistent else first_key, tiles, thread
+                kv, indices, latent, rope, slots, token, 0 if persistent else first_key, tiles, thread, window
             )
             ring = Ring(q, loaded, scored, first_head, start, at_once if persistent else None)
             queries = T.truncdiv(tokens - first_token + at_once - 1, at_once) if persistent else 1
@@ -246,6 +255,7 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool, cluster:
                     _hold_queries(walk, ring.stage(-1), q_held, q_tail, q_rope)
                     T.barrier_arrive(scored[ring.stage(-1)])
                     softmax.begin(state)
+                    highest = softmax.begin_highest() if with_peaks else None
                     for tile in T.serial(tiles):
                         stage = ring.stage(tile)
                         ring.wait(loaded, tile)
@@ -264,7 +274,7 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool, cluster:
                         if once(~(low & high) != 0):
                             softmax.keep_columns(logits, 0, low, thread)
                             softmax.keep_columns(logits, 1, high, thread)
-                        softmax.step(state, logits, steps.softmax_scale(scale, cap, capped))
+                        softmax.step(state, logits, steps.softmax_scale(scale, cap, capped), highest)
                         _share_weights(walk, stage, logits)
                         _share_rows(state.rescale, factors, stage, thread)
                         if packed or tile == tiles - 1:
@@ -272,6 +282,8 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool, cluster:
                             T.barrier_arrive(scored[stage])
 
                     softmax.finish(state)
+                    if with_peaks:
+                        softmax.write_highest(highest, peaks, token, first_head + _first_head(thread))
                     for r in T.unroll(2):
                         head = _first_head(thread) + 8 * r
                         if cluster > 1 and thread % 4 == 0:
@@ -316,15 +328,16 @@ def sparse_mla_hopper_kernel(packed: bool, partial: bool, capped: bool, cluster:
                     ring.wait(scored, tiles)
                     for h, d in T.Parallel(HEADS, LATENT_DIM):
                         result[h, d] *= factors[ring.stage(tiles), h]
-                    if persistent:
+                    if whole:
                         _store(walk, ring.stage(tiles), result, out, first_head)
+                    else:
+                        for h, d in T.Parallel(HEADS, LATENT_DIM):
+                            part.put(h, d, result[h, d])
+                    if persistent:
                         _widen(walk, ring, tiles + STAGES - 1, 0)
                         _refill(walk, ring, tiles + STAGES)
                         token += at_once
                         start = ring.start_after(walk)
-                    else:
-                        for h, d in T.Parallel(HEADS, LATENT_DIM):
-                            part.put(h, d, result[h, d])
                 if partial:
                     T.fence_proxy_async()
                     T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)

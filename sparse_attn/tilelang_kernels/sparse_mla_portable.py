@@ -19,6 +19,7 @@ from sparse_attn.tilelang_kernels._compile import portable_jit
 from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._ptx import PRELUDE, once
 from sparse_attn.tilelang_kernels._warp import ballot
+from sparse_attn.tilelang_kernels._windows import Windows
 
 HEADS = 16
 KEYS = 32
@@ -68,8 +69,10 @@ def _score(walk: steps.Walk, stage: T.PrimExpr, q_held: T.Buffer, partials: T.Bu
 
 
 @portable_jit
-def sparse_mla_portable_kernel(packed: bool, partial: bool, capped: bool) -> T.PrimFunc:
-    args = steps.signature(packed, partial)
+def sparse_mla_portable_kernel(
+    packed: bool, partial: bool, capped: bool, windowed: bool = False, with_peaks: bool = False
+) -> T.PrimFunc:
+    args = steps.signature(packed, partial, windowed, with_peaks)
     splits, tokens, heads = args.lse.shape
 
     @T.prim_func
@@ -81,6 +84,9 @@ def sparse_mla_portable_kernel(packed: bool, partial: bool, capped: bool) -> T.P
         lse: args.lse,
         scale: T.float32,
         cap: T.float32,
+        starts: args.starts,
+        ends: args.ends,
+        peaks: args.peaks,
     ) -> None:
         with T.Kernel(tokens * T.ceildiv(heads, HEADS), splits, threads=32 * WARPS, prelude=PRELUDE) as (
             block,
@@ -99,8 +105,11 @@ def sparse_mla_portable_kernel(packed: bool, partial: bool, capped: bool) -> T.P
             thread = T.get_thread_binding()
             warp, lane = thread // 32, thread % 32
             follow()
-            token, first_head, first_key, tiles = steps.locate(args, block, split, splits, HEADS, KEYS)
-            walk = steps.Walk(kv, indices, latent, rope, slots, token, first_key, tiles, thread)
+            windows = Windows(starts, ends, indices.shape[1]) if windowed else None
+            token, first_head, first_key, tiles, window = steps.locate(
+                args, block, split, splits, HEADS, KEYS, windows
+            )
+            walk = steps.Walk(kv, indices, latent, rope, slots, token, first_key, tiles, thread, window)
 
             steps.fetch_slots(walk, 0)
             steps.gather_queries(walk, q, token, first_head, 1)
@@ -110,6 +119,7 @@ def sparse_mla_portable_kernel(packed: bool, partial: bool, capped: bool) -> T.P
                     _hold_queries(walk, 1, q_held)
                 _refill(walk, tile)
             softmax.begin(state)
+            highest = softmax.begin_highest() if with_peaks else None
             T.clear(result)
 
             for tile in T.serial(tiles):
@@ -128,7 +138,7 @@ def sparse_mla_portable_kernel(packed: bool, partial: bool, capped: bool) -> T.P
                 valid = ballot(walk.in_cache(slot))
                 if once(~valid != 0):
                     softmax.keep_columns(logits, 0, valid, lane)
-                softmax.step(state, logits, steps.softmax_scale(scale, cap, capped))
+                softmax.step(state, logits, steps.softmax_scale(scale, cap, capped), highest)
                 if softmax.any_rescaled(state.rescale[0], state.rescale[1]):
                     softmax.rescale_rows(state, result)
                 mma.add_values(result, logits, latent, stage, warp * CHANNELS, lane)
@@ -136,6 +146,8 @@ def sparse_mla_portable_kernel(packed: bool, partial: bool, capped: bool) -> T.P
                 _refill(walk, tile + STAGES)
 
             softmax.finish(state)
+            if with_peaks:  # every warp writes the same values
+                softmax.write_highest(highest, peaks, token, first_head + lane // 4)
             softmax.rescale_rows(state, result)
             for r in T.unroll(2):
                 head = first_head + 8 * r + lane // 4

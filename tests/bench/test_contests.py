@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import backward, kernels, pipelines
+from bench import adapters, backward, kernels, pipelines
 from bench import contest as contests
 from bench.accuracy import gap, wrong_picks
 from bench.case import OURS, Case, Options
@@ -28,6 +28,14 @@ SMALL = [
     (kernels.paged_scores, {"batch": 3, "keys": 256}),
     (kernels.topk, {"rows": 3, "keys": 4096}),
     (kernels.act_quant, {"rows": 40, "width": 256}),
+    (adapters.flash_mla_sparse_fwd, {"keys": 2100, "heads": 3, "queries": 5}),
+    (adapters.flash_mla_with_kvcache, {"batch": 2, "heads": 3, "keys": 2112}),
+    (adapters.fp8_mqa_logits, {"keys": 300, "queries": 20}),
+    (adapters.fp8_paged_mqa_logits, {"batch": 3, "keys": 256}),
+    (adapters.fast_topk_v2, {"rows": 3, "keys": 4096}),
+    (adapters.fast_topk_transform_fused, {"rows": 3, "keys": 4096}),
+    (adapters.act_quant, {"rows": 40, "width": 256}),
+    (adapters.dense_decode, {"batch": 2, "keys": 128, "heads": 3}),
     (pipelines.prefill, {"keys": 4096, "heads": 2, "queries": 3}),
     (pipelines.decode, {"batch": 2, "keys": 4096, "heads": 2}),
     (pipelines.prefill, {"keys": 8192, "heads": 2, "queries": 3, "candidates": 4096}),

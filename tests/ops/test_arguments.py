@@ -28,6 +28,7 @@ GOOD = {
     "select_tokens": INDEXER | {"k": 3},
     "topk": {"scores": torch.ones(4, 9), "k": 3},
     "sparse_mla": {"q": halves(4, 2, 576), "kv": halves(9, 576), "indices": ints(4, 3), "scale": 0.1},
+    "dense_mla": {"q": halves(4, 2, 576), "kv": halves(3, 8, 576), "scale": 0.1, "page_table": ints(2, 2)},
     "merge_attention": {"outs": halves(2, 4, 2, 512), "lses": torch.ones(2, 4, 2)},
     "indexer_loss": {
         "index_q": halves(4, 2, 128),
@@ -86,6 +87,10 @@ BAD = [
     ("sparse_mla", {"scale": float("nan")}, "scale must be finite"),
     ("sparse_mla", {"logit_cap": -1}, "logit_cap must be"),
     ("sparse_mla", {"splits": 0}, "splits must be an integer from 1"),
+    ("dense_mla", {"kv": halves(9, 576)}, r"kv must have shape \[pages, page_size, width\]"),
+    ("dense_mla", {"page_table": ints(3, 2)}, "3 rows for 4"),
+    ("dense_mla", {"rope": torch.ones(4, 64)}, r"rope must be a pair \(cos, sin\)"),
+    ("dense_mla", {"rope": (torch.ones(4, 64),) * 2}, r"cosines of rope must have shape \[4, 32\]"),
     ("merge_attention", {"lses": torch.ones(2, 4)}, r"lses must have shape \[2, 4, 2\]"),
     ("indexer_loss", {"index_keys": halves(8, 128)}, r"index_keys must have shape \[9, 128\]"),
     ("indexer_loss", {"index_q": fp8(4, 2, 128)}, "index_q must be torch.bfloat16 or"),

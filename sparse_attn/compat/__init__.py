@@ -1,0 +1,1 @@
+"""Other libraries' signatures over our ops: ``sglang``, ``flash_mla`` and ``deep_gemm``."""

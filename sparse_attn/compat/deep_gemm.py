@@ -1,0 +1,114 @@
+"""DeepGEMM's index scores. Columns outside a window are always -inf, which serves either ``clean_logits``."""
+
+import torch
+from torch import Tensor
+
+from sparse_attn import ops
+from sparse_attn.compat._ragged import causal_ends, count_to
+from sparse_attn.layout import FP8
+from sparse_attn.ops._checks import BYTES, check_count, check_tensor
+
+__all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"]
+
+SCALE_BYTES = 4
+SCORES_AT_ONCE = 1 << 26  # before ``max_seqlen_k`` narrows them
+
+
+def fp8_mqa_logits(
+    q: Tensor,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+) -> Tensor:
+    """Score FP8 ``q`` [T, H, D] against ``kv``, FP8 keys [N, D] and their scales [N]; return float32 [T, N].
+
+    With ``max_seqlen_k`` the result has that many columns, counted from each row's start.
+    """
+    if not isinstance(kv, tuple | list) or len(kv) != 2:
+        raise ValueError(f"kv must be a pair (keys, scales), got {type(kv).__name__}")
+    check_tensor("q", q, ["s_q", "heads", "width"], [FP8])
+    check_tensor("the keys in kv", kv[0], ["s_kv", q.shape[2]], [FP8], q.device)
+    check_tensor("weights", weights, q.shape[:2], [torch.float32], q.device)
+    starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
+    check_tensor("cu_seq_len_k_start", starts, q.shape[:1], [torch.int32], q.device)
+    check_tensor("cu_seq_len_k_end", ends, q.shape[:1], [torch.int32], q.device)
+    check_count("max_seqlen_k", max_seqlen_k, 0)
+    if not max_seqlen_k:
+        return ops.index_scores(q, kv[0], kv[1], weights, starts=starts, ends=ends)
+    narrow, keys = weights.new_full((q.shape[0], max_seqlen_k), -torch.inf), kv[0].shape[0]
+    step = max(1, SCORES_AT_ONCE // max(1, keys, max_seqlen_k))
+    for first in range(0, q.shape[0] if keys else 0, step):
+        rows = slice(first, first + step)
+        scores = ops.index_scores(q[rows], kv[0], kv[1], weights[rows], starts=starts[rows], ends=ends[rows])
+        columns = starts[rows, None].clamp(0, keys).long() + count_to(max_seqlen_k, q)
+        narrow[rows] = scores.gather(1, columns.clamp(max=keys - 1)).masked_fill_(columns >= keys, -torch.inf)
+    return narrow
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
+) -> Tensor:
+    """Return an empty plan of DeepGEMM's shape, valid for any call. Our kernel shares out the keys itself."""
+    _refuse_indices(indices)
+    check_tensor("context_lens", context_lens, ["...", "n"], [torch.int32])
+    check_count("block_kv", block_kv)
+    check_count("num_sms", num_sms)
+    return context_lens.new_zeros(num_sms + 1, 2)
+
+
+def fp8_paged_mqa_logits(
+    q: Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor,
+    max_context_len: int,
+    clean_logits: bool = False,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """Score FP8 ``q`` [B, S, H, D] against each sequence's pages; return float32 [B * S, max_context_len].
+
+    A page of ``kv_cache`` [pages, page_size, 1, D + 4] holds its keys, then their scales. ``context_lens`` is
+    [B, S], or [B] with the S queries as the last tokens.
+    """
+    _refuse_indices(indices)
+    check_tensor("q", q, ["batch", "next_n", "heads", "width"], [FP8])
+    batch, steps, _, width = q.shape
+    check_tensor("kv_cache", kv_cache, ["pages", "page_size", 1, width + SCALE_BYTES], BYTES, q.device)
+    each_query = getattr(context_lens, "ndim", 2) == 2
+    check_tensor(
+        "context_lens", context_lens, [batch, steps] if each_query else [batch], [torch.int32], q.device
+    )
+    check_tensor("block_table", block_table, [batch, "pages"], [torch.int32], q.device)
+    check_tensor("schedule_meta", schedule_meta, ["num_sms + 1", 2], [torch.int32])
+    check_count("max_context_len", max_context_len, 0)
+    keys, scales = _split_pages(kv_cache, width)
+    ends = context_lens.flatten() if each_query else causal_ends(context_lens, steps)
+    lacking = -(-max_context_len // keys.shape[1]) - block_table.shape[1]
+    if lacking:  # the table's width is that of the scores; a negative pad cuts
+        block_table = torch.nn.functional.pad(block_table, (0, lacking), value=-1)
+    return ops.index_scores(q.flatten(0, 1), keys, scales, weights, ends=ends, page_table=block_table)[
+        :, :max_context_len
+    ]
+
+
+def _split_pages(kv_cache: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    if not kv_cache[:1].is_contiguous() or kv_cache.stride(0) % SCALE_BYTES or not kv_cache.shape[1]:
+        raise ValueError(
+            f"kv_cache must have contiguous, non-empty pages, a multiple of {SCALE_BYTES} bytes apart, "
+            f"got shape {list(kv_cache.shape)} and strides {kv_cache.stride()}; pass kv_cache.contiguous()"
+        )
+    page_size = kv_cache.shape[1]
+    keys, scales = kv_cache.flatten(1).split([page_size * width, page_size * SCALE_BYTES], dim=1)
+    return keys.view(FP8).unflatten(1, (page_size, width)), scales.view(torch.float32)
+
+
+def _refuse_indices(indices: Tensor | None) -> None:
+    if indices is not None:
+        raise ValueError(
+            f"indices must be None, got {type(indices).__name__}; give each query its own row of block_table"
+        )

@@ -1,0 +1,52 @@
+"""The top-k of ``sgl_kernel``. Ours is exact, ascends, and serves any ``topk``."""
+
+import torch
+from torch import Tensor
+
+from sparse_attn.compat._ragged import requests_of
+from sparse_attn.ops._checks import check_count, check_tensor
+from sparse_attn.ops._variants import mapped_topk
+
+
+def fast_topk_v2(score: Tensor, lengths: Tensor, topk: int, row_starts: Tensor | None = None) -> Tensor:
+    """Return int32 [rows, topk]: each row's best of ``lengths`` scores, from its start, then -1."""
+    ends = _ends(score, lengths, row_starts)
+    return mapped_topk(score, topk, row_starts, ends, None if row_starts is None else -row_starts, None)
+
+
+def fast_topk_transform_fused(
+    score: Tensor,
+    lengths: Tensor,
+    page_table_size_1: Tensor,
+    cu_seqlens_q: Tensor,
+    topk: int,
+    row_starts: Tensor | None = None,
+) -> Tensor:
+    """``fast_topk_v2``, with each pick looked up in its request's row of ``page_table_size_1``."""
+    ends, table = _ends(score, lengths, row_starts), page_table_size_1
+    check_tensor("page_table_size_1", table, ["requests", "max_len"], [torch.int32], score.device)
+    check_tensor("cu_seqlens_q", cu_seqlens_q, [table.shape[0] + 1], [torch.int32], score.device)
+    if row_starts is None and table.shape[0] in (
+        1,
+        score.shape[0],
+    ):  # decode, as SGLang tells it, or one request
+        return mapped_topk(score[:, : table.shape[1]], topk, None, ends, None, table)
+    check_count("the size of page_table_size_1", table.numel(), 0)
+    shifts = requests_of(score.shape[0], cu_seqlens_q) * table.shape[1]
+    return mapped_topk(
+        score,
+        topk,
+        row_starts,
+        ends,
+        shifts if row_starts is None else shifts - row_starts,
+        table.reshape(1, -1),
+    )
+
+
+def _ends(score: Tensor, lengths: Tensor, row_starts: Tensor | None) -> Tensor:
+    check_tensor("score", score, ["rows", "columns"], [torch.float32])
+    check_tensor("lengths", lengths, score.shape[:1], [torch.int32], score.device)
+    if row_starts is None:
+        return lengths
+    check_tensor("row_starts", row_starts, score.shape[:1], [torch.int32], score.device)
+    return row_starts + lengths

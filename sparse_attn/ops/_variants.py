@@ -1,0 +1,74 @@
+"""Two ops with their results in another library's form, which the kernels write without a second pass.
+
+They are internal: ``sparse_attn.compat`` calls them.
+"""
+
+import torch
+from torch import Tensor
+
+from sparse_attn import reference
+from sparse_attn.layout import LATENT_DIM
+from sparse_attn.ops._checks import MAX_COLUMNS, check_count
+from sparse_attn.ops._dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.attention import check_indices, check_mla
+from sparse_attn.reference.attention import mark_empty_rows, peak_logits
+
+
+def marked_sparse_mla(
+    q: Tensor, kv: Tensor, indices: Tensor, scale: float, value_dim: int, *, with_peaks: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """``sparse_mla``, but a query without keys has LSE +inf. The third result is the highest logits [T, H].
+
+    It is empty unless ``with_peaks``, which keeps a query's keys from being split over thread blocks.
+    """
+    backend = check_mla(q, kv, scale, value_dim, 0.0, None, "auto")
+    check_indices(indices, q)
+    if backend != "reference":
+        return _marked_sparse_mla(q, kv, indices, float(scale), with_peaks, backend == "hopper")
+    out, lse = reference.sparse_mla(q, kv, indices, scale, value_dim=value_dim)
+    return out, mark_empty_rows(lse), peak_logits(q, kv, indices, scale) if with_peaks else lse[:0]
+
+
+def mapped_topk(
+    scores: Tensor, k: int, starts: Tensor | None, ends: Tensor, shifts: Tensor | None, table: Tensor | None
+) -> Tensor:
+    """``topk``, with int32 ``shifts[t]`` added to each pick, which is then looked up in ``table``.
+
+    ``table`` has one row, or one for each row of ``scores`` and no fewer columns. Callers check the tensors.
+    """
+    check_count("the number of columns", scores.shape[1], 0, MAX_COLUMNS)
+    check_count("topk", k, 0, MAX_COLUMNS)
+    backend = resolve_backend(scores.device)
+    if backend != "reference":
+        return _mapped_topk(scores.detach(), k, starts, ends, shifts, table, backend == "hopper")
+    picks = reference.topk(scores.detach(), k, starts=starts, ends=ends)
+    places = picks if shifts is None else picks + shifts[:, None]
+    found = (picks >= 0) & (places >= 0) & (places < (scores if table is None else table).shape[1])
+    if table is not None and table.numel():
+        places = table.expand(len(picks), -1).gather(1, places.where(found, 0).long()).clamp(min=-1)
+    return places.where(found, -1)
+
+
+@kernel_op("tilelang_kernels.sparse_mla")
+def _marked_sparse_mla(
+    q: Tensor, kv: Tensor, indices: Tensor, scale: float, with_peaks: bool, hopper: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+    return (
+        q.new_empty(*q.shape[:2], LATENT_DIM),
+        lse,
+        lse.new_empty(q.shape[0] if with_peaks else 0, q.shape[1]),
+    )
+
+
+@kernel_op("tilelang_kernels.selection")
+def _mapped_topk(
+    scores: Tensor,
+    k: int,
+    starts: Tensor | None,
+    ends: Tensor,
+    shifts: Tensor | None,
+    table: Tensor | None,
+    hopper: bool,
+) -> Tensor:
+    return scores.new_empty(scores.shape[0], k, dtype=torch.int32)

@@ -1,0 +1,104 @@
+"""Dense MLA over windows of a cache: decode, and extending a cached prefix."""
+
+import torch
+from torch import Tensor
+
+from sparse_attn import reference
+from sparse_attn.layout import LATENT_DIM
+from sparse_attn.ops._checks import check_cache, check_count, check_tensor, check_windows
+from sparse_attn.ops._dispatch import kernel_op
+from sparse_attn.ops.attention import check_mla
+
+
+def dense_mla(
+    q: Tensor,
+    kv: Tensor,
+    scale: float,
+    *,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    page_table: Tensor | None = None,
+    rope: tuple[Tensor, Tensor] | None = None,
+    interleaved: bool = False,
+    value_dim: int = 512,
+    logit_cap: float = 0.0,
+    splits: int | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """Attend query ``t`` of ``q`` [T, H, 576] to the columns ``starts[t] <= s < ends[t]`` of ``kv``.
+
+    The other arguments and the results are those of ``sparse_mla``. A list of slots is the ``page_table`` of
+    ``kv[:, None]``, whose pages hold one token. A page that does not exist is skipped.
+
+    ``rope`` is float32 cosines and sines [T, 32] for the last 64 channels, whose pairs are (i, i + 32), or
+    (2i, 2i + 1) if ``interleaved``. Each query is rotated, and so is the last key of its window. That is done
+    in ``kv``, where later steps find the key rotated. No two windows may end on the same key.
+    """
+    backend = check_mla(q, kv, scale, value_dim, logit_cap, splits, backend)
+    leading = check_cache("kv", kv, ["width"], [kv.dtype], page_table, q)
+    if page_table is not None:
+        check_count("the number of columns", page_table.shape[-1] * leading[1], 0)
+    check_windows(starts, ends, q)
+    if rope is not None:
+        _check_rope(rope, q, value_dim)
+    if backend == "reference":
+        return reference.dense_mla(
+            q,
+            kv,
+            scale,
+            starts=starts,
+            ends=ends,
+            page_table=page_table,
+            rope=rope,
+            interleaved=interleaved,
+            value_dim=value_dim,
+            logit_cap=logit_cap,
+        )
+    if rope is not None:
+        if torch.is_grad_enabled() and (q.requires_grad or kv.requires_grad):
+            raise ValueError("with rope, q and kv must need no gradient; call it under torch.no_grad()")
+        q = _rotate_newest(q, kv, *rope, bool(interleaved), starts, ends, page_table)
+    return _dense_mla(
+        q, kv, float(scale), starts, ends, page_table, float(logit_cap), splits, backend == "hopper"
+    )
+
+
+def _check_rope(rope: tuple[Tensor, Tensor], q: Tensor, value_dim: int) -> None:
+    if not isinstance(rope, tuple | list) or len(rope) != 2:
+        raise ValueError(f"rope must be a pair (cos, sin), got {type(rope).__name__}")
+    pairs, odd = divmod(q.shape[2] - value_dim, 2)
+    if odd or not pairs:
+        raise ValueError(
+            f"rope needs an even, positive number of channels after value_dim, got {q.shape[2] - value_dim}"
+        )
+    for name, table in zip(("the cosines of rope", "the sines of rope"), rope, strict=True):
+        check_tensor(name, table, [q.shape[0], pairs], [torch.float32], q.device)
+
+
+@kernel_op("tilelang_kernels.rotate_newest", mutates=("kv",))
+def _rotate_newest(
+    q: Tensor,
+    kv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    page_table: Tensor | None,
+) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+@kernel_op("tilelang_kernels.dense_mla")
+def _dense_mla(
+    q: Tensor,
+    kv: Tensor,
+    scale: float,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    page_table: Tensor | None,
+    logit_cap: float,
+    splits: int | None,
+    hopper: bool,
+) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:2], LATENT_DIM), q.new_empty(q.shape[:2], dtype=torch.float32)
