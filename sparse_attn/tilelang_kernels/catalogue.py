@@ -30,11 +30,16 @@ class Kernel(NamedTuple):
 
 
 def mla(heads: int, dtype: torch.dtype, packed: bool, hopper: bool) -> Iterator[Kernel]:
+    plain = False, False  # neither windowed nor with peaks
     if sparse_mla.is_wide(heads, hopper):
-        yield Kernel("sparse_mla_hopper", (packed, True, False, 1))
-        yield from (Kernel("sparse_mla_hopper", (packed, False, False, n)) for n in (1, *sparse_mla.CLUSTERS))
+        yield Kernel("sparse_mla_hopper", (packed, True, False, 1, *plain))
+        yield from (
+            Kernel("sparse_mla_hopper", (packed, False, False, n, *plain)) for n in (1, *sparse_mla.CLUSTERS)
+        )
     else:
-        yield from (Kernel("sparse_mla_portable", (packed, partial, False)) for partial in (False, True))
+        yield from (
+            Kernel("sparse_mla_portable", (packed, partial, False, *plain)) for partial in (False, True)
+        )
     yield from _merges(LATENT_DIM, torch.bfloat16)
     yield from (Kernel("store_latents", (dtype, packed)), Kernel("advance"))
     if packed:
@@ -103,4 +108,6 @@ def _topks(of_blocks: bool, hopper: bool) -> Iterator[Kernel]:
 
 
 def _merges(width: int, dtype: torch.dtype) -> Iterator[Kernel]:
-    return (Kernel("merge_attention", (width, torch.float32, dtype, ways)) for ways in merge_attention.WAYS)
+    return (
+        Kernel("merge_attention", (width, torch.float32, dtype, ways, False)) for ways in merge_attention.WAYS
+    )

@@ -19,14 +19,17 @@ def tenths(*shape):
 
 
 def assert_agree(ours, theirs, absolute, relative, cosine):
-    """FlashMLA's rule: equal infinities, each element within either bound, and the whole within a third."""
+    """FlashMLA's rule: equal infinities, each element within either bound, and the whole within a third.
+
+    That third is for one kernel against exact values, and the rounding errors of two kernels add.
+    """
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     finite = theirs.isfinite()
     assert torch.equal(ours[~finite], theirs[~finite])
     ours, theirs = ours[finite].double(), theirs[finite].double()
     error = (ours - theirs).abs()
     assert ((error < absolute) | (error / (theirs.abs() + 1e-6) < relative)).all()
-    assert gap(ours[None], theirs[None]) <= cosine
+    assert gap(ours[None], theirs[None]) <= 2 * cosine
 
 
 @pytest.mark.parametrize("options", [False, True])
@@ -40,7 +43,7 @@ def test_sparse_prefill(binary, options):
         sgl.sparse_prefill_fwd(*arguments),
     )
     assert_agree(out, their_out, 8e-4, 3.01 / 128, 7e-6)
-    # Some builds return base 2, and then mark a query without keys by -inf.
+    # Some builds return base 2, which 256 equal logits give away.
     probe = sgl.sparse_prefill_fwd(0 * arguments[0], arguments[1], 0 * indices, 0.5, 512, None, None)[2]
     to_natural, has_keys = math.log(256) / probe[0, 0].item(), ours[1].isfinite()
     assert to_natural == pytest.approx(1, rel=1e-5) or to_natural == pytest.approx(math.log(2), rel=1e-5)

@@ -190,3 +190,41 @@ def test_what_is_not_served_is_refused(change, message):
         sglang.decode_attention_fwd_grouped_rope(
             **decode_arguments() | rope_arguments(torch.rand(5, 32)) | change
         )
+
+
+@pytest.mark.gpu
+def test_the_ragged_adapters_replay_from_a_cuda_graph():
+    """A capture fails if anything in it waits for the GPU."""
+    with torch.device("cuda"):
+        given, rope, lengths = (
+            decode_arguments(),
+            rope_arguments(torch.rand(5, 32)),
+            torch.tensor([9, 70, 3]).int(),
+        )
+        k, rows, flags, score = halves(3, 1, 576), bounds([2, 1]), torch.rand(300) < 0.5, torch.randn(3, 6000)
+        cached, table = (
+            [given[name] for name in ("k_buffer", "v_buffer")],
+            torch.randperm(200).int().view(2, -1),
+        )
+        lists, mask_bounds, extended = (
+            (given["kv_indptr"], given["kv_indices"]),
+            bounds([264, 1]),
+            halves(3, 3, 512),
+        )
+
+    def call():
+        sglang.decode_attention_fwd_grouped_rope(**given, **rope)
+        sglang.extend_attention_fwd(
+            given["q"], k, k[..., :512], extended, *cached, rows, *lists, flags, mask_bounds, 2
+        )
+        return given["o"], extended, sglang.fast_topk_transform_fused(score, lengths, table, rows, 8, lengths)
+
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = call()
+    given["q"].normal_()
+    score.normal_()
+    given["kv_indptr"][1:] -= 60
+    graph.replay()
+    replayed = [result.clone() for result in replayed]
+    assert all(map(torch.equal, replayed, call()))
