@@ -99,8 +99,10 @@ def rotate_newest(
 ) -> None:
     pool = without_idle_strides(kv if kv.ndim == 3 else kv[:, None]).view(torch.bfloat16)
     angles = (without_idle_strides(part.contiguous()) for part in (cos, sin))
-    places = optional(starts, 1, q), optional(ends, 1, q), as_table(page_table, q)
-    sizes = len(q) // max(len(places[2]), 1), column_count(pool, page_table)
+    columns = column_count(pool, page_table)
+    table = as_table(page_table if columns else None, q)  # even an empty window reads a table's first entry
+    places = optional(starts, 1, q), optional(ends, 1, q), table
+    sizes = len(q) // max(len(table), 1), columns
     rotate_newest_kernel()(
         aligned(q), pool[..., -ROPE_DIM:], *angles, *places, rotated, *sizes, int(interleaved)
     )
