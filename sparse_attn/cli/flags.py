@@ -15,7 +15,7 @@ DEFAULT_OUTPUT_LENGTH = 32
 DEFAULT_TOLERANCE = 0.01
 MAX_WINDOWS = 10_000
 MAX_BATCH = 65_536
-ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a")
+ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a")
 
 _Add = Callable[..., object]
 _DEFAULT = "(default: %(default)s)"

@@ -22,6 +22,7 @@ from sparse_attn.hf.indexers import open_indexers
 from sparse_attn.hf.install import check_options
 from sparse_attn.modules.fused import INDEX_WIDTHS
 from sparse_attn.modules.gqa import DENSE_BLOCK
+from sparse_attn.ops._dispatch import forces_portable
 from sparse_attn.tilelang_kernels import catalogue
 from sparse_attn.tilelang_kernels.catalogue import Kernel
 
@@ -47,7 +48,7 @@ def precompile(
     check_options(config, kv_cache, "auto")
     if gate is None and spec.target != "indexer":
         raise ValueError("a model without an indexer needs --gate; make one with `sparse-attn distill`")
-    hopper = arch.startswith("sm_90") if arch else ops.resolve_backend("cuda") == "hopper"
+    hopper = (not forces_portable() and arch == "sm_90a") if arch else ops.resolve_backend("cuda") == "hopper"
     opened = None if gate is None else open_gate(gate, spec, DEFAULT_BUDGET)
     kernels = list(dict.fromkeys(kernels_of(config, opened, own_dtype, kv_cache, hopper)))
     began = time.monotonic()

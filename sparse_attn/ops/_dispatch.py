@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,7 +12,20 @@ from torch import Tensor
 BACKENDS = ("auto", "hopper", "portable", "reference")
 USE_REFERENCE = 'pass backend="reference" for the slow PyTorch path'
 
+# Read once, so that a traced or captured step cannot disagree with an eager one.
+_SWITCH = os.environ.get("SPARSE_ATTN_BACKEND") or "auto"
+
 _LIBRARY = torch.library.Library("sparse_attn", "DEF")
+
+
+def forces_portable() -> bool:
+    """Whether the environment keeps ``backend="auto"`` from Hopper's kernels."""
+    if _SWITCH not in ("auto", "portable"):
+        raise ValueError(
+            f'SPARSE_ATTN_BACKEND must be "auto" or "portable", got {_SWITCH!r}; '
+            "unset it, and pass backend= for any other"
+        )
+    return _SWITCH == "portable"
 
 
 def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
@@ -19,6 +33,7 @@ def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
     device = torch.device(device)
+    portable = backend == "portable" or (backend == "auto" and forces_portable())
     if backend == "reference" or (backend == "auto" and device.type in ("cpu", "meta")):
         return "reference"
     if device.type != "cuda":
@@ -30,7 +45,7 @@ def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
             f"backend={backend!r} needs compute capability {needed}, "
             f"got {card.major}.{card.minor} ({card.name}); {USE_REFERENCE}"
         )
-    return "hopper" if card.major == 9 and backend != "portable" else "portable"
+    return "hopper" if card.major == 9 and not portable else "portable"
 
 
 def kernel_op(

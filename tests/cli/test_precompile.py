@@ -14,11 +14,32 @@ pytest.importorskip("tilelang")
 from sparse_attn import sparsify
 from sparse_attn.cli import precompile
 from sparse_attn.hf import load_model, save_indexers
+from sparse_attn.ops import _dispatch
 from sparse_attn.tilelang_kernels.catalogue import Kernel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MODEL = ["precompile", "--model", str(EXAMPLES / "tiny-dsa")]
 TARGET = "TILELANG_DEFAULT_TARGET"
+
+
+@pytest.fixture(autouse=True)
+def _switch_off(monkeypatch):
+    monkeypatch.setattr(_dispatch, "_SWITCH", "auto")
+
+
+@pytest.fixture
+def names(monkeypatch):
+    """Run the command as far as its list of kernels, and return their names."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit):
+            main(list(arguments))
+        return {kernel.name for kernel in listed}
+
+    monkeypatch.setenv(TARGET, "")
+    listed, kernels_of = [], precompile.kernels_of
+    monkeypatch.setattr(precompile, "kernels_of", lambda *a: listed.extend(kernels_of(*a)) or sys.exit())
+    return run
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -64,13 +85,24 @@ def test_what_the_model_could_not_run_is_refused(monkeypatch, tmp_path, capsys, 
     assert reason in capsys.readouterr().err
 
 
-def test_added_indexers_bring_their_kernels(monkeypatch, tmp_path):
-    monkeypatch.setenv(TARGET, "")
+def test_added_indexers_bring_their_kernels(names, tmp_path):
     model = load_model(EXAMPLES / "tiny-dsa", dense=True, device="cpu")
     model.config.save_pretrained(tmp_path)
     save_indexers(sparsify(model, indexer="new"), tmp_path)
-    listed, kernels_of = [], precompile.kernels_of
-    monkeypatch.setattr(precompile, "kernels_of", lambda *a: listed.extend(kernels_of(*a)) or sys.exit())
-    with pytest.raises(SystemExit):
-        main(["precompile", "--model", str(tmp_path), "--indexer", str(tmp_path), "--arch", "sm_90a"])
-    assert "index_scores_hopper" in {kernel.name for kernel in listed}
+    listed = names("precompile", "--model", str(tmp_path), "--indexer", str(tmp_path), "--arch", "sm_90a")
+    assert "index_scores_hopper" in listed
+
+
+@pytest.mark.parametrize(("arch", "switch"), [("sm_80", "auto"), ("sm_100a", "auto"), ("sm_90a", "portable")])
+def test_other_cards_and_the_switch_get_portable_kernels(names, monkeypatch, arch, switch):
+    monkeypatch.setattr(_dispatch, "_SWITCH", switch)
+    listed = names(*MODEL, "--gate", str(EXAMPLES / "gates/tiny-dsa"), "--arch", arch)
+    assert "index_scores_portable" in listed
+    assert not [name for name in listed if "hopper" in name]
+
+
+def test_a_bad_switch_is_named(monkeypatch, capsys):
+    monkeypatch.setenv(TARGET, "")
+    monkeypatch.setattr(_dispatch, "_SWITCH", "1")
+    assert main([*MODEL, "--arch", "sm_80"]) == 1
+    assert "error: SPARSE_ATTN_BACKEND must be" in capsys.readouterr().err

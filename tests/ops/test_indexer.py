@@ -189,6 +189,8 @@ def test_filtering_while_scoring_picks_the_same(heads, paged, monkeypatch):
     """Ordinary rows settle from their lists. Rows of ties or NaN cannot, and are scored again."""
     from sparse_attn.tilelang_kernels import selection
 
+    if ops.resolve_backend("cuda") != "hopper":
+        pytest.skip("only the hopper backend filters")
     tokens, length = 2 * 301, 1100 * 64
     q, keys, key_scale, weights = make(tokens, heads, (2200, 64) if paged else length - 9, device="cuda")
     weights[5], weights[400, 0] = 0, math.nan
