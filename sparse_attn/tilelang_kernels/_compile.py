@@ -22,6 +22,8 @@ _HAND_SCHEDULED = {
     PassConfigKey.TL_DISABLE_BUFFER_INIT_CHECK: True,
 }
 _NO_WGMMA = {PassConfigKey.TL_DISABLE_WGMMA: True}
+# On Blackwell TileLang would load and store 32 bytes at once, which faults on tensors aligned to only 16.
+_NARROW_VECTORS = {PassConfigKey.TL_DISABLE_VECTORIZE_256: True}
 _TILELANG_NOTICE = re.compile(r"TileLang (begins|completes) to compile kernel `(\w+)`")
 _NAMES: set[str] = set()
 
@@ -48,7 +50,7 @@ def has_dependent_launch() -> bool:
 
 def _jit(factory: Callable[..., object], pass_configs: dict[PassConfigKey, bool]) -> JITImpl:
     _NAMES.add(factory.__name__.removesuffix("_kernel"))
-    return tilelang.jit(pass_configs=pass_configs)(factory)
+    return tilelang.jit(pass_configs=pass_configs | _NARROW_VECTORS)(factory)
 
 
 def _announce(record: logging.LogRecord) -> bool:
