@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Callable
 from functools import partial
 
-from bench import adapters, backward, blocks, ceilings, kernels, pipelines, step
+from bench import adapters, backward, blocks, ceilings, kernels, pipelines, serving, step
 from bench.case import Case, K, Options, Results
 from bench.contest import Contest, race
 
@@ -94,6 +94,12 @@ SUITES: dict[str, list[Case]] = {
     "gated_decode": [
         _contest(blocks.gated_decode, batch=16, keys=128 * K, budget=4 * K, block_size=size)
         for size in (64, 128)
+    ],
+    "drafts": [Case(serving.drafts, {"count": 4, "branches": n, "keys": 128 * K}) for n in (1, 2)],
+    "offload": [Case(serving.offload, {"keys": K * K})],
+    "fp8_gqa": [
+        _contest(serving.fp8_gqa, batch=batch, queries=queries, keys=128 * K, budget=4 * K)
+        for batch, queries in ((16, 1), (1, 4 * K))
     ],
     "backward": _both(backward.sparse_mla, *({"keys": 32 * K, "heads": heads} for heads in (128, 64, 16))),
     "block_backward": [_contest(backward.block_sparse, keys=128 * K, blocks=55)],

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from sparse_attn.cache import KVCache, LatentCache
+from sparse_attn.cache import KVCache, LatentCache, PoolFullError, SequencePool
 from sparse_attn.config import SparseGQAConfig, SparseMLAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
@@ -16,6 +16,8 @@ __all__ = [
     "Indexer",
     "KVCache",
     "LatentCache",
+    "PoolFullError",
+    "SequencePool",
     "SparseGQA",
     "SparseGQAConfig",
     "SparseMLA",
@@ -36,6 +38,7 @@ def sparsify(
     candidates: Selection | None = None,
     indexer: str | os.PathLike[str] | None = None,
     kv_cache: str = "auto",
+    offload: bool = False,
     reuse: int = 1,
     backend: str = "auto",
 ) -> _Model:
@@ -43,15 +46,15 @@ def sparsify(
 
     Each query attends to ``budget`` tokens: by default the model's ``index_topk``, else the gate's budget.
     ``gate`` is a path, a hub id, a ``Gate`` or ``"mean"``. A model without an indexer needs one; in front
-    of an indexer it passes on ``candidates`` tokens. ``kv_cache`` is ``"auto"`` or, for MLA, ``"fp8"``, and
-    ``backend`` is handed to the ops. With ``reuse=n`` only every n-th indexer runs, and the layers after it
-    attend to its picks. Weights are shared and keep their names. A second call replaces the settings of the
-    first.
+    of an indexer it passes on ``candidates`` tokens. ``kv_cache`` is ``"auto"`` or ``"fp8"``, ``offload``
+    keeps MLA's latents in host memory, and ``backend`` is handed to the ops. With ``reuse=n`` only every n-th
+    indexer runs, and the layers after it attend to its picks. Weights are shared and keep their names. A
+    second call replaces the settings of the first.
 
     ``indexer`` gives a ``deepseek_v2`` or ``deepseek_v3`` model indexers: untrained ones for ``"new"``, else
     those of that file or folder. They become weights of the model, and ``budget`` its ``index_topk``.
     """
     from sparse_attn.hf.install import install  # here, because transformers takes seconds to import
 
-    install(model, budget, gate, candidates, indexer, kv_cache, reuse, backend)
+    install(model, budget, gate, candidates, indexer, kv_cache, offload, reuse, backend)
     return model

@@ -22,7 +22,7 @@ SHARED_BYTES = {"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_100a": 227 << 10}  # 
 # In place of the variants in KERNELS, where those need Hopper or others take more shared memory.
 LARGEST = {
     "block_attention_backward_kernel": [(256, BF16, 16, False, False)],
-    "block_attention_portable_kernel": [(256, BF16, 16, 4, False)],
+    "block_attention_portable_kernel": [(256, BF16, 16, 4, False, fp8) for fp8 in (False, True)],
     "head_sums_kernel": [(576, False, True)],
     "index_scores_backward_kernel": [(128, False, False)],
     "index_scores_portable_kernel": [(128, 128)],

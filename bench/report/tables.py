@@ -114,6 +114,18 @@ def _layer_rows(job: str, record: Record) -> list[dict[str, str]]:
     ]
 
 
+def _offload_rows(record: Record) -> list[dict[str, str]]:
+    return [
+        {
+            "Cache": "Latents in host memory" if side == OURS else side,
+            "Case": record.case,
+            "Step": _shown(figures, _time),
+            "On the GPU": _shown(figures, lambda f: f"{f['gpu_bytes'] / 2**20:,.0f} MiB"),
+        }
+        for side, figures in record.results.items()
+    ]
+
+
 def _quality_rows(record: Record) -> list[dict[str, str]]:
     return [
         {
@@ -133,6 +145,7 @@ def _quality_rows(record: Record) -> list[dict[str, str]]:
 _OWN_ROWS: dict[str, Callable[[Record], list[dict[str, str]]]] = {
     "layer": partial(_layer_rows, "Prefill"),
     "training_layer": partial(_layer_rows, "Forward and backward"),
+    "offload": _offload_rows,
     "quality": _quality_rows,
     "ceilings": _ceiling_rows,
 }

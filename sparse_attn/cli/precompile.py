@@ -68,7 +68,7 @@ def kernels_of(
     if isinstance(config, SparseGQAConfig):
         attention = dtype if dtype == torch.float16 else torch.bfloat16
         for block_size in (DENSE_BLOCK, *([] if gate is None else [gate.block_size])):
-            yield from catalogue.gqa(config.head_dim, attention, block_size, hopper)
+            yield from catalogue.gqa(config.head_dim, attention, block_size, kv_cache == "fp8", hopper)
     else:
         yield from catalogue.mla(config.num_attention_heads, dtype, kv_cache == "fp8", hopper)
         if config.index_topk is not None and config.index_head_dim in INDEX_WIDTHS:

@@ -37,11 +37,17 @@ class MLASelfAttention(SparseMLA):
     """With a ``lender``, this layer attends to the picks of that earlier one, and its indexer rests."""
 
     def __init__(
-        self, decoder: Any, layer_idx: int, config: SparseMLAConfig, kv_cache: str, backend: str
+        self,
+        decoder: Any,
+        layer_idx: int,
+        config: SparseMLAConfig,
+        kv_cache: str,
+        backend: str,
+        offload: bool,
     ) -> None:
         with torch.device("meta"):
             super().__init__(config, backend=backend)
-        self.layer_idx, self.kv_cache = layer_idx, kv_cache
+        self.layer_idx, self.kv_cache, self.offload = layer_idx, kv_cache, offload
         self.lender: int | None = None
         self.lends, self.returns_picks = False, isinstance(decoder, GlmMoeDsaModel)
         stock, indexer = decoder.layers[layer_idx].self_attn, self.indexer
@@ -66,24 +72,26 @@ class MLASelfAttention(SparseMLA):
         return (y, None, None) if self.returns_picks else (y, None)
 
     def new_cache(self, capacity: int | None = None) -> LatentCache:
-        return LatentCache(self.kv_cache, capacity=capacity)
+        return LatentCache(self.kv_cache, capacity=capacity, offload=self.offload)
 
     def rotation(self, positions: Tensor, arguments: Mapping[str, Any]) -> Rotation:
         return Rotation.at(positions, self.config)
 
 
 class GQASelfAttention(SparseGQA):
-    def __init__(self, decoder: Any, layer_idx: int, config: SparseGQAConfig, backend: str) -> None:
+    def __init__(
+        self, decoder: Any, layer_idx: int, config: SparseGQAConfig, kv_cache: str, backend: str
+    ) -> None:
         with torch.device("meta"):
             super().__init__(config, backend=backend)
-        self.layer_idx = layer_idx
+        self.layer_idx, self.kv_cache = layer_idx, kv_cache
         _take_over(self, decoder.layers[layer_idx].self_attn)
 
     def forward(self, hidden_states: Tensor, **arguments: Any) -> tuple[Tensor, None]:  # type: ignore[override]
         return self._run(hidden_states, *_join_step(self, hidden_states, arguments)), None
 
     def new_cache(self, capacity: int | None = None) -> KVCache:
-        return KVCache(capacity=capacity)
+        return KVCache(self.kv_cache, capacity=capacity)
 
     def rotation(self, positions: Tensor, arguments: Mapping[str, Any]) -> Rotation:
         """Read the model's own tables, so that every type of RoPE works."""
@@ -96,12 +104,17 @@ SelfAttention = MLASelfAttention | GQASelfAttention
 
 
 def make_attention(
-    decoder: Any, layer_idx: int, config: LayerConfig, kv_cache: str = "auto", backend: str = "auto"
+    decoder: Any,
+    layer_idx: int,
+    config: LayerConfig,
+    kv_cache: str = "auto",
+    backend: str = "auto",
+    offload: bool = False,
 ) -> SelfAttention:
     """Return our layer, without a gate, for one of ``decoder``'s. The decoder is left as it is."""
     if isinstance(config, SparseGQAConfig):
-        return GQASelfAttention(decoder, layer_idx, config, backend)
-    return MLASelfAttention(decoder, layer_idx, config, kv_cache, backend)
+        return GQASelfAttention(decoder, layer_idx, config, kv_cache, backend)
+    return MLASelfAttention(decoder, layer_idx, config, kv_cache, backend, offload)
 
 
 def selection_sizes(model: nn.Module) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def adopt(cache: object, layers: int, new_cache: Callable[[int | None], PagedCac
         got = "an offloaded one" if isinstance(cache, DynamicCache | StaticCache) else type(cache).__name__
         raise ValueError(
             f"the cache of a sparsified model must be a DynamicCache or a StaticCache, got {got}; leave out "
-            'the cache, and for a smaller MLA cache call sparsify(model, kv_cache="fp8")'
+            'the cache, and for a smaller one call sparsify(model, kv_cache="fp8")'
         )
     static, wanted = isinstance(cache, StaticCache), _format(new_cache(None))
     ours = [layer.pages for layer in cache.layers if isinstance(layer, PagedLayer)]
@@ -78,7 +78,9 @@ def adopt(cache: object, layers: int, new_cache: Callable[[int | None], PagedCac
 
 
 def _format(cache: PagedCache) -> str:
-    return f"kv_cache={cache.kv_cache!r}" if isinstance(cache, LatentCache) else "keys and values"
+    if isinstance(cache, LatentCache):
+        return f"kv_cache={cache.kv_cache!r}" + ", offloaded" * cache.offload
+    return f"keys and values in kv_cache={cache.kv_cache!r}"
 
 
 def cache_bytes(cache: Cache) -> int:

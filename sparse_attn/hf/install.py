@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from sparse_attn.cache import LatentCache
+from sparse_attn.cache import KVCache, LatentCache
 from sparse_attn.config import LayerConfig, SparseMLAConfig, check_positive
 from sparse_attn.gates import FixedBudget, Gate, GateSpec, Phases
 from sparse_attn.gates.base import DEFAULT_BUDGET
@@ -36,12 +36,13 @@ def install(
     candidates: Selection | None,
     indexer: IndexerSource | None,
     kv_cache: str,
+    offload: bool,
     reuse: int,
     backend: str,
 ) -> None:
     decoder = find_decoder(model)
     config, spec = layer_config(decoder), describe(model)
-    check_options(config, kv_cache, backend)
+    check_options(config, kv_cache, backend, offload)
     added = None if indexer is None else open_indexers(indexer, decoder, budget, backend)
     if added is not None:
         config, spec = added.config, GateSpec.of(added.config, spec.layers)
@@ -58,7 +59,9 @@ def install(
             raise ValueError(f"candidates are for an indexer, got {candidates!r} and no indexer; pass budget")
         gate, selection = open_gate(source, spec, DEFAULT_BUDGET), budget
 
-    layers = [make_attention(decoder, n, config, kv_cache, backend) for n in range(len(decoder.layers))]
+    layers = [
+        make_attention(decoder, n, config, kv_cache, backend, offload) for n in range(len(decoder.layers))
+    ]
     for layer, block, new in zip(layers, decoder.layers, added or (), strict=False):
         layer.indexer = new.to(_device_of(block), decoder.dtype).train(layer.training)
     resting = _share_picks(layers, config, reuse)
@@ -74,13 +77,13 @@ def install(
             vars(module).update(save_pretrained=partial(save_converted, module))
 
 
-def check_options(config: LayerConfig, kv_cache: str, backend: str) -> None:
+def check_options(config: LayerConfig, kv_cache: str, backend: str, offload: bool = False) -> None:
     if isinstance(config, SparseMLAConfig):
-        LatentCache(kv_cache).check_fits(config)
-    elif kv_cache != "auto":
-        raise ValueError(
-            f'kv_cache must be "auto" for a GQA model, got {kv_cache!r}; only MLA has an FP8 cache'
-        )
+        LatentCache(kv_cache, offload=offload).check_fits(config)
+    elif offload:
+        raise ValueError('offload is for MLA, got a GQA model; for a smaller cache pass kv_cache="fp8"')
+    else:
+        KVCache(kv_cache)
     if backend not in BACKENDS:  # whether the device suits it is known only at the call
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
 

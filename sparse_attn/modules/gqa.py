@@ -1,5 +1,7 @@
 """Grouped-query attention over the blocks that a gate picks: the attention layer of Llama and its kin."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -9,12 +11,28 @@ from sparse_attn.config import SparseGQAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
 from sparse_attn.gates.spec import GateInputs
+from sparse_attn.modules.batching import call_layer
 from sparse_attn.modules.dense import causal_attention
 from sparse_attn.modules.gating import make_gating
-from sparse_attn.modules.plan import Chunk, Plan, output_dtype, own_cache, plan_call, tokens_of
+from sparse_attn.modules.plan import Chunk, Plan, output_dtype, own_cache, tokens_of
 from sparse_attn.modules.rope import Rotation
+from sparse_attn.reference.quantization import widen
 
 DENSE_BLOCK = 128  # dense attention over a cache is block-sparse attention with every block listed
+
+
+class _Cached(NamedTuple):
+    """The pages of all keys or of all values, and in an FP8 cache those of their scales."""
+
+    pages: Tensor
+    scales: Tensor | None
+    dtype: torch.dtype  # of attention
+
+    def read(self, slots: Tensor) -> Tensor:
+        if self.scales is None:
+            return self.pages.flatten(0, 1)[slots]
+        rows = self.pages.view(torch.uint8).flatten(0, 1)[slots].view(self.pages.dtype)
+        return widen(rows, self.scales.flatten(0, 1)[slots], self.dtype)
 
 
 class SparseGQA(nn.Module):
@@ -53,11 +71,10 @@ class SparseGQA(nn.Module):
         position_ids: Tensor | None = None,
     ) -> Tensor:
         """Return the attention output [batch, seq, hidden]. The arguments are those of ``SparseMLA``."""
-        cache = own_cache(cache, KVCache)
-        plan = plan_call(self.config, self.backend, x, cache, mask, position_ids)
-        y = self._run(x, plan, cache)
-        cache.commit(plan.history)
-        return y
+        own = own_cache(cache, KVCache)
+        return call_layer(
+            self.config, self.backend, x, own, mask, position_ids, lambda x, plan: self._run(x, plan, own)
+        )
 
     def extra_repr(self) -> str:
         return f"backend={self.backend!r}"
@@ -77,19 +94,23 @@ class SparseGQA(nn.Module):
         else:
             chunks = plan.chunks(length // DENSE_BLOCK if gating is None else gating.blocks_per_token(plan))
         mixed = ((chunk, self._attend(tokens, chunk, cache, plain)) for chunk, tokens in tokens_of(chunks, x))
-        return plan.join(
-            x, ((chunk, self.o_proj(heads.flatten(1).to(output_dtype(x)))) for chunk, heads in mixed)
-        )
+        parts = ((chunk, self.o_proj(heads.flatten(1).to(output_dtype(x)))) for chunk, heads in mixed)
+        return cache.guard(plan.join(x, parts))
 
     def _attend(self, tokens: Tensor, chunk: Chunk, cache: KVCache, plain: bool) -> Tensor:
         """Cache ``tokens`` and return their attention [T, H, D], by PyTorch's own if it is ``plain``."""
         q, keys = self._queries(tokens, chunk.rotation), self._keys(tokens, chunk.rotation)
         values = self._heads(self.v_proj(tokens)).to(keys.dtype)
-        key_pages, value_pages = chunk.store(cache, "keys", keys), chunk.store(cache, "values", values)
+        all_keys, all_values = (
+            self._store("keys", keys, chunk, cache),
+            self._store("values", values, chunk, cache),
+        )
         gating = self.gating
         if gating is not None:
-            codes = gating.store_codes(keys, lambda slots: key_pages.flatten(0, 1)[slots], chunk, cache)
+            codes = gating.store_codes(keys, all_keys.read, chunk, cache)
         if plain:
+            if cache.kv_cache == "fp8":  # as every later query will see them
+                keys, values = all_keys.read(chunk.slots), all_values.read(chunk.slots)
             return causal_attention(q, keys, values, chunk.history.batch)
         if gating is None or gating.keeps_all(chunk):
             every = torch.arange(-(-chunk.length // DENSE_BLOCK), dtype=torch.int32, device=q.device)
@@ -98,15 +119,24 @@ class SparseGQA(nn.Module):
             blocks, block_size = gating.select(q, codes, chunk), gating.block_size
         return ops.block_sparse_attention(
             q,
-            key_pages,
-            value_pages,
+            all_keys.pages,
+            all_values.pages,
             blocks,
             block_size,
             starts=chunk.starts,
             ends=chunk.ends,
             page_table=chunk.page_table,
+            key_scale=all_keys.scales,
+            value_scale=all_values.scales,
             backend=self.backend,
         )[0]
+
+    def _store(self, name: str, heads: Tensor, chunk: Chunk, cache: KVCache) -> _Cached:
+        if cache.kv_cache != "fp8":
+            return _Cached(chunk.store(cache, name, heads), None, heads.dtype)
+        rows, scales = ops.act_quant(heads.detach(), block_size=heads.shape[2], backend=self.backend)
+        pages = chunk.store(cache, name, rows)
+        return _Cached(pages, chunk.store(cache, f"scales of {name}", scales[..., 0]), heads.dtype)
 
     def _queries(self, tokens: Tensor, rotation: Rotation) -> Tensor:
         return _rotate(self.q_norm(self._heads(self.q_proj(tokens))), rotation)

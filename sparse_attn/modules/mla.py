@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,18 +9,20 @@ from torch import Tensor, nn
 from sparse_attn import ops
 from sparse_attn.cache import LatentCache
 from sparse_attn.cache.history import History
+from sparse_attn.cache.host import fetch
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
 from sparse_attn.gates.spec import GateInputs
 from sparse_attn.modules import fused
 from sparse_attn.modules.absorb import effective_weight, project_heads
+from sparse_attn.modules.batching import call_layer
 from sparse_attn.modules.dense import causal_attention
 from sparse_attn.modules.gating import make_gating
 from sparse_attn.modules.indexer import Indexer
 from sparse_attn.modules.ledger import Ledger
 from sparse_attn.modules.lesson import Attended, Lesson
-from sparse_attn.modules.plan import Chunk, Plan, own_cache, plan_call, tokens_of
+from sparse_attn.modules.plan import Chunk, Plan, own_cache, tokens_of
 from sparse_attn.modules.rope import Rotation
 
 DENSE_FROM = 192  # tokens of a prompt from which expanding its latents is the faster way to attend to all
@@ -78,12 +79,14 @@ class SparseMLA(nn.Module):
         With a ``cache``, ``x`` continues the cached tokens and joins them; a call that raises adds none.
         ``mask`` [batch, seq] is false or 0 at the padding in ``x``. ``position_ids`` [batch, seq] are RoPE
         positions, by default each token's number in its document; a real token at 0 opens a new document.
+        With the cache of a ``SequencePool``, ``x`` is the open step's tokens, in one row.
         """
-        cache = own_cache(cache, LatentCache)
-        plan = plan_call(self.config, self.backend, x, cache, mask, position_ids)
-        y, _ = self._run(x, plan, cache, self._open_ledger())
-        cache.commit(plan.history)
-        return y
+        own = own_cache(cache, LatentCache)
+
+        def run(x: Tensor, plan: Plan) -> Tensor:
+            return self._run(x, plan, own, self._open_ledger())[0]
+
+        return call_layer(self.config, self.backend, x, own, mask, position_ids, run)
 
     def extra_repr(self) -> str:
         return f"index_topk={self.config.index_topk}, backend={self.backend!r}"
@@ -115,7 +118,7 @@ class SparseMLA(nn.Module):
         if ledger is None or self.indexer is None or not chunks or not torch.is_grad_enabled():
             return None
         whole = isinstance(plan.history, History) and plan.history.length == plan.seq
-        return Lesson(self.indexer, ledger, chunks) if whole and cache.kv_cache != "fp8" else None
+        return Lesson(self.indexer, ledger, chunks) if whole and not cache.bars_gradients else None
 
     def _run(
         self,
@@ -155,9 +158,7 @@ class SparseMLA(nn.Module):
             return chunk, self.o_proj(values.flatten(1))
 
         y = plan.join(x, (attend(number, *part) for number, part in enumerate(tokens_of(chunks, x))))
-        if cache.kv_cache == "fp8" and y.requires_grad:
-            y.register_hook(_refuse_fp8_backward)
-        return y, lent if lend else None
+        return cache.guard(y), lent if lend else None
 
     @property
     def _rope(self) -> slice:
@@ -275,7 +276,10 @@ class SparseMLA(nn.Module):
     ) -> tuple[Tensor, Attended]:
         config, q = self.config, self._absorb(heads, key_up)
         _, latents, codes = self._store(tokens, heads, q, chunk, cache)
-        inputs = q.to(_attention_dtype(q)), latents, self._gate(q, codes, chunk) if picks is None else picks
+        picks = self._gate(q, codes, chunk) if picks is None else picks
+        if cache.offload:
+            latents, picks = fetch(latents, picks, chunk.page_table)
+        inputs = q.to(_attention_dtype(q)), latents, picks
         mixed, lse = ops.sparse_mla(
             *inputs, config.softmax_scale, value_dim=config.kv_lora_rank, backend=self.backend
         )
@@ -305,7 +309,3 @@ class SparseMLA(nn.Module):
 
 def _attention_dtype(like: Tensor) -> torch.dtype:
     return torch.bfloat16 if like.is_cuda else like.dtype
-
-
-def _refuse_fp8_backward(_: Tensor) -> NoReturn:
-    raise NotImplementedError('no gradient passes through kv_cache="fp8"; train with kv_cache="auto"')

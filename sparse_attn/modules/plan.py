@@ -14,7 +14,9 @@ from torch import Tensor
 from sparse_attn.cache import PagedCache
 from sparse_attn.cache.fixed import Advance
 from sparse_attn.cache.history import History
+from sparse_attn.cache.paged import Extent
 from sparse_attn.cache.pages import PAGE_SIZE, page_table, slots_of, write_by_group
+from sparse_attn.cache.step import Rows
 from sparse_attn.config import LayerConfig
 from sparse_attn.gates.selection import TILE
 from sparse_attn.layout import FP8
@@ -39,10 +41,8 @@ class Chunk:
     slots: Tensor  # int64 [T]: where a token is stored
     page_table: Tensor
     rotation: Rotation
-    history: History | Advance  # at the end of the whole call
-    _places: list[Tensor] = field(
-        default_factory=list
-    )  # the slots' pages and offsets, once a layer needs them
+    history: Extent  # at the end of the whole call
+    _places: list[Tensor] = field(default_factory=list)  # the slots' pages and offsets, once needed
 
     def tokens(self, x: Tensor) -> Tensor:
         """Return this chunk's part of ``x`` [batch, seq, n] as [T, n]."""
@@ -82,7 +82,7 @@ class Chunk:
 class Plan:
     """A call, whose tokens are the last ``seq`` positions of ``history``."""
 
-    history: History | Advance
+    history: Extent
     seq: int
     rotation: Rotation  # of all the call's tokens, in row-major order
     plain: bool | None = None  # whether the new tokens are one document without padding, if that is known
@@ -93,6 +93,8 @@ class Plan:
         history = self.history
         if isinstance(history, Advance) or history.length != self.seq:
             return False
+        if isinstance(history, Rows):  # none is longer than its new tokens
+            return True
         if self.plain is None:
             self.plain = bool((history.ends - history.starts)[:, -1].eq(self.seq).all())
         return self.plain
@@ -150,17 +152,22 @@ class Plan:
             )
         past = history.length - self.seq
         length = past + span.stop
-        own = slice(1 + past + span.start, 1 + length)
-        real = history.truncate(length).real(past + span.start)
-        table = page_table(batch, length, real.device)
-        # A row with padding has fewer tokens than positions, so its last column is free to take the padding.
-        columns = torch.where(real, history.ends[:, own] - 1, length - 1)
+        if isinstance(history, Rows):
+            table, ends = history.page_table, history.ends[:, span]
+            starts, columns = torch.zeros_like(ends), ends - 1
+        else:
+            own = slice(1 + past + span.start, 1 + length)
+            real = history.truncate(length).real(past + span.start)
+            table = page_table(batch, length, real.device)
+            starts, ends = history.starts[:, own] * real, history.ends[:, own] * real
+            # A row with padding has fewer tokens than positions, so its last column is free to take that.
+            columns = torch.where(real, ends - 1, length - 1)
         return Chunk(
             span=span,
             length=length,
             seq=self.seq,
-            starts=(history.starts[:, own] * real).flatten(),
-            ends=(history.ends[:, own] * real).flatten(),
+            starts=starts.flatten(),
+            ends=ends.flatten().contiguous(),
             slots=slots_of(columns, table).flatten().long(),
             page_table=table,
             rotation=self.rotation.part(lambda rows: rows.unflatten(0, (batch, -1))[:, span].flatten(0, 1)),

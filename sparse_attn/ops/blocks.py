@@ -155,6 +155,8 @@ def block_sparse_attention(
     ends: Tensor | None = None,
     scale: float | None = None,
     page_table: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Attend ``q`` [T, H, D] to what its window holds of int32 ``blocks`` [T, G, n] or [T, H, n].
@@ -162,10 +164,13 @@ def block_sparse_attention(
     A block outside the window, such as -1, is skipped, and one listed twice counts once. ``scale``
     defaults to ``D ** -0.5``. Returns the output [T, H, D] and the natural-log LSE [T, H]: 0 and -inf
     for a query that sees nothing.
+
+    FP8 ``keys`` and ``values`` need ``key_scale`` and ``value_scale``: float32, one for each token and group.
     """
     check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
     columns = _check_blocks("keys", keys, q, block_size, starts, ends, page_table)
-    check_tensor("values", values, keys.shape, [q.dtype], q.device)
+    check_tensor("values", values, keys.shape, [keys.dtype], q.device)
+    scales = _check_scales(keys, key_scale=key_scale, value_scale=value_scale)
     check_tensor("blocks", blocks, [q.shape[0], "groups", "n"], [torch.int32], q.device)
     if blocks.shape[1] not in (keys.shape[-2], q.shape[1]):
         raise ValueError(
@@ -177,16 +182,50 @@ def block_sparse_attention(
     backend = resolve_backend(q.device, backend)
     if backend == "reference":
         return reference.block_sparse_attention(
-            q, keys, values, blocks, block_size, starts=starts, ends=ends, scale=scale, page_table=page_table
+            q,
+            keys,
+            values,
+            blocks,
+            block_size,
+            starts=starts,
+            ends=ends,
+            scale=scale,
+            page_table=page_table,
+            key_scale=key_scale,
+            value_scale=value_scale,
         )
     check_served("q of dtype", q.dtype, [torch.bfloat16, torch.float16])
     check_served("heads of width", q.shape[2], _HEAD_WIDTHS)
     check_cache_heads("keys", keys)
     check_cache_heads("values", values)
     ends = causal_ends(q, columns, page_table) if ends is None else ends
-    return _block_sparse_attention(
-        q, keys, values, blocks, block_size, starts, ends, float(scale), page_table, backend == "hopper"
+    attend = _fp8_block_sparse_attention if scales else _block_sparse_attention
+    return attend(
+        *scales,
+        q,
+        keys,
+        values,
+        blocks,
+        block_size,
+        starts,
+        ends,
+        float(scale),
+        page_table,
+        backend == "hopper",
     )
+
+
+def _check_scales(keys: Tensor, **scales: Tensor | None) -> list[Tensor]:
+    """Return the ``scales`` of an FP8 cache, and none for another."""
+    given = {name: scale for name, scale in scales.items() if scale is not None}
+    if len(given) != len(scales) * (keys.dtype == FP8):
+        raise ValueError(
+            "key_scale and value_scale must both be given for FP8 keys, and neither for others, "
+            f"got {keys.dtype} and {' and '.join(given) or 'neither'}; act_quant makes them"
+        )
+    for name, scale in given.items():
+        check_tensor(name, scale, keys.shape[:-1], [torch.float32], keys.device)
+    return list(given.values())
 
 
 def _check_blocks(
@@ -200,7 +239,7 @@ def _check_blocks(
 ) -> int:
     """Check what the ops that read a cache take, and return its count of columns."""
     check_count("the width of q", q.shape[2])
-    leading = check_cache(name, cache, ["groups", q.shape[2]], [q.dtype], page_table, q)
+    leading = check_cache(name, cache, ["groups", q.shape[2]], dict.fromkeys([q.dtype, FP8]), page_table, q)
     _check_groups(q.shape[1], cache.shape[-2])
     check_block_size(block_size)
     check_windows(starts, ends, q)
@@ -270,6 +309,24 @@ def _block_sparse_attention_backward(
 
 @kernel_op("tilelang_kernels.block_attention", backward=_block_sparse_attention_backward)
 def _block_sparse_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    blocks: Tensor,
+    block_size: int,
+    starts: Tensor | None,
+    ends: Tensor,
+    scale: float,
+    page_table: Tensor | None,
+    hopper: bool,
+) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+@kernel_op("tilelang_kernels.block_attention")
+def _fp8_block_sparse_attention(
+    key_scale: Tensor,
+    value_scale: Tensor,
     q: Tensor,
     keys: Tensor,
     values: Tensor,

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from sparse_attn.cache import LatentCache
-from sparse_attn.cache.fixed import Advance
 from sparse_attn.cache.history import History
+from sparse_attn.cache.paged import Extent
 from sparse_attn.cache.pages import PAGE_SIZE, columns_of, page_table, slots_of
 from sparse_attn.modules.plan import Chunk, Plan
 from sparse_attn.parallel._ranks import Ranks
@@ -57,12 +57,12 @@ class ShareCache(LatentCache):
     """
 
     def __init__(self, cache: LatentCache, ranks: Ranks) -> None:
+        if cache.sequences is not None or cache.offload:
+            raise ValueError(f"a sharded context needs a cache without pool or offload, got {cache}")
         super().__init__(cache.kv_cache, capacity=cache.capacity and share_of(cache.capacity, ranks))
         self._pools, self._history, self._ranks = cache._pools, cache._history, ranks
 
-    def pool(
-        self, name: str, values: Tensor, history: History | Advance, page_rows: int = PAGE_SIZE
-    ) -> Tensor:
+    def pool(self, name: str, values: Tensor, history: Extent, page_rows: int = PAGE_SIZE) -> Tensor:
         if isinstance(history, History):
             history = history.truncate(share_of(history.length, self._ranks) + 1)
         return super().pool(f"{name} (the share of {self._ranks})", values, history, page_rows)

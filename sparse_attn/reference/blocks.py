@@ -8,6 +8,7 @@ from sparse_attn.layout import FORCED_SPAN
 from sparse_attn.reference._chunks import row_chunks
 from sparse_attn.reference._paging import in_blocks, sequences
 from sparse_attn.reference.attention import softmax_and_lse
+from sparse_attn.reference.quantization import widen
 from sparse_attn.reference.selection import topk
 
 
@@ -95,8 +96,12 @@ def block_sparse_attention(
     ends: Tensor | None = None,
     scale: float | None = None,
     page_table: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attend each query to the columns of its window that lie in its listed blocks."""
+    if key_scale is not None and value_scale is not None:
+        keys, values = widen(keys, key_scale, q.dtype), widen(values, value_scale, q.dtype)
     keys, values = (keys, values) if keys.ndim == 4 else (keys[None], values[None])
     starts, ends = _windows(q, _columns(keys, page_table), starts, ends, page_table)
     scale = q.shape[2] ** -0.5 if scale is None else scale

@@ -37,3 +37,8 @@ def _round_up_to_power_of_two(scale: Tensor) -> Tensor:
     mantissa = (1 << 23) - 1
     rounded = ((scale.view(torch.int32) + mantissa) & ~mantissa).view(torch.float32)
     return scale.where(scale.isnan(), rounded)
+
+
+def widen(rows: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return FP8 ``rows`` [..., n] times their ``scale`` [...], rounded to ``dtype``."""
+    return (rows.float() * scale[..., None]).to(dtype)

@@ -69,17 +69,17 @@ class Walk(NamedTuple):
         return entry, column, number < self.entries
 
 
-def signature(width: int, dtype: torch.dtype, partial: bool) -> Signature:
+def signature(width: int, dtype: torch.dtype, partial: bool, fp8: bool = False) -> Signature:
     """With ``partial``, each split's output stays float32 for the merge."""
     tokens, heads, splits, token_stride, head_stride = T.dynamic(
         "tokens, heads, splits, token_stride, head_stride"
     )
     tiles, lists, room, fields = T.dynamic("tiles, lists, room, fields")
-    sizes = T.dynamic("pages, page_size, groups")
+    sizes, cached = T.dynamic("pages, page_size, groups"), T.float8_e4m3fn if fp8 else T.dtype(dtype)
     return Signature(
         q=T.StridedTensor((tokens, heads, width), (token_stride, head_stride, 1), T.dtype(dtype)),
-        keys=paging.cache_with_heads("key", width, T.dtype(dtype), sizes),
-        values=paging.cache_with_heads("value", width, T.dtype(dtype), sizes),
+        keys=paging.cache_with_heads("key", width, cached, sizes),
+        values=paging.cache_with_heads("value", width, cached, sizes),
         ends=T.Tensor((tokens,), T.int32),
         table=paging.page_table(),
         entries=T.Tensor((tiles, lists, room, fields), T.int32),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -107,6 +107,7 @@ def block_sparse_attention(
     hopper: bool,
     out: Tensor,
     lse: Tensor,
+    scales: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     q, scale = with_positive_scale(q, scale)
     call = Call.of(q, keys, values, blocks, block_size, starts, ends, page_table)
@@ -115,22 +116,30 @@ def block_sparse_attention(
         lse.fill_(-math.inf)
         return
     (tokens, sequences, list_heads), (_, lists, listed), width = call.sizes, blocks.shape, q.shape[2]
-    splits = 1
+    splits, fp8 = 1, scales is not None
     if tokens // sequences * list_heads <= DECODE_ROWS:
         rows, resident = 16, DECODE_RESIDENT * processor_count(q.device)
         thread_blocks = lists * row_tiles(*call.sizes, rows)[2]
         if thread_blocks < 2 * resident:
             tiles = math.ceil(min(listed * block_size, call.columns) / PORTABLE_KEYS)
             splits = choose_splits(thread_blocks, tiles, resident, DECODE_OVERHEAD)
-        kernel = block_attention_portable_kernel(width, q.dtype, block_size, 1, splits > 1)
+        kernel = block_attention_portable_kernel(width, q.dtype, block_size, 1, splits > 1, fp8)
     elif hopper and width in block_attention_hopper.WIDTHS:
         rows = block_attention_hopper.ROWS
-        kernel = block_attention_hopper.block_attention_hopper_kernel(width, q.dtype, block_size)
+        kernel = block_attention_hopper.block_attention_hopper_kernel(width, q.dtype, block_size, fp8)
     else:
-        rows, kernel = 64, block_attention_portable_kernel(width, q.dtype, block_size, 4, False)
+        rows, kernel = 64, block_attention_portable_kernel(width, q.dtype, block_size, 4, False, fp8)
     for part, inputs, *sizes in call.plans(rows, whole=splits > 1):
         with split_results(out[part], lse[part], splits) as results:
-            kernel(*inputs, *results, scale, *sizes)
+            kernel(*inputs, *results, scale, *sizes, *(scales or (0, 0)))
+
+
+def fp8_block_sparse_attention(key_scale: Tensor, value_scale: Tensor, *arguments: Any) -> None:
+    paged = (scale if scale.ndim == 3 else scale[None] for scale in (key_scale, value_scale))
+    key_scale, value_scale = (
+        scale.contiguous().view(-1).view(scale.shape) for scale in paged
+    )  # plain strides
+    block_sparse_attention(*arguments, scales=(key_scale, value_scale))  # type: ignore[misc]
 
 
 def block_sparse_attention_backward(

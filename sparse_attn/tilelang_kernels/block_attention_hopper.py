@@ -5,7 +5,7 @@ warpgroup gathers tiles of 128 keys into a ring, and works out how much of each 
 warpgroup starts a tile's logits and the previous tile's values together, and one's softmax runs under the
 other's GEMMs. Making them take strict turns gains nothing.
 
-Compiles once per head width (64 or 128), dtype and block size.
+Compiles once per head width (64 or 128), dtype, block size and cache format.
 """
 
 from typing import NamedTuple
@@ -15,11 +15,12 @@ import torch
 from tilelang.layout import make_swizzled_layout
 
 from sparse_attn.tilelang_kernels import _block_attention_steps as steps
+from sparse_attn.tilelang_kernels import _fp8_rows as fp8_rows
 from sparse_attn.tilelang_kernels import _paging as paging
 from sparse_attn.tilelang_kernels import _softmax as softmax
 from sparse_attn.tilelang_kernels import _wgmma as wgmma
 from sparse_attn.tilelang_kernels._compile import hopper_jit
-from sparse_attn.tilelang_kernels._ptx import PRELUDE, once
+from sparse_attn.tilelang_kernels._ptx import once
 
 WIDTHS = (64, 128)
 ROWS = 128
@@ -51,7 +52,9 @@ def _release(ring: Ring, tile: T.PrimExpr) -> None:
 
 
 @T.macro
-def _load_tiles(walk: steps.Walk, keys: Ring, values: Ring, seen: T.Buffer) -> None:
+def _load_tiles(
+    walk: steps.Walk, keys: Ring, values: Ring, seen: T.Buffer, scales: tuple[T.Buffer, ...]
+) -> None:
     """Each loader looks up one key of a tile, and one query's view of it."""
     thread = T.get_thread_binding() - MATH
     query = once(T.min(thread, walk.rows.queries - 1))
@@ -62,15 +65,23 @@ def _load_tiles(walk: steps.Walk, keys: Ring, values: Ring, seen: T.Buffer) -> N
         place = walk.find_key(tile, thread)
         for part in T.unroll(seen.shape[2]):
             visible[part] = walk.visible(tile, part * walk.block_size, query, end)
-        for ring, cache in ((keys, walk.args.keys), (values, walk.args.values)):
+        for ring, cache, scale in zip(
+            (keys, values), (walk.args.keys, walk.args.values), scales, strict=True
+        ):
             address = once(paging.row_address(cache, place, walk.kv_group))
             T.barrier_wait(ring.empty[stage], (tile // STAGES + 1) % 2)
             if ring is keys:
                 for part in T.vectorized(seen.shape[2]):
                     seen[stage, thread, part] = visible[part]
                 T.barrier_arrive(ring.full[stage])
-            paging.copy_rows(ring.tiles, stage, thread // 32 * 32, cache, address)
-            T.cp_async_barrier_noinc(ring.full[stage])
+            rows = ring.tiles, stage, thread // 32 * 32, cache, address
+            if cache.dtype.bits == 8:
+                fp8_rows.widen_rows(*rows, fp8_rows.scale_at(scale, place, walk.kv_group))
+                T.fence_proxy_async()
+                T.barrier_arrive(ring.full[stage])
+            else:
+                paging.copy_rows(*rows)
+                T.cp_async_barrier_noinc(ring.full[stage])
     T.ptx_wait_group(0)
 
 
@@ -129,8 +140,8 @@ def _narrow(weights: T.Buffer, logits: T.Buffer) -> None:
 
 
 @hopper_jit
-def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: int) -> T.PrimFunc:
-    args = steps.signature(width, dtype, partial=False)
+def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: int, fp8: bool) -> T.PrimFunc:
+    args = steps.signature(width, dtype, partial=False, fp8=fp8)
     lists = args.counts.shape[1]
 
     @T.prim_func
@@ -147,8 +158,13 @@ def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: in
         scale: T.float32,
         per_sequence: T.int32,
         thread_blocks: T.int32,
+        key_scale: fp8_rows.scales(args.keys),
+        value_scale: fp8_rows.scales(args.values),
     ) -> None:
-        with T.Kernel(thread_blocks, lists, threads=MATH + LOADERS, prelude=PRELUDE) as (block, own_list):
+        with T.Kernel(thread_blocks, lists, threads=MATH + LOADERS, prelude=fp8_rows.PRELUDE) as (
+            block,
+            own_list,
+        ):
             key_tiles = T.alloc_shared((STAGES, KEYS, width), T.dtype(dtype))
             value_tiles = T.alloc_shared((STAGES, KEYS, width), T.dtype(dtype))
             seen = T.alloc_shared((STAGES, ROWS, KEYS // block_size), T.uint8)
@@ -163,7 +179,7 @@ def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: in
 
             if T.get_thread_binding() >= MATH:
                 T.dec_max_nreg(56)
-                _load_tiles(walk, key_ring, value_ring, seen)
+                _load_tiles(walk, key_ring, value_ring, seen, (key_scale, value_scale))
             else:
                 T.inc_max_nreg(224)
                 q_held = T.alloc_local((width // 2,), T.dtype(dtype))

@@ -1,7 +1,7 @@
 """Block-sparse attention on ``mma.sync``: split decode on any card, and prefill without Hopper.
 
 Each warp of a thread block has 16 (query, head) rows, and all share a ring of 32-key tiles. For decode a
-block is one warp. Compiles once per head width, dtype, block size and warp count.
+block is one warp. Compiles once per head width, dtype, block size, warp count and cache format.
 """
 
 import tilelang.language as T
@@ -9,35 +9,40 @@ import torch
 from tilelang.layout import make_swizzled_layout
 
 from sparse_attn.tilelang_kernels import _block_attention_steps as steps
+from sparse_attn.tilelang_kernels import _fp8_rows as fp8_rows
 from sparse_attn.tilelang_kernels import _mma as mma
 from sparse_attn.tilelang_kernels import _paging as paging
 from sparse_attn.tilelang_kernels import _softmax as softmax
 from sparse_attn.tilelang_kernels._compile import portable_jit
 from sparse_attn.tilelang_kernels._grid import follow
-from sparse_attn.tilelang_kernels._ptx import PRELUDE, once
+from sparse_attn.tilelang_kernels._ptx import once
 
 KEYS = 32
 STAGES = 3
 
 
 @T.macro
-def _refill(walk: steps.Walk, tile: T.PrimExpr, key_ring: T.Buffer, value_ring: T.Buffer, warps: int) -> None:
-    """The warps take turns."""
+def _refill(
+    walk: steps.Walk, tile: T.PrimExpr, rings: tuple[T.Buffer, ...], scales: tuple[T.Buffer, ...], warps: int
+) -> None:
+    """Fetch a tile of keys and one of values. The warps take turns."""
     thread = T.get_thread_binding()
     if tile < walk.tiles and tile % warps == thread // 32:
         place = walk.find_key(tile, thread % 32)
-        for ring, cache in ((key_ring, walk.args.keys), (value_ring, walk.args.values)):
-            paging.copy_rows(
-                ring, tile % STAGES, 0, cache, once(paging.row_address(cache, place, walk.kv_group))
-            )
+        for ring, cache, scale in zip(rings, (walk.args.keys, walk.args.values), scales, strict=True):
+            rows = ring, tile % STAGES, 0, cache, once(paging.row_address(cache, place, walk.kv_group))
+            if cache.dtype.bits == 8:
+                fp8_rows.widen_rows(*rows, fp8_rows.scale_at(scale, place, walk.kv_group))
+            else:
+                paging.copy_rows(*rows)
     T.ptx_commit_group()
 
 
 @portable_jit
 def block_attention_portable_kernel(
-    width: int, dtype: torch.dtype, block_size: int, warps: int, partial: bool
+    width: int, dtype: torch.dtype, block_size: int, warps: int, partial: bool, fp8: bool
 ) -> T.PrimFunc:
-    args = steps.signature(width, dtype, partial)
+    args = steps.signature(width, dtype, partial, fp8)
     lists, splits = args.counts.shape[1], args.lse.shape[0]
     blocks = max(1, KEYS // block_size)
 
@@ -55,8 +60,10 @@ def block_attention_portable_kernel(
         scale: T.float32,
         per_sequence: T.int32,
         thread_blocks: T.int32,
+        key_scale: fp8_rows.scales(args.keys),
+        value_scale: fp8_rows.scales(args.values),
     ) -> None:
-        with T.Kernel(thread_blocks, lists, splits, threads=32 * warps, prelude=PRELUDE) as (
+        with T.Kernel(thread_blocks, lists, splits, threads=32 * warps, prelude=fp8_rows.PRELUDE) as (
             block,
             own_list,
             split,
@@ -74,7 +81,7 @@ def block_attention_portable_kernel(
             follow()
             walk = steps.begin_walk(args, block, own_list, split, per_sequence, 16 * warps, KEYS, block_size)
             for tile in T.serial(STAGES - 1):
-                _refill(walk, tile, key_ring, value_ring, warps)
+                _refill(walk, tile, (key_ring, value_ring), (key_scale, value_scale), warps)
             steps.hold_queries(walk, q_held, queries)
             for r in T.unroll(2):
                 own_ends[r] = T.max(ends[walk.rows.first_query + queries[r]], 0)
@@ -87,7 +94,7 @@ def block_attention_portable_kernel(
                         visible[r, part] = walk.visible(tile, part * block_size, queries[r], own_ends[r])
                 T.ptx_wait_group(STAGES - 2)
                 T.sync_threads()
-                _refill(walk, tile + STAGES - 1, key_ring, value_ring, warps)
+                _refill(walk, tile + STAGES - 1, (key_ring, value_ring), (key_scale, value_scale), warps)
                 T.clear(logits)
                 for step in T.unroll(width // 16):
                     mma.add_dots(logits, q_held, step * 8, key_ring, stage, step * 16, lane)

@@ -92,14 +92,18 @@ def codes(
     yield Kernel("block_scores_portable", (width, block_size))
 
 
-def gqa(width: int, dtype: torch.dtype, block_size: int, hopper: bool) -> Iterator[Kernel]:
+def gqa(width: int, dtype: torch.dtype, block_size: int, fp8: bool, hopper: bool) -> Iterator[Kernel]:
     if hopper and width in HOPPER_WIDTHS:
-        yield Kernel("block_attention_hopper", (width, dtype, block_size))
+        yield Kernel("block_attention_hopper", (width, dtype, block_size, fp8))
     else:
-        yield Kernel("block_attention_portable", (width, dtype, block_size, 4, False))
-    yield from (Kernel("block_attention_portable", (width, dtype, block_size, 1, p)) for p in (False, True))
+        yield Kernel("block_attention_portable", (width, dtype, block_size, 4, False, fp8))
+    yield from (
+        Kernel("block_attention_portable", (width, dtype, block_size, 1, p, fp8)) for p in (False, True)
+    )
     yield from (Kernel("block_union"), Kernel("advance"))
     yield from _merges(width, dtype)
+    if fp8:
+        yield Kernel("act_quant", (dtype, width, False))
 
 
 def _topks(of_blocks: bool, hopper: bool) -> Iterator[Kernel]:

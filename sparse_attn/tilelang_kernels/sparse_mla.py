@@ -29,9 +29,8 @@ SPLIT_OVERHEAD = 4  # loading the queries, and writing a part
 CLUSTER_MERGE = 0.5
 PART_MERGE = 1 / 64  # of one float32 part of 64 heads, through the L2 cache
 CLUSTERS = (2, 4)
-PLANNED_WINDOW = (
-    8192  # keys. The host knows only a bound on windows, and a plan for a loose one splits too finely
-)
+# The host knows only a bound on windows, and a plan for a loose one splits too finely.
+PLANNED_WINDOW = 8192
 PROCESSOR_GROUPS = 8  # of an H100 or H200. A cluster lies within one, and each has an even number
 
 

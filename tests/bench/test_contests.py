@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import adapters, backward, kernels, pipelines
+from bench import adapters, backward, kernels, pipelines, serving
 from bench import contest as contests
 from bench.accuracy import gap, wrong_picks
 from bench.case import OURS, Case, Options
@@ -36,6 +36,7 @@ SMALL = [
     (adapters.fast_topk_transform_fused, {"rows": 3, "keys": 4096}),
     (adapters.act_quant, {"rows": 40, "width": 256}),
     (adapters.dense_decode, {"batch": 2, "keys": 128, "heads": 3}),
+    (serving.fp8_gqa, {"batch": 2, "queries": 2, "keys": 512, "budget": 256}),
     (pipelines.prefill, {"keys": 4096, "heads": 2, "queries": 3}),
     (pipelines.decode, {"batch": 2, "keys": 4096, "heads": 2}),
     (pipelines.prefill, {"keys": 8192, "heads": 2, "queries": 3, "candidates": 4096}),

@@ -22,6 +22,7 @@ from sparse_attn.hf.families import layer_config
         ("glm_moe_dsa", MLPGate, "auto", {}),
         ("deepseek_v3", MeanGate, "fp8", {}),
         ("llama", MLPGate, "auto", {}),
+        ("llama", MLPGate, "fp8", {}),
     ],
 )
 def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family, kind, kv_cache, fields):

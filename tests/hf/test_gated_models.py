@@ -277,7 +277,7 @@ def test_a_model_with_neither_indexer_nor_gate_is_given_the_command(make_model):
         ("mistral", {"sliding_window": 4096}, {}, "sliding_window of 4096"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, {}, "sliding_window"),
         ("qwen3", {"use_sliding_window": True, "max_window_layers": 1}, {}, "sliding_window"),
-        ("llama", {}, {"kv_cache": "fp8"}, 'must be "auto" for a GQA model'),
+        ("llama", {}, {"offload": True}, "offload is for MLA"),
         ("llama", {}, {"candidates": 64}, "candidates are for an indexer"),
         ("llama", {}, {"budget": -1}, "budget must be a positive integer"),
         ("llama", {}, {"gate": 3}, "gate must be a path"),
@@ -312,3 +312,32 @@ def test_a_cache_that_lacks_the_gates_codes_is_refused(make_model, tokens):
     with pytest.raises(ValueError, match=r"must hold codes.*start a new cache"):
         sparsify(model, gate=MLPGate(describe(model)))(ids, **{CACHE_KEYWORD: cache})
     assert cache.get_seq_length() == 12
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v32"])
+def test_assisted_generation_through_a_gate_is_greedy(make_gated, make_model, tokens, name):
+    model, ids = make_gated(name), tokens(1, 316)
+    assistant = sparsify(make_model(name), gate="mean", budget=64, kv_cache="fp8")
+    plain = model.generate(ids, max_new_tokens=10)
+    assert not torch.equal(assistant.generate(ids, max_new_tokens=10), plain)
+    assert torch.equal(model.generate(ids, max_new_tokens=10, assistant_model=assistant), plain)
+
+
+def test_a_gqa_model_takes_an_fp8_cache(make_model, tokens, device):
+    model, ids = make_model("llama", device), tokens(1, 64, device)
+    exact, packed = (sparsify(model, gate="mean", kv_cache=kind)(ids) for kind in ("auto", "fp8"))
+    assert 0 < (packed.logits - exact.logits).norm() < 0.1 * exact.logits.norm()
+    assert cache_bytes(packed[CACHE_KEYWORD]) < 0.6 * cache_bytes(exact[CACHE_KEYWORD])
+    with pytest.raises(ValueError, match="kv_cache='auto'"):
+        model(ids, **{CACHE_KEYWORD: exact[CACHE_KEYWORD]})
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"cache_implementation": "static"}], ids=str)
+def test_offloaded_latents_give_the_same_text(make_model, tokens, device, options):
+    model, ids = make_model("deepseek_v32", device), tokens(2, 70, device)
+    expected = sparsify(model).generate(ids, max_new_tokens=6, **options)
+    found = sparsify(model, offload=True).generate(
+        ids, max_new_tokens=6, return_dict_in_generate=True, **options
+    )
+    assert torch.equal(found.sequences, expected)
+    assert all(layer.pages.offload for layer in found[CACHE_KEYWORD].layers)

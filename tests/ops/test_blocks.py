@@ -243,6 +243,42 @@ def test_paged_attention_ignores_nan_past_the_windows(target, page_size, queries
         assert_attention((out[rows], lse[rows]), *parts[i], blocks[rows], 128, **windows[i])
 
 
+@pytest.mark.parametrize(
+    ("width", "dtype", "block_size"),
+    [(128, torch.bfloat16, 64), (64, torch.float16, 16), (32, torch.bfloat16, 16), (256, torch.bfloat16, 16)],
+)
+@pytest.mark.parametrize("queries", [1, 45])
+def test_an_fp8_cache_is_its_rows_times_their_scales(target, width, dtype, block_size, queries):
+    q, *rows = make(queries, 700, 8, 2, target.device, width, dtype)
+    rows = [(100 * part.float()).clamp(-448, 448).to(torch.float8_e4m3fn) for part in rows]
+    scales = [(torch.rand(700, 2) / 50).to(target.device) for _ in rows]
+    widened = [(part.float() * scale[..., None]).to(dtype) for part, scale in zip(rows, scales, strict=True)]
+    windows, blocks = (
+        documents([0, 5, 700], target.device, queries),
+        random_blocks(queries, 2, 9, block_size, 700, target.device),
+    )
+    pools, table = scatter_pages([part[None] for part in (*rows, *scales)], 64)
+    for (keys, values, key_scale, value_scale), page_table in [(rows + scales, None), (pools, table)]:
+        options = {"key_scale": key_scale, "value_scale": value_scale, "page_table": page_table} | windows
+        found = ops.block_sparse_attention(
+            q, keys, values, blocks, block_size, **options, backend=target.backend
+        )
+        assert_attention(found, q, *widened, blocks, block_size, **windows)
+
+
+def test_scales_go_with_an_fp8_cache_and_no_other():
+    q, keys, _ = make(1, 5, 2, 2, "cpu")
+    fp8, scale, blocks = keys.to(torch.float8_e4m3fn), torch.ones(5, 2), torch.zeros(1, 2, 1).int()
+    for cache, scales, message in [
+        (fp8, {}, "and neither;"),
+        (fp8, {"key_scale": scale}, "and key_scale;"),
+        (keys, {"key_scale": scale, "value_scale": scale}, "neither for others"),
+        (fp8, {"key_scale": scale, "value_scale": scale[:4]}, "value_scale must"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ops.block_sparse_attention(q, cache, cache, blocks, 16, **scales)
+
+
 def test_views_with_heads_first_are_read_in_place(target):
     inputs, windows = make(70, 300, 8, 2, target.device), documents([0, 300], target.device, 70)
     views = [t.transpose(0, 1).contiguous().transpose(0, 1) for t in inputs[:2]]

@@ -96,6 +96,14 @@ def test_blocks(kernel, tokens):
     )
 
 
+@pytest.mark.parametrize("tokens", [2, 74])
+def test_blocks_of_an_fp8_cache(kernel, tokens):
+    options = {"ends": integers(-9, 700, tokens), "page_table": integers(-1, 30, 2, 27)}
+    options |= {name: normal(29, 24, 2, dtype=torch.float32) for name in ("key_scale", "value_scale")}
+    inputs = normal(tokens, 6, 128), normal(29, 24, 2, 128, dtype=FP8), normal(29, 24, 2, 128, dtype=FP8)
+    check("block_sparse_attention", kernel, *inputs, integers(-1, 12, tokens, 2, 21), 64, **options)
+
+
 def check_gradients(op, backend, leaves, *arguments, **options):
     found = []
     for side in (backend, "reference"):

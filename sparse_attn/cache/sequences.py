@@ -1,0 +1,208 @@
+"""Continuous batching: which pages of a fixed pool each sequence holds. It is all kept on the host."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from sparse_attn.cache.drafts import branches, parents_of
+from sparse_attn.cache.history import MAX_LENGTH
+from sparse_attn.cache.pages import PAGE_SIZE, pages_for
+from sparse_attn.cache.step import Pages, PoolStep, Row
+from sparse_attn.ops._checks import check_count
+
+MAX_TOKENS = 1 << 30
+
+NewTokens = int | Sequence[int] | Tensor
+
+
+class PoolFullError(RuntimeError):
+    """A step needs more pages than are free. No sequence has changed."""
+
+
+class _Run(NamedTuple):
+    """Tokens from a sequence's start, and the pages that hold them."""
+
+    pages: Pages
+    length: int
+
+    def cut(self, length: int) -> "_Run":
+        return _Run(self.pages[: pages_for(length)], length)
+
+
+class _State(NamedTuple):
+    kept: _Run
+    drafts: tuple[tuple[list[int], _Run], ...] = ()  # each branch's drafts, and the sequence with them
+
+    @property
+    def runs(self) -> list[_Run]:
+        return [self.kept, *(run for _, run in self.drafts)]
+
+
+class SequencePool:
+    """Room for ``tokens`` tokens, in pages of 64, in each cache that is made with this pool.
+
+    Sequences are named by the numbers that ``add`` and ``fork`` return. A call that raises changes none.
+    """
+
+    def __init__(self, tokens: int) -> None:
+        check_count("tokens", tokens, 1, MAX_TOKENS)
+        self._holders = np.zeros(pages_for(tokens), np.int32)  # the runs that hold each page
+        self._states: dict[int, _State] = {}
+        self._named = 0
+        self._caches: weakref.WeakSet[object] = weakref.WeakSet()
+        self._step: PoolStep | None = None
+
+    def __repr__(self) -> str:
+        return f"SequencePool(tokens={self.tokens}, free={self.free_tokens}, sequences={len(self._states)})"
+
+    @property
+    def tokens(self) -> int:
+        return len(self._holders) * PAGE_SIZE
+
+    @property
+    def free_tokens(self) -> int:
+        """The room in the pages that no sequence holds."""
+        return self.tokens - int(np.count_nonzero(self._holders)) * PAGE_SIZE
+
+    def length(self, sequence: int) -> int:
+        """Return its tokens, without those of an open step and without drafts."""
+        return self._state(sequence).kept.length
+
+    def add(self) -> int:
+        """Return a new, empty sequence."""
+        return self._name(_Run(np.zeros(0, np.int32), 0))
+
+    def fork(self, sequence: int) -> int:
+        """Return a new sequence with the same tokens. The two share their pages."""
+        return self._name(self._settled(sequence))
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Keep the first ``length`` tokens."""
+        run = self._settled(sequence)
+        check_count("length", length, 0, run.length)
+        self._replace(sequence, _State(run.cut(length)))
+
+    def free(self, sequence: int) -> None:
+        self._state(sequence)
+        self._replace(sequence, None)
+
+    def accept(self, sequence: int, draft: int) -> None:
+        """Keep ``draft`` of the last step and its ancestors, or with -1 none, and drop the other drafts."""
+        kept, drafts = self._state(sequence)
+        if not drafts:
+            raise ValueError(f"sequence {sequence} has no drafts to accept; give it a tree in a step first")
+        check_count("draft", draft, -1, max(path[-1] for path, _ in drafts))
+        cuts = (run.cut(kept.length + path.index(draft) + 1) for path, run in drafts if draft in path)
+        self._replace(sequence, _State(next(cuts, kept)))
+
+    @contextmanager
+    def step(self, new: Mapping[int, NewTokens]) -> Iterator[None]:
+        """Give sequences ``new`` tokens: a count, or drafts as a list of their parents or as a tree mask.
+
+        Inside, call each layer on those tokens, [1, all of them, hidden], in the order of ``new``. They
+        join their sequences at the end, unless the block raises. Drafts then wait for ``accept``.
+        """
+        self._check_idle()
+        if not isinstance(new, Mapping) or not new:
+            raise ValueError(f"a step must map one or more sequences to their new tokens, got {new!r}")
+        states, self._step = self._reserve(new)
+        try:
+            yield
+            missed = len(set(self._caches) - self._step.served)
+        finally:
+            self._step = None
+        if missed:
+            raise ValueError(
+                f"a step must reach each of the pool's {len(self._caches)} caches, got one that missed "
+                f"{missed}, so no token was added; call every layer inside the step"
+            )
+        for sequence, state in states.items():
+            self._replace(sequence, state)
+
+    def _attach(self, cache: object) -> None:
+        if self._holders.any():
+            raise ValueError(
+                "a new cache would lack the pool's tokens; make all caches before the first step"
+            )
+        self._caches.add(cache)
+
+    def _open_step(self) -> PoolStep:
+        if self._step is None:
+            raise ValueError("a layer with a pool's cache must be called inside `with pool.step(...):`")
+        return self._step
+
+    def _reserve(self, new: Mapping[int, NewTokens]) -> tuple[dict[int, _State], PoolStep]:
+        """Work out the states after a step, and its rows. Nothing that a sequence holds is written to."""
+        free = np.flatnonzero(self._holders == 0).astype(np.int32)
+        states, rows, copies, tokens, taken = {}, [], [], 0, 0
+
+        def extend(run: _Run, added: int, in_place: bool) -> _Run:
+            nonlocal taken
+            check_count("the length of a sequence", run.length + added, 1, MAX_LENGTH)
+            partial = run.length % PAGE_SIZE > 0
+            copied = partial and not (in_place and self._holders[run.pages[-1]] == 1)
+            own = run.pages[: len(run.pages) - copied]
+            first, taken = taken, taken + pages_for(run.length + added) - len(own)
+            if copied and first < len(free):
+                copies.append((int(run.pages[-1]), int(free[first])))
+            return _Run(np.concatenate([own, free[first:taken]]), run.length + added)
+
+        for sequence, wanted in new.items():
+            run = self._settled(sequence)
+            if isinstance(wanted, int):
+                check_count("a count of new tokens", wanted)
+                states[sequence] = _State(extend(run, wanted, True))
+                rows.append(Row(states[sequence].kept.pages, run.length, range(tokens, tokens + wanted)))
+                tokens += wanted
+                continue
+            # Each branch is a fork, and each draft on it a row of its own: a decode step like any other.
+            parents = parents_of(wanted)
+            drafts = tuple((path, extend(run, len(path), n == 0)) for n, path in enumerate(branches(parents)))
+            states[sequence] = _State(run, drafts)
+            for path, fork in drafts:
+                for past, draft in zip(count(run.length), path):
+                    rows.append(
+                        Row(fork.cut(past + 1).pages, past, range(tokens + draft, tokens + draft + 1))
+                    )
+            tokens += len(parents)
+        if taken > len(free):
+            raise PoolFullError(
+                f"the step needs {taken} more pages of {PAGE_SIZE} tokens, and {len(free)} of the pool's "
+                f"{len(self._holders)} are free; free or truncate a sequence, or take fewer tokens"
+            )
+        return states, PoolStep(tokens, rows, copies)
+
+    def _name(self, run: _Run) -> int:
+        self._replace(self._named, _State(run))
+        self._named += 1
+        return self._named - 1
+
+    def _replace(self, sequence: int, state: _State | None) -> None:
+        self._check_idle()
+        if sequence in self._states:
+            for run in self._states.pop(sequence).runs:
+                self._holders[run.pages] -= 1
+        if state is not None:
+            self._states[sequence] = state
+            for run in state.runs:
+                self._holders[run.pages] += 1
+
+    def _state(self, sequence: int) -> _State:
+        if not isinstance(sequence, int) or sequence not in self._states:
+            raise ValueError(f"sequence must be one from add or fork that is not freed, got {sequence!r}")
+        return self._states[sequence]
+
+    def _settled(self, sequence: int) -> _Run:
+        kept, drafts = self._state(sequence)
+        if drafts:
+            raise ValueError(f"sequence {sequence} still has drafts; call accept first, with -1 to keep none")
+        return kept
+
+    def _check_idle(self) -> None:
+        if self._step is not None:
+            raise ValueError("the pool cannot change while a step is open; do this after the `with` block")
