@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from sparse_attn import sparsify
 from sparse_attn.gates import BlockRange, MeanGate, MLPGate, Phases, PlasGate
 from sparse_attn.hf import CACHE_KEYWORD, describe, gate_inputs, gate_sources, load_model
+from sparse_attn.hf.cache import cache_bytes
 from sparse_attn.modules.gating import Gating
 
 KEPT = 208  # one block more than the forced ones at most take
