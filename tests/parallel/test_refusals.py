@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sparse_attn import Indexer, LatentCache
+from sparse_attn import Indexer, LatentCache, SequencePool
 from sparse_attn.gates import MeanGate, MLPGate
 from sparse_attn.gates.base import GateLayer
 from sparse_attn.parallel import shard_context, shard_heads
@@ -75,6 +75,14 @@ def test_a_share_of_a_cache_and_a_whole_one_do_not_mix(world):
         filler(states(1, 30), cache=cache)
         with pytest.raises(ValueError, match="start a new cache"):
             reader(states(1, 1), cache=cache)
+
+
+def test_a_share_of_a_context_is_neither_offloaded_nor_pooled(world):
+    layer, pool, x = shard_context(mla()), SequencePool(64), states(1, 3)
+    pooled = LatentCache(pool=pool)
+    for cache in (pooled, LatentCache(offload=True)):
+        with pytest.raises(ValueError, match="without pool or offload"), pool.step({pool.add(): 3}):
+            layer(x, cache=cache)
 
 
 @both
