@@ -16,6 +16,7 @@ from bench.timing import Run
 from sparse_attn import ops, reference
 from sparse_attn.compat import deep_gemm, flash_mla, sglang
 from sparse_attn.layout import FP8, KEY_DIM, LATENT_DIM
+from sparse_attn.ops._variants import mapped_topk
 
 BARE = "The op alone"
 
@@ -76,9 +77,13 @@ def fast_topk_transform_fused(backend: str, *, rows: int, keys: int) -> Contest:
     """A decode step. Each request's table maps a column to itself, so that both sides give the same picks."""
     contest, scores, ends = _topk(backend, rows, keys)
     table, requests = torch.arange(keys).int().repeat(rows, 1), torch.arange(rows + 1).int()
-    return _beside_op(
+    contest = _beside_op(
         backend, contest, lambda: (sglang.fast_topk_transform_fused(scores, ends, table, requests, TOPK),)
     )
+    looking_up = {
+        "The op, with the lookup": lambda: lambda: (mapped_topk(scores, TOPK, None, ends, None, table),)
+    }
+    return replace(contest, peers={**contest.peers, **looking_up})
 
 
 def act_quant(backend: str, *, rows: int, width: int) -> Contest:

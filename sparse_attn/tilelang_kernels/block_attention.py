@@ -29,7 +29,7 @@ from sparse_attn.tilelang_kernels.merge_attention import split_results
 from sparse_attn.tilelang_kernels.softmax_shifts import softmax_shifts
 
 DECODE_ROWS = 32  # (query, head) pairs of a sequence and group up to which attention is split over keys
-DECODE_RESIDENT = 4  # one-warp blocks on a processor
+DECODE_RESIDENT, FP8_RESIDENT = 4, 6  # one-warp blocks on a processor
 DECODE_OVERHEAD = 4  # starting one, in tiles' worth of time
 
 
@@ -76,12 +76,14 @@ class Call(NamedTuple):
         """Yield some queries, a kernel's inputs for them, how many each sequence has, and the thread blocks.
 
         A plan has room for every query of a tile to list blocks of its own, so a long call takes several.
+        Without ``starts`` all count their blocks from column 0, and it needs no more room than the context.
         """
         q, keys, values, blocks, block_size, starts, ends, table, columns = self
         (tokens, sequences, list_heads), (_, lists, listed) = self.sizes, blocks.shape
         tile_queries = row_tiles(*self.sizes, rows)[0]
         queries = min(tile_queries, tokens // sequences)
-        room = queries * min(listed, math.ceil(columns / block_size))
+        context = math.ceil(columns / block_size)
+        room = min(queries * listed, queries * context if len(starts) else context)
         shape = lists, room, block_union.BITS + math.ceil(queries / 32)
         most = tokens if whole else max(1, _launch.SCRATCH_BYTES // (4 * math.prod(shape))) * queries
         for part, own in row_chunks(tokens, sequences, most):
@@ -118,7 +120,7 @@ def block_sparse_attention(
     (tokens, sequences, list_heads), (_, lists, listed), width = call.sizes, blocks.shape, q.shape[2]
     splits, fp8 = 1, scales is not None
     if tokens // sequences * list_heads <= DECODE_ROWS:
-        rows, resident = 16, DECODE_RESIDENT * processor_count(q.device)
+        rows, resident = 16, (FP8_RESIDENT if fp8 else DECODE_RESIDENT) * processor_count(q.device)
         thread_blocks = lists * row_tiles(*call.sizes, rows)[2]
         if thread_blocks < 2 * resident:
             tiles = math.ceil(min(listed * block_size, call.columns) / PORTABLE_KEYS)
@@ -135,10 +137,9 @@ def block_sparse_attention(
 
 
 def fp8_block_sparse_attention(key_scale: Tensor, value_scale: Tensor, *arguments: Any) -> None:
-    paged = (scale if scale.ndim == 3 else scale[None] for scale in (key_scale, value_scale))
-    key_scale, value_scale = (
-        scale.contiguous().view(-1).view(scale.shape) for scale in paged
-    )  # plain strides
+    """Kernels check the strides even of axes of size 1, which ``contiguous`` leaves as they are."""
+    shape = (1, *key_scale.shape)[-3:]
+    key_scale, value_scale = (scale.contiguous().view(-1).view(shape) for scale in (key_scale, value_scale))
     block_sparse_attention(*arguments, scales=(key_scale, value_scale))  # type: ignore[misc]
 
 

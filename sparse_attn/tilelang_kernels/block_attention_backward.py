@@ -25,6 +25,14 @@ def tile_shape(width: int, hopper: bool) -> tuple[int, int]:
     return (32, 32) if width > 128 else (128, 64) if hopper else (64, 32)
 
 
+def _in_turn(
+    block: T.PrimExpr, own_list: T.PrimExpr, blocks: T.PrimExpr, share: T.PrimExpr
+) -> tuple[T.PrimExpr, ...]:
+    """Let the ``share`` lists of a group take turns, so that a pack's blocks have contexts of like length."""
+    number = once(own_list % share * blocks + block)
+    return once(T.truncdiv(number, share)), once(own_list - own_list % share + number % share)
+
+
 def _own_row(walk: steps.Walk, row: T.PrimExpr) -> T.PrimExpr:
     query, head, real = walk.rows.at(row)
     return T.Select(real, (walk.rows.first_query + query) * walk.args.q.shape[1] + head, -1)
@@ -78,7 +86,7 @@ def block_attention_backward_kernel(
     ) -> None:
         allow_wgmma(team.hopper)
         with T.Kernel(thread_blocks, lists, threads=crew.threads, prelude=scatter.PRELUDE) as at:
-            block, own_list = at
+            block, own_list = _in_turn(*at, thread_blocks, once(T.truncdiv(lists, keys.shape[2])))
             queries = T.alloc_shared((block_rows, width), T.dtype(dtype))
             d_mixed = T.alloc_shared((block_rows, width), T.dtype(dtype))
             key_tiles = T.alloc_shared((2, tile_keys, width), T.dtype(dtype))

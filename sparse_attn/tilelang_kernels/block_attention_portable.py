@@ -18,7 +18,7 @@ from sparse_attn.tilelang_kernels._grid import follow
 from sparse_attn.tilelang_kernels._ptx import once
 
 KEYS = 32
-STAGES = 3
+STAGES, FP8_STAGES = 3, 2  # a warp waits for the rows that it widens, so more blocks on a processor do more
 
 
 @T.macro
@@ -30,7 +30,7 @@ def _refill(
     if tile < walk.tiles and tile % warps == thread // 32:
         place = walk.find_key(tile, thread % 32)
         for ring, cache, scale in zip(rings, (walk.args.keys, walk.args.values), scales, strict=True):
-            rows = ring, tile % STAGES, 0, cache, once(paging.row_address(cache, place, walk.kv_group))
+            rows = ring, tile % ring.shape[0], 0, cache, once(paging.row_address(cache, place, walk.kv_group))
             if cache.dtype.bits == 8:
                 fp8_rows.widen_rows(*rows, fp8_rows.scale_at(scale, place, walk.kv_group))
             else:
@@ -44,7 +44,7 @@ def block_attention_portable_kernel(
 ) -> T.PrimFunc:
     args = steps.signature(width, dtype, partial, fp8)
     lists, splits = args.counts.shape[1], args.lse.shape[0]
-    blocks = max(1, KEYS // block_size)
+    blocks, stages = max(1, KEYS // block_size), FP8_STAGES if fp8 else STAGES
 
     @T.prim_func
     def block_attention_portable(
@@ -68,8 +68,8 @@ def block_attention_portable_kernel(
             own_list,
             split,
         ):
-            key_ring = T.alloc_shared((STAGES, KEYS, width), T.dtype(dtype))
-            value_ring = T.alloc_shared((STAGES, KEYS, width), T.dtype(dtype))
+            key_ring = T.alloc_shared((stages, KEYS, width), T.dtype(dtype))
+            value_ring = T.alloc_shared((stages, KEYS, width), T.dtype(dtype))
             T.annotate_layout({ring: make_swizzled_layout(ring) for ring in (key_ring, value_ring)})
             q_held = T.alloc_local((width // 2,), T.dtype(dtype))
             logits, result = T.alloc_local((KEYS // 2,), T.float32), T.alloc_local((width // 2,), T.float32)
@@ -80,7 +80,7 @@ def block_attention_portable_kernel(
 
             follow()
             walk = steps.begin_walk(args, block, own_list, split, per_sequence, 16 * warps, KEYS, block_size)
-            for tile in T.serial(STAGES - 1):
+            for tile in T.serial(stages - 1):
                 _refill(walk, tile, (key_ring, value_ring), (key_scale, value_scale), warps)
             steps.hold_queries(walk, q_held, queries)
             for r in T.unroll(2):
@@ -88,13 +88,13 @@ def block_attention_portable_kernel(
             softmax.begin(state)
             T.clear(result)
             for tile in T.serial(walk.tiles):
-                stage = tile % STAGES
+                stage = tile % stages
                 for r in T.unroll(2):
                     for part in T.unroll(blocks):
                         visible[r, part] = walk.visible(tile, part * block_size, queries[r], own_ends[r])
-                T.ptx_wait_group(STAGES - 2)
+                T.ptx_wait_group(stages - 2)
                 T.sync_threads()
-                _refill(walk, tile + STAGES - 1, (key_ring, value_ring), (key_scale, value_scale), warps)
+                _refill(walk, tile + stages - 1, (key_ring, value_ring), (key_scale, value_scale), warps)
                 T.clear(logits)
                 for step in T.unroll(width // 16):
                     mma.add_dots(logits, q_held, step * 8, key_ring, stage, step * 16, lane)
