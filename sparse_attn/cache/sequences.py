@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -59,6 +59,13 @@ class SequencePool:
 
     def __repr__(self) -> str:
         return f"SequencePool(tokens={self.tokens}, free={self.free_tokens}, sequences={len(self._states)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a weak set would still refer to the caches of this pool."""
+        return vars(self) | {"_caches": list(self._caches)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _caches=weakref.WeakSet(state["_caches"]))
 
     @property
     def tokens(self) -> int:

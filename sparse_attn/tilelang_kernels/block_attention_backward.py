@@ -86,7 +86,7 @@ def block_attention_backward_kernel(
     ) -> None:
         allow_wgmma(team.hopper)
         with T.Kernel(thread_blocks, lists, threads=crew.threads, prelude=scatter.PRELUDE) as at:
-            block, own_list = _in_turn(*at, thread_blocks, once(T.truncdiv(lists, keys.shape[2])))
+            block, own_list = _in_turn(at[0], at[1], thread_blocks, once(T.truncdiv(lists, keys.shape[2])))
             queries = T.alloc_shared((block_rows, width), T.dtype(dtype))
             d_mixed = T.alloc_shared((block_rows, width), T.dtype(dtype))
             key_tiles = T.alloc_shared((2, tile_keys, width), T.dtype(dtype))

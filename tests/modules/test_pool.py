@@ -1,5 +1,7 @@
 """A pool's sequences and drafts. ``test_pool_machine`` mixes them at random."""
 
+import copy
+
 import pytest
 import torch
 
@@ -102,6 +104,25 @@ def test_forks_share_pages_and_a_full_pool_changes_nothing(make_layer, states, a
         server.step({forks[0]: 1, forks[1]: 1}, x[:, :2])
     assert_same(server.step({forks[0]: 1}, x[:, 130:]), server.layer(x)[:, 130:])
     assert [pool.length(sequence) for sequence in (first, *forks[:2])] == [130, 131, 130]
+
+
+def test_a_copy_of_a_pool_and_its_caches_goes_its_own_way(make_layer, states, assert_same):
+    server, x = Server(make_layer()), states(1, 9)
+    sequence = server.start(x[:, :8])
+    twin = copy.deepcopy(server)
+    server.step({sequence: 2}, states(1, 2, seed=2))
+    assert_same(twin.step({sequence: 1}, x[:, 8:]), server.layer(x)[:, 8:])
+    assert (server.pool.length(sequence), twin.pool.length(sequence)) == (10, 9)
+
+
+@pytest.mark.parametrize("budget", [None, 256])
+def test_dense_prompts_under_inference_mode_can_be_continued_outside(make_layer, states, assert_same, budget):
+    server, x = Server(make_layer(index_topk=budget)), states(1, 400)
+    first, second, expected = server.pool.add(), server.pool.add(), server.layer(x)
+    with torch.inference_mode():
+        prompts = server.step({first: 300, second: 300}, x[:, :300].repeat(1, 2, 1))
+    assert_same(prompts[:, 300:], expected[:, :300])
+    assert_same(server.step({server.pool.fork(first): 100}, x[:, 300:]), expected[:, 300:])
 
 
 def test_a_step_must_reach_every_cache(make_layer, states):
