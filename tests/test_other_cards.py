@@ -51,7 +51,7 @@ def build(monkeypatch, tmp_path):
     def run(factory, arguments, arch):
         target = {"kind": "cuda", "arch": arch}
         monkeypatch.setenv("TILELANG_DEFAULT_TARGET", json.dumps(target))
-        program = factory.get_tir(*arguments)
+        program = factory.func.orig_func(*arguments)  # get_tir would return a trace for another card
         configs = {**program.attrs.get("tilelang_pass_configs", {}), **factory.pass_configs}
         with tilelang.transform.PassContext(opt_level=3, config=configs), tilelang.tvm.target.Target(target):
             lowered = tilelang.lower(program, target)

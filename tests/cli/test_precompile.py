@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import DeepseekV3Config, LlamaConfig
 
 from sparse_attn.cli import main
 
@@ -75,12 +75,19 @@ def test_a_failed_build_is_named(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("flags", "reason"),
-    [([], "needs --gate"), (["--gate", "mean", "--kv-cache", "fp8"], "only MLA has an FP8")],
+    ("config", "flags", "reason"),
+    [
+        (LlamaConfig(num_hidden_layers=2), [], "needs --gate"),
+        (
+            DeepseekV3Config(num_hidden_layers=2, kv_lora_rank=64),
+            ["--gate", "mean", "--kv-cache", "fp8"],
+            "needs kv_lora_rank 512",
+        ),
+    ],
 )
-def test_what_the_model_could_not_run_is_refused(monkeypatch, tmp_path, capsys, flags, reason):
+def test_what_the_model_could_not_run_is_refused(monkeypatch, tmp_path, capsys, config, flags, reason):
     monkeypatch.setenv(TARGET, "")
-    LlamaConfig(num_hidden_layers=2).save_pretrained(tmp_path)
+    config.save_pretrained(tmp_path)
     assert main(["precompile", "--model", str(tmp_path), "--arch", "sm_90a", *flags]) == 1
     assert reason in capsys.readouterr().err
 
