@@ -12,6 +12,8 @@ from sparse_attn.gates.selection import Selection
 from sparse_attn.modules import Indexer, SparseGQA, SparseMLA
 from sparse_attn.modules.ledger import indexer_loss, tie_indexer_loss
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Indexer",
     "KVCache",

@@ -5,7 +5,9 @@ import platform
 
 import torch
 
-PACKAGES = ("sparse-attn", "torch", "transformers", "tilelang")
+from sparse_attn import __version__
+
+PACKAGES = ("torch", "transformers", "tilelang")
 
 
 def device_name(device: torch.device) -> str:
@@ -18,7 +20,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def versions(packages: tuple[str, ...] = PACKAGES) -> dict[str, str | None]:
     """What is not installed has None."""
-    found = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    found = {"python": platform.python_version(), "cuda": torch.version.cuda, "sparse-attn": __version__}
     for name in packages:
         found[name] = next((package.version for package in importlib.metadata.distributions(name=name)), None)
     return found
