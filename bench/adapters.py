@@ -16,7 +16,7 @@ from bench.timing import Run
 from sparse_attn import ops, reference
 from sparse_attn.compat import deep_gemm, flash_mla, sglang
 from sparse_attn.layout import FP8, KEY_DIM, LATENT_DIM
-from sparse_attn.ops._variants import mapped_topk
+from sparse_attn.ops.compat import mapped_topk
 
 BARE = "The op alone"
 

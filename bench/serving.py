@@ -15,7 +15,7 @@ from bench.step import CONFIG, STEP_GAP
 from bench.timing import ROUNDS, Captured, Run, median_microseconds
 from sparse_attn import LatentCache, SequencePool, SparseMLA, ops
 from sparse_attn.cache.pages import PAGE_SIZE
-from sparse_attn.reference.quantization import widen
+from sparse_attn.reference.quantization import dequantize
 
 PIECE = 1 << 15  # tokens of a prompt that are drawn at once
 SINGLE, RESIDENT = "One decode step", "Latents on the GPU"
@@ -68,7 +68,7 @@ def fp8_gqa(backend: str, *, batch: int, queries: int, keys: int, budget: int) -
     q, count = normal(batch * queries, HEADS, WIDTH), keys // PAGE_SIZE
     cached = [ops.act_quant(normal(batch * count, PAGE_SIZE, GROUPS, WIDTH)) for _ in range(2)]
     (k, k_scale), (v, v_scale) = ((rows, scale[..., 0]) for rows, scale in cached)
-    wide = widen(k, k_scale, q.dtype), widen(v, v_scale, q.dtype)
+    wide = dequantize(k, k_scale, q.dtype), dequantize(v, v_scale, q.dtype)
     table = torch.randperm(batch * count).int().view(batch, count)
     blocks = (
         torch.rand(batch, GROUPS, count).topk(budget // PAGE_SIZE).indices.int().repeat_interleave(queries, 0)

@@ -1,9 +1,12 @@
-"""The dimensions of the layers."""
+"""The dimensions of the layers, and the check of every size and count in the package."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
+
+import numpy as np
+import torch
 
 _ROPE_KEYS = {
     "default": ("rope_theta",),
@@ -58,8 +61,7 @@ class SparseMLAConfig:
             raise ValueError(f"qk_rope_head_dim must be even, got {self.qk_rope_head_dim}")
         if self.index_topk is not None:
             self._check_indexer()
-        _check_rope(self.rope_parameters)
-        object.__setattr__(self, "rope_parameters", dict(self.rope_parameters))  # the caller's may change
+        object.__setattr__(self, "rope_parameters", _check_rope(self.rope_parameters))
 
     @property
     def softmax_scale(self) -> float:
@@ -102,8 +104,7 @@ class SparseGQAConfig:
                 f"num_key_value_heads must divide num_attention_heads ({self.num_attention_heads}), "
                 f"got {self.num_key_value_heads}"
             )
-        _check_rope(self.rope_parameters)
-        object.__setattr__(self, "rope_parameters", dict(self.rope_parameters))
+        object.__setattr__(self, "rope_parameters", _check_rope(self.rope_parameters))
 
     @property
     def softmax_scale(self) -> float:
@@ -122,24 +123,49 @@ def yarn_gain(factor: float, mscale: float) -> float:
     return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
-def check_positive(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, got {value!r}")
+def python_number(value: Any) -> Any:
+    """Return a NumPy scalar as Python's own, which JSON and kernel keys take, and anything else as it is."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def check_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """Return ``value``, a Python or NumPy integer from ``least`` to ``most``, as a Python ``int``.
+
+    Raises:
+        ValueError: For anything else, a bool included. The message calls it ``name``.
+    """
+    count = python_number(value)
+    is_integer = isinstance(count, int | torch.SymInt) and not isinstance(count, bool)
+    if is_integer and least <= count and (most is None or count <= most):
+        return count
+    if most is not None:
+        rule = f"an integer from {least} to {most}"
+    else:
+        rule = "a positive integer" if least == 1 else f"an integer of {least} or more"
+    raise ValueError(f"{name} must be {rule}, got {count!r}")
+
+
+def store_counts(record: object, *names: str) -> None:
+    """Check that the fields ``names`` of a frozen dataclass are positive, and keep them as Python ints."""
+    for name in names:
+        object.__setattr__(record, name, check_count(name, getattr(record, name)))
 
 
 def _check_sizes(config: LayerConfig) -> None:
     for size in fields(config):
         value = getattr(config, size.name)
         if size.type is int or (size.type == int | None and value is not None):
-            check_positive(size.name, value)
+            store_counts(config, size.name)
 
 
-def _check_rope(rope: Mapping[str, Any]) -> None:
+def _check_rope(rope: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checked copy of ``rope``, as the caller's may change."""
     if not isinstance(rope, Mapping) or rope.get("rope_type") not in _ROPE_KEYS:
         raise ValueError(
             f'rope_parameters must have a rope_type of "default" or "yarn", got {rope!r}; '
             'plain RoPE is {"rope_type": "default", "rope_theta": 10000.0}'
         )
+    rope = {key: python_number(value) for key, value in rope.items()}
     for key in _ROPE_KEYS[rope["rope_type"]]:
         if not isinstance(rope.get(key), int | float) or not 0 < rope[key] < math.inf:
             raise ValueError(f"rope_parameters[{key!r}] must be a positive number, got {rope.get(key)!r}")
@@ -148,3 +174,4 @@ def _check_rope(rope: Mapping[str, Any]) -> None:
             f"rope_parameters['partial_rotary_factor'] must be 1, got {rope['partial_rotary_factor']}; "
             "qk_rope_head_dim or head_dim says how many channels rotate"
         )
+    return rope

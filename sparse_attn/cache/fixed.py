@@ -11,7 +11,7 @@ from torch import Tensor
 from sparse_attn import ops
 from sparse_attn.cache.history import History
 from sparse_attn.cache.pages import PAGE_SIZE, page_table
-from sparse_attn.ops import _steps
+from sparse_attn.ops import cache as cache_ops
 from sparse_attn.reference import history as reference
 
 
@@ -79,7 +79,7 @@ class FixedHistory:
         if _runs_now(self.count):
             check_room(self.capacity, self._at_least, 1)
         by_kernel = ops.resolve_backend(self.device, backend) != "reference"
-        work_out = _steps.advance if by_kernel else reference.advance
+        work_out = cache_ops.advance if by_kernel else reference.advance
         real, opens = (f if f is None else f.expand(self.batch, 1)[:, 0] for f in (real, opens))
         results = work_out(self._marks, self.count, self._table_with_spare, PAGE_SIZE, real, opens)
         return Advance(self.capacity, self._table, *results)

@@ -13,9 +13,8 @@ from sparse_attn.cache.host import host_zeros
 from sparse_attn.cache.pages import PAGE_SIZE, pages_for, select_rows
 from sparse_attn.cache.sequences import SequencePool
 from sparse_attn.cache.step import Rows
-from sparse_attn.config import SparseMLAConfig
+from sparse_attn.config import SparseMLAConfig, check_count, python_number
 from sparse_attn.layout import LATENT_DIM, ROPE_DIM
-from sparse_attn.ops._checks import check_count
 
 FORMATS = ("auto", "fp8")
 
@@ -40,7 +39,7 @@ class PagedCache:
         if kv_cache not in FORMATS:
             raise ValueError(f'kv_cache must be "auto" or "fp8", got {kv_cache!r}')
         if capacity is not None:
-            check_count("capacity", capacity, 1, MAX_LENGTH)
+            capacity = check_count("capacity", capacity, 1, MAX_LENGTH)
         if pool is not None:
             if not isinstance(pool, SequencePool):
                 raise ValueError(f"pool must be a SequencePool, got {type(pool).__name__}")
@@ -79,7 +78,8 @@ class PagedCache:
     def truncate(self, length: int) -> None:
         """Keep the first ``length`` positions. At 0 a cache that is not static releases its memory."""
         self._check_own_history("truncate")
-        if not isinstance(length, int) or not 0 <= length <= self.length:
+        length = python_number(length)
+        if type(length) is not int or not 0 <= length <= self.length:
             raise ValueError(f"length must be an integer from 0 to the {self.length} cached, got {length!r}")
         if self._history is not None and (length or self.capacity):
             history = _read(self._history)

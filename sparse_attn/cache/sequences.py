@@ -13,7 +13,7 @@ from sparse_attn.cache.drafts import branches, parents_of
 from sparse_attn.cache.history import MAX_LENGTH
 from sparse_attn.cache.pages import PAGE_SIZE, pages_for
 from sparse_attn.cache.step import Pages, PoolStep, Row
-from sparse_attn.ops._checks import check_count
+from sparse_attn.config import check_count
 
 MAX_TOKENS = 1 << 30
 
@@ -50,7 +50,7 @@ class SequencePool:
     """
 
     def __init__(self, tokens: int) -> None:
-        check_count("tokens", tokens, 1, MAX_TOKENS)
+        tokens = check_count("tokens", tokens, 1, MAX_TOKENS)
         self._holders = np.zeros(pages_for(tokens), np.int32)  # the runs that hold each page
         self._states: dict[int, _State] = {}
         self._named = 0
@@ -91,7 +91,7 @@ class SequencePool:
     def truncate(self, sequence: int, length: int) -> None:
         """Keep the first ``length`` tokens."""
         run = self._settled(sequence)
-        check_count("length", length, 0, run.length)
+        length = check_count("length", length, 0, run.length)
         self._replace(sequence, _State(run.cut(length)))
 
     def free(self, sequence: int) -> None:
@@ -103,7 +103,7 @@ class SequencePool:
         kept, drafts = self._state(sequence)
         if not drafts:
             raise ValueError(f"sequence {sequence} has no drafts to accept; give it a tree in a step first")
-        check_count("draft", draft, -1, max(path[-1] for path, _ in drafts))
+        draft = check_count("draft", draft, -1, max(path[-1] for path, _ in drafts))
         cuts = (run.cut(kept.length + path.index(draft) + 1) for path, run in drafts if draft in path)
         self._replace(sequence, _State(next(cuts, kept)))
 
@@ -161,8 +161,8 @@ class SequencePool:
 
         for sequence, wanted in new.items():
             run = self._settled(sequence)
-            if isinstance(wanted, int):
-                check_count("a count of new tokens", wanted)
+            if isinstance(wanted, int | np.integer):
+                wanted = check_count("a count of new tokens", wanted)
                 states[sequence] = _State(extend(run, wanted, True))
                 rows.append(Row(states[sequence].kept.pages, run.length, range(tokens, tokens + wanted)))
                 tokens += wanted
@@ -200,7 +200,7 @@ class SequencePool:
                 self._holders[run.pages] += 1
 
     def _state(self, sequence: int) -> _State:
-        if not isinstance(sequence, int) or sequence not in self._states:
+        if not isinstance(sequence, int | np.integer) or sequence not in self._states:
             raise ValueError(f"sequence must be one from add or fork that is not freed, got {sequence!r}")
         return self._states[sequence]
 

@@ -22,7 +22,7 @@ from sparse_attn.hf.indexers import open_indexers
 from sparse_attn.hf.install import check_options
 from sparse_attn.modules.fused import INDEX_WIDTHS
 from sparse_attn.modules.gqa import DENSE_BLOCK
-from sparse_attn.ops._dispatch import forces_portable
+from sparse_attn.ops.dispatch import forces_portable
 from sparse_attn.tilelang_kernels import catalogue
 from sparse_attn.tilelang_kernels.catalogue import Kernel
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sparse_attn.config import check_count
 from sparse_attn.layout import KEY_DIM, LATENT_DIM
-from sparse_attn.ops._checks import BYTES, FLOATS, check_count, check_tensor
+from sparse_attn.ops.checks import BYTES, FLOATS, check_tensor
 
 
 def check_queries(name: str, q: Tensor, leading: Sequence[str], value_name: str, value_dim: int) -> None:

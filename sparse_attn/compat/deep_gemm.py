@@ -5,8 +5,9 @@ from torch import Tensor
 
 from sparse_attn import ops
 from sparse_attn.compat._ragged import causal_ends, count_to
+from sparse_attn.config import check_count
 from sparse_attn.layout import FP8
-from sparse_attn.ops._checks import BYTES, check_count, check_tensor
+from sparse_attn.ops.checks import BYTES, MAX_ROWS, check_tensor
 
 __all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"]
 
@@ -35,7 +36,7 @@ def fp8_mqa_logits(
     starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
     check_tensor("cu_seq_len_k_start", starts, q.shape[:1], [torch.int32], q.device)
     check_tensor("cu_seq_len_k_end", ends, q.shape[:1], [torch.int32], q.device)
-    check_count("max_seqlen_k", max_seqlen_k, 0)
+    max_seqlen_k = check_count("max_seqlen_k", max_seqlen_k, 0, MAX_ROWS)
     if not max_seqlen_k:
         return ops.index_scores(q, kv[0], kv[1], weights, starts=starts, ends=ends)
     narrow, keys = weights.new_full((q.shape[0], max_seqlen_k), -torch.inf), kv[0].shape[0]
@@ -55,7 +56,7 @@ def get_paged_mqa_logits_metadata(
     _refuse_indices(indices)
     check_tensor("context_lens", context_lens, ["...", "n"], [torch.int32])
     check_count("block_kv", block_kv)
-    check_count("num_sms", num_sms)
+    num_sms = check_count("num_sms", num_sms, 1, MAX_ROWS)
     return context_lens.new_zeros(num_sms + 1, 2)
 
 
@@ -85,7 +86,7 @@ def fp8_paged_mqa_logits(
     )
     check_tensor("block_table", block_table, [batch, "pages"], [torch.int32], q.device)
     check_tensor("schedule_meta", schedule_meta, ["num_sms + 1", 2], [torch.int32])
-    check_count("max_context_len", max_context_len, 0)
+    max_context_len = check_count("max_context_len", max_context_len, 0, MAX_ROWS)
     keys, scales = _split_pages(kv_cache, width)
     ends = context_lens.flatten() if each_query else causal_ends(context_lens, steps)
     lacking = -(-max_context_len // keys.shape[1]) - block_table.shape[1]

@@ -6,8 +6,8 @@ from torch import Tensor
 from sparse_attn import ops
 from sparse_attn.compat._latents import check_queries, one_head, one_list
 from sparse_attn.compat._ragged import causal_ends, count_to
-from sparse_attn.ops._checks import BYTES, check_tensor
-from sparse_attn.ops._variants import marked_sparse_mla
+from sparse_attn.ops.checks import BYTES, check_tensor
+from sparse_attn.ops.compat import marked_sparse_mla
 from sparse_attn.reference.attention import mark_empty_rows
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from sparse_attn.config import check_positive
+from sparse_attn.config import check_count, python_number
 from sparse_attn.gates.files import write_gate
 from sparse_attn.gates.spec import GateSpec
-from sparse_attn.ops._checks import check_block_size
+from sparse_attn.ops.checks import check_block_size
 
 DEFAULT_BUDGET = 2048
 
@@ -81,11 +81,11 @@ class Gate(nn.Module):
         super().__init__()
         if not isinstance(spec, GateSpec):
             raise ValueError(f"spec must be a GateSpec, got {type(spec).__name__}; pass hf.describe(model)")
-        check_block_size(block_size)
-        check_positive("budget", budget)
+        block_size = check_block_size(block_size)
+        budget = check_count("budget", budget)
         if dense_layers is None:
             dense_layers = spec.layers[1:][-1:] if spec.target == "gqa" else ()
-        dense = list(dense_layers) if isinstance(dense_layers, Iterable) else [None]
+        dense = list(map(python_number, dense_layers)) if isinstance(dense_layers, Iterable) else [None]
         if any(type(number) is not int or number not in spec.layers for number in dense):
             raise ValueError(f"dense_layers must list some of {list(spec.layers)}, got {dense_layers!r}")
         self.spec, self.block_size, self.budget = spec, block_size, budget

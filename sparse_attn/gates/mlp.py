@@ -8,7 +8,7 @@ from einops import einsum
 from torch import Tensor, nn
 
 from sparse_attn import ops
-from sparse_attn.config import check_positive
+from sparse_attn.config import check_count, python_number
 from sparse_attn.gates.base import DEFAULT_BUDGET, Gate, GateLayer
 from sparse_attn.gates.spec import GateSpec
 from sparse_attn.reference.codes import mlp, to_codes
@@ -105,13 +105,12 @@ class MLPGate(Gate):
     ) -> None:
         if width is None:
             width = 32 if isinstance(spec, GateSpec) and spec.head_dim >= 128 else 16
+        width = python_number(width)
         if not isinstance(width, int) or width not in CODE_WIDTHS:
             raise ValueError(f"width must be one of {CODE_WIDTHS}, got {width!r}")
         self.width = width
-        self.query_hidden = width if query_hidden is None else query_hidden
-        self.key_hidden = 4 * width if key_hidden is None else key_hidden
-        check_positive("query_hidden", self.query_hidden)
-        check_positive("key_hidden", self.key_hidden)
+        self.query_hidden = width if query_hidden is None else check_count("query_hidden", query_hidden)
+        self.key_hidden = 4 * width if key_hidden is None else check_count("key_hidden", key_hidden)
         super().__init__(spec, block_size=block_size, budget=budget, dense_layers=dense_layers)
 
     def _make_layer(self) -> GateLayer:

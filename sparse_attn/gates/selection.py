@@ -7,9 +7,9 @@ from torch import Tensor
 
 from sparse_attn import ops
 from sparse_attn.cache.pages import PAGE_SIZE, pages_for
-from sparse_attn.config import check_positive
+from sparse_attn.config import check_count, store_counts
 from sparse_attn.gates.base import GateLayer
-from sparse_attn.ops._checks import FLOATS, check_tensor
+from sparse_attn.ops.checks import FLOATS, check_tensor
 
 TILE = 128  # consecutive queries that can share a selection
 MIN_SHARED_BUDGET = 512  # leaves room for the own span of every query in a tile
@@ -30,7 +30,7 @@ class FixedBudget:
     shared: bool = False
 
     def __post_init__(self) -> None:
-        check_positive("budget", self.tokens)
+        object.__setattr__(self, "tokens", check_count("budget", self.tokens))
         if self.shared and self.tokens < MIN_SHARED_BUDGET:
             raise ValueError(
                 f"a shared budget must be {MIN_SHARED_BUDGET} tokens or more, to hold the own blocks of a "
@@ -78,8 +78,7 @@ class BlockRange:
     head_union: bool = False
 
     def __post_init__(self) -> None:
-        check_positive("left", self.left)
-        check_positive("right", self.right)
+        store_counts(self, "left", "right")
         if self.left > self.right:
             raise ValueError(f"left must be at most right ({self.right}), got {self.left}")
 
@@ -127,9 +126,11 @@ class Phases:
     decode: int | Rule
 
     def __post_init__(self) -> None:
-        for rule in (self.prefill, self.decode):
+        for phase in ("prefill", "decode"):
+            rule = getattr(self, phase)
             if not isinstance(rule, Rule):
-                check_positive("a phase that is no FixedBudget or BlockRange", rule)
+                budget = check_count("a phase that is no FixedBudget or BlockRange", rule)
+                object.__setattr__(self, phase, budget)
 
 
 Selection = int | Rule | Phases

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sparse_attn.config import LayerConfig, SparseGQAConfig, check_positive
+from sparse_attn.config import LayerConfig, SparseGQAConfig, python_number, store_counts
 
 TARGETS = ("gqa", "mla", "indexer")
 
@@ -44,16 +44,16 @@ class GateSpec:
     def __post_init__(self) -> None:
         if self.target not in TARGETS:
             raise ValueError(f"target must be one of {TARGETS}, got {self.target!r}")
-        for name in ("heads", "groups", "head_dim"):
-            check_positive(name, getattr(self, name))
+        store_counts(self, "heads", "groups", "head_dim")
         if self.heads % self.groups or (self.target != "gqa" and self.groups != 1):
             raise ValueError(
                 f'groups must divide the {self.heads} heads, and be 1 unless the target is "gqa", '
                 f"got {self.groups}"
             )
-        layers = tuple(self.layers) if isinstance(self.layers, tuple | list | range) else ()
+        layers = tuple(map(python_number, self.layers)) if isinstance(self.layers, Iterable) else ()
         if not layers or any(type(n) is not int or n < 0 for n in layers) or len(set(layers)) < len(layers):
             raise ValueError(f"layers must list distinct layer numbers, like range(4), got {self.layers!r}")
+        object.__setattr__(self, "scale", python_number(self.scale))
         if not isinstance(self.scale, int | float) or not 0 < self.scale < math.inf:
             raise ValueError(f"scale must be a positive number, got {self.scale!r}")
         object.__setattr__(self, "layers", tuple(sorted(layers)))

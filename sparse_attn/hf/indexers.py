@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from sparse_attn.config import SparseMLAConfig, check_positive
+from sparse_attn.config import SparseMLAConfig, check_count
 from sparse_attn.gates.files import Format, damaged, file_in, read_file, write_file
 from sparse_attn.hf.families import INDEXER_SIZES, find_decoder, indexed_layers, layer_config, target_of
 from sparse_attn.modules import Indexer
@@ -50,7 +50,7 @@ def open_indexers(source: IndexerSource, decoder: Any, budget: Any = None, backe
         raise ValueError(f'indexer must be a path or "new", got {type(source).__name__}')
     check_convertible(decoder)
     if budget is not None:
-        check_positive("an indexer's budget", budget)
+        budget = check_count("an indexer's budget", budget)
     chosen = {} if budget is None else {"index_topk": budget}
     config, layers = cast(SparseMLAConfig, layer_config(decoder)), len(decoder.layers)
     if source != "new":

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sparse_attn.cache import KVCache, LatentCache
-from sparse_attn.config import LayerConfig, SparseMLAConfig, check_positive
+from sparse_attn.config import LayerConfig, SparseMLAConfig, check_count
 from sparse_attn.gates import FixedBudget, Gate, GateSpec, Phases
 from sparse_attn.gates.base import DEFAULT_BUDGET
 from sparse_attn.gates.selection import Rule, Selection, rules_of
@@ -24,7 +24,7 @@ from sparse_attn.hf.masks import mask_for_generate
 from sparse_attn.hf.replay import decode_call
 from sparse_attn.hf.step import begin_step, end_step
 from sparse_attn.modules.gating import make_gating
-from sparse_attn.ops._dispatch import BACKENDS
+from sparse_attn.ops.dispatch import BACKENDS
 
 CANDIDATES_PER_PICK = 4  # for a gate that brings no budget of its own
 
@@ -47,8 +47,7 @@ def install(
     if added is not None:
         config, spec = added.config, GateSpec.of(added.config, spec.layers)
     if isinstance(config, SparseMLAConfig) and config.index_topk is not None:
-        picks: Any = config.index_topk if budget is None else budget
-        check_positive("an indexer's budget", picks)
+        picks = check_count("an indexer's budget", config.index_topk if budget is None else budget)
         config = replace(config, index_topk=picks)
         gate = None if source is None else open_gate(source, spec, CANDIDATES_PER_PICK * picks)
         selection = _candidates(candidates, gate, picks)
@@ -90,7 +89,7 @@ def check_options(config: LayerConfig, kv_cache: str, backend: str, offload: boo
 
 def _share_picks(layers: list[Any], config: LayerConfig, reuse: int) -> set[int]:
     """Let one of every ``reuse`` indexers pick for the layers up to the next; return those that borrow."""
-    check_positive("reuse", reuse)
+    reuse = check_count("reuse", reuse)
     if not isinstance(config, SparseMLAConfig) or config.index_topk is None:
         if reuse > 1:
             raise ValueError(f"reuse is for a model with indexers, got {reuse} and none; leave it out")
@@ -115,7 +114,7 @@ def _candidates(candidates: Selection | None, gate: Gate | None, picks: int) -> 
             f"candidates needs a gate to choose them, got {candidates!r} and no gate; pass gate="
         )
     if not isinstance(candidates, Rule | Phases):
-        check_positive("candidates", candidates)
+        candidates = check_count("candidates", candidates)
     if any(isinstance(rule, FixedBudget) and rule.tokens < picks for rule in rules_of(candidates)):
         raise ValueError(f"candidates must be at least the budget ({picks}), got {candidates!r}")
     return candidates

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
 
-from sparse_attn.config import check_positive
+from sparse_attn.config import check_count
 from sparse_attn.hf.versions import CACHE_KEYWORD
 
 
@@ -27,7 +27,7 @@ def prefill(
     With a ``capacity`` the cache is static.
     After each chunk, ``on_progress`` gets the number of tokens read and the number to read.
     """
-    check_positive("chunk", chunk)
+    chunk = check_count("chunk", chunk)
     if input_ids.ndim != 2 or not input_ids.numel():
         raise ValueError(f"input_ids must be [batch, seq] and not empty, got {list(input_ids.shape)}")
     cache = DynamicCache(config=model.config) if capacity is None else StaticCache(model.config, capacity)

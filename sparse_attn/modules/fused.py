@@ -8,7 +8,7 @@ from sparse_attn.cache import LatentCache
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.layout import FP8, KEY_DIM, LATENT_DIM, PACKED_BYTES, ROPE_DIM
 from sparse_attn.modules.plan import Chunk
-from sparse_attn.ops import _steps
+from sparse_attn.ops import cache as cache_ops
 
 INDEX_WIDTHS = (64, 128)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -49,7 +49,7 @@ def store_latents(
     width, dtype = (PACKED_BYTES, torch.uint8) if cache.kv_cache == "fp8" else (KEY_DIM, torch.bfloat16)
     pool = cache.pool("latents", projected.new_empty(0, width, dtype=dtype), chunk.history)
     rotation = *chunk.rotation.tables(), config.rope_interleave
-    keys = _steps.store_latents(
+    keys = cache_ops.store_latents(
         projected, norm.weight, _eps(norm), q, *rotation, chunk.slots, rotated_q, pool
     )
     return keys, pool
@@ -65,11 +65,11 @@ def store_index_keys(
     chunk: Chunk,
     cache: LatentCache,
 ) -> tuple[Tensor, ...]:
-    """Return the pages of all keys and of their scales, then what ``_steps.store_index_keys`` does."""
+    """Return the pages of all keys and of their scales, then what ``cache_ops.store_index_keys`` does."""
     pool = cache.pool("index keys", keys.new_empty(0, keys.shape[1], dtype=torch.uint8), chunk.history)
     scales = cache.pool("index scales", keys.new_empty(0, dtype=torch.float32), chunk.history)
     rotation = *chunk.rotation.tables(), config.indexer_rope_interleave
-    results = _steps.store_index_keys(
+    results = cache_ops.store_index_keys(
         keys, norm.weight, norm.bias, _eps(norm), q, weights, *rotation, keep_q, chunk.slots, pool, scales
     )
     return pool.view(FP8), scales, *results

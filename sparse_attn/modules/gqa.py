@@ -16,7 +16,7 @@ from sparse_attn.modules.dense import causal_attention
 from sparse_attn.modules.gating import make_gating
 from sparse_attn.modules.plan import Chunk, Plan, output_dtype, own_cache, tokens_of
 from sparse_attn.modules.rope import Rotation
-from sparse_attn.reference.quantization import widen
+from sparse_attn.reference.quantization import dequantize
 
 DENSE_BLOCK = 128  # dense attention over a cache is block-sparse attention with every block listed
 
@@ -32,7 +32,7 @@ class _Cached(NamedTuple):
         if self.scales is None:
             return self.pages.flatten(0, 1)[slots]
         rows = self.pages.view(torch.uint8).flatten(0, 1)[slots].view(self.pages.dtype)
-        return widen(rows, self.scales.flatten(0, 1)[slots], self.dtype)
+        return dequantize(rows, self.scales.flatten(0, 1)[slots], self.dtype)
 
 
 class SparseGQA(nn.Module):

@@ -1,24 +1,25 @@
 """Attention over selected latents, and the merge of partial attention results."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_attn import reference
+from sparse_attn.config import check_count
 from sparse_attn.layout import KEY_DIM, LATENT_DIM, PACKED_BYTES
-from sparse_attn.ops._checks import (
+from sparse_attn.ops.checks import (
     BYTES,
     FLOATS,
+    MAX_ROWS,
     check_cache,
     check_cache_rows,
-    check_count,
+    check_logit_cap,
     check_scale,
     check_served,
     check_tensor,
 )
-from sparse_attn.ops._dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.dispatch import kernel_op, resolve_backend
 from sparse_attn.ops.quantization import unpack_kv
 
 MAX_SPLITS = 1024
@@ -44,7 +45,8 @@ def sparse_mla(
 
     Returns the output [T, H, value_dim] and the natural-log LSE [T, H]: 0 and -inf with no valid index.
     """
-    backend = check_mla(q, kv, scale, value_dim, logit_cap, splits, backend)
+    backend = check_mla(q, kv, scale, value_dim, logit_cap, backend)
+    splits = check_splits(splits)
     check_indices(indices, q)
     if backend == "reference":
         return reference.sparse_mla(q, kv, indices, scale, value_dim=value_dim, logit_cap=logit_cap)
@@ -65,18 +67,13 @@ def merge_attention(outs: Tensor, lses: Tensor, *, backend: str = "auto") -> tup
     return _merge_attention(outs, lses)
 
 
-def check_mla(
-    q: Tensor, kv: Tensor, scale: float, value_dim: int, logit_cap: float, splits: int | None, backend: str
-) -> str:
+def check_mla(q: Tensor, kv: Tensor, scale: float, value_dim: int, logit_cap: float, backend: str) -> str:
     """Check what sparse and dense MLA both take, and return the backend to run."""
     check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
     _check_kv(kv, q)
     check_count("value_dim", value_dim, 1, q.shape[2])
-    if splits is not None:
-        check_count("splits", splits, 1, MAX_SPLITS)
     check_scale(scale)
-    if not 0 <= logit_cap < math.inf:
-        raise ValueError(f"logit_cap must be finite and positive, or 0 for none, got {logit_cap}")
+    check_logit_cap(logit_cap)
     backend = resolve_backend(q.device, backend)
     if backend != "reference":
         check_served("q of dtype", q.dtype, [torch.bfloat16])
@@ -85,9 +82,13 @@ def check_mla(
     return backend
 
 
+def check_splits(splits: int | None) -> int | None:
+    return None if splits is None else check_count("splits", splits, 1, MAX_SPLITS)
+
+
 def check_indices(indices: Tensor, q: Tensor) -> None:
     check_tensor("indices", indices, [q.shape[0], "k"], [torch.int32], q.device)
-    check_count("k", indices.shape[1], 0)
+    check_count("k", indices.shape[1], 0, MAX_ROWS)
 
 
 def _check_kv(kv: Tensor, q: Tensor) -> None:

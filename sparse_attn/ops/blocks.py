@@ -10,21 +10,22 @@ import torch
 from torch import Tensor
 
 from sparse_attn import reference
+from sparse_attn.config import check_count
 from sparse_attn.layout import FP8, SECTOR
-from sparse_attn.ops._checks import (
+from sparse_attn.ops.checks import (
     FLOATS,
     MAX_COLUMNS,
     check_block_size,
     check_cache,
     check_cache_heads,
-    check_count,
+    check_logit_cap,
     check_scale,
     check_served,
     check_tensor,
     check_windows,
     count_columns,
 )
-from sparse_attn.ops._dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.dispatch import kernel_op, resolve_backend
 from sparse_attn.reference.blocks import causal_ends
 
 MAX_HEADS = 1024
@@ -80,7 +81,8 @@ def block_scores(
     Only the blocks before a query's own are scored, so no later key has a say; the rest are -inf.
     """
     check_tensor("q", q, ["tokens", "heads", "width"], [FP8])
-    columns = _check_blocks("codes", codes, q, block_size, starts, ends, page_table)
+    columns = _check_blocks("codes", codes, q, starts, ends, page_table)
+    block_size = check_block_size(block_size)
     backend = resolve_backend(q.device, backend)
     if backend == "reference":
         return reference.block_scores(q, codes, block_size, starts=starts, ends=ends, page_table=page_table)
@@ -108,8 +110,8 @@ def rank_blocks(
     """
     check_tensor("scores", scores, ["tokens", "heads", "blocks"], [torch.float16, torch.float32])
     check_count("the number of blocks", scores.shape[2], 0, MAX_COLUMNS)
-    check_block_size(block_size)
-    check_count("groups", groups)
+    block_size = check_block_size(block_size)
+    groups = check_count("groups", groups)
     _check_groups(scores.shape[1], groups)
     check_tensor("ends", ends, [scores.shape[0]], [torch.int32], scores.device)
     check_windows(starts, None, scores)
@@ -134,8 +136,8 @@ def best_blocks(
     """
     check_tensor("scores", scores, ["tokens", "heads", "blocks"], [torch.float16])
     check_count("the number of blocks", scores.shape[2], 1, MAX_COLUMNS)
-    check_count("count", count, 0, MAX_COLUMNS)
-    check_block_size(block_size)
+    count = check_count("count", count, 0, MAX_COLUMNS)
+    block_size = check_block_size(block_size)
     check_tensor("ends", ends, [scores.shape[0]], [torch.int32], scores.device)
     check_windows(starts, None, scores)
     backend = resolve_backend(scores.device, backend)
@@ -154,6 +156,7 @@ def block_sparse_attention(
     starts: Tensor | None = None,
     ends: Tensor | None = None,
     scale: float | None = None,
+    logit_cap: float = 0.0,
     page_table: Tensor | None = None,
     key_scale: Tensor | None = None,
     value_scale: Tensor | None = None,
@@ -162,13 +165,14 @@ def block_sparse_attention(
     """Attend ``q`` [T, H, D] to what its window holds of int32 ``blocks`` [T, G, n] or [T, H, n].
 
     A block outside the window, such as -1, is skipped, and one listed twice counts once. ``scale``
-    defaults to ``D ** -0.5``. Returns the output [T, H, D] and the natural-log LSE [T, H]: 0 and -inf
-    for a query that sees nothing.
+    defaults to ``D ** -0.5``. A positive ``logit_cap`` bounds the scaled logits with tanh.
+    Returns the output [T, H, D] and the natural-log LSE [T, H]: 0 and -inf for a query that sees nothing.
 
     FP8 ``keys`` and ``values`` need ``key_scale`` and ``value_scale``: float32, one for each token and group.
     """
     check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
-    columns = _check_blocks("keys", keys, q, block_size, starts, ends, page_table)
+    columns = _check_blocks("keys", keys, q, starts, ends, page_table)
+    block_size = check_block_size(block_size)
     check_tensor("values", values, keys.shape, [keys.dtype], q.device)
     scales = _check_scales(keys, key_scale=key_scale, value_scale=value_scale)
     check_tensor("blocks", blocks, [q.shape[0], "groups", "n"], [torch.int32], q.device)
@@ -179,6 +183,7 @@ def block_sparse_attention(
         )
     scale = q.shape[2] ** -0.5 if scale is None else scale
     check_scale(scale)
+    check_logit_cap(logit_cap)
     backend = resolve_backend(q.device, backend)
     if backend == "reference":
         return reference.block_sparse_attention(
@@ -190,12 +195,14 @@ def block_sparse_attention(
             starts=starts,
             ends=ends,
             scale=scale,
+            logit_cap=logit_cap,
             page_table=page_table,
             key_scale=key_scale,
             value_scale=value_scale,
         )
     check_served("q of dtype", q.dtype, [torch.bfloat16, torch.float16])
     check_served("heads of width", q.shape[2], _HEAD_WIDTHS)
+    check_served("logit_cap", logit_cap, [0.0])
     check_cache_heads("keys", keys)
     check_cache_heads("values", values)
     ends = causal_ends(q, columns, page_table) if ends is None else ends
@@ -232,7 +239,6 @@ def _check_blocks(
     name: str,
     cache: Tensor,
     q: Tensor,
-    block_size: int,
     starts: Tensor | None,
     ends: Tensor | None,
     page_table: Tensor | None,
@@ -241,7 +247,6 @@ def _check_blocks(
     check_count("the width of q", q.shape[2])
     leading = check_cache(name, cache, ["groups", q.shape[2]], dict.fromkeys([q.dtype, FP8]), page_table, q)
     _check_groups(q.shape[1], cache.shape[-2])
-    check_block_size(block_size)
     check_windows(starts, ends, q)
     return count_columns(leading, page_table)
 

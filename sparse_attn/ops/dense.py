@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from sparse_attn import reference
+from sparse_attn.config import check_count
 from sparse_attn.layout import LATENT_DIM
-from sparse_attn.ops._checks import check_cache, check_count, check_tensor, check_windows
-from sparse_attn.ops._dispatch import kernel_op
-from sparse_attn.ops.attention import check_mla
+from sparse_attn.ops.attention import check_mla, check_splits
+from sparse_attn.ops.checks import MAX_ROWS, check_cache, check_tensor, check_windows
+from sparse_attn.ops.dispatch import kernel_op
 
 
 def dense_mla(
@@ -34,10 +35,11 @@ def dense_mla(
     (2i, 2i + 1) if ``interleaved``. Each query is rotated, and so is the last key of its window. That is done
     in ``kv``, where later steps find the key rotated. No two windows may end on the same key.
     """
-    backend = check_mla(q, kv, scale, value_dim, logit_cap, splits, backend)
+    backend = check_mla(q, kv, scale, value_dim, logit_cap, backend)
+    splits = check_splits(splits)
     leading = check_cache("kv", kv, ["width"], [kv.dtype], page_table, q)
     if page_table is not None:
-        check_count("the number of columns", page_table.shape[-1] * leading[1], 0)
+        check_count("the number of columns", page_table.shape[-1] * leading[1], 0, MAX_ROWS)
     check_windows(starts, ends, q)
     if rope is not None:
         _check_rope(rope, q, value_dim)

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from sparse_attn import reference
+from sparse_attn.config import check_count
 from sparse_attn.layout import FP8, KEY_DIM, PACKED_BYTES
-from sparse_attn.ops._checks import BYTES, FLOATS, check_count, check_served, check_tensor
-from sparse_attn.ops._dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.checks import BYTES, FLOATS, check_served, check_tensor
+from sparse_attn.ops.dispatch import kernel_op, resolve_backend
 
 _KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _KERNEL_BLOCKS = (16, 32, 64, 128, 256, 512)
@@ -20,7 +21,7 @@ def act_quant(
     ``scale_fmt="ue8m0"`` rounds each scale up to a power of two. Every backend gives the same bits.
     """
     check_tensor("x", x, ["...", "n"], FLOATS)
-    check_count("block_size", block_size)
+    block_size = check_count("block_size", block_size)
     if x.shape[-1] % block_size:
         raise ValueError(f"the last axis of x must be a multiple of {block_size}, got {list(x.shape)}")
     _check_scale_fmt(scale_fmt)

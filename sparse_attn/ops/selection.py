@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from sparse_attn import reference
+from sparse_attn.config import check_count
 from sparse_attn.layout import FP8
-from sparse_attn.ops._checks import (
+from sparse_attn.ops.checks import (
     MAX_COLUMNS,
     check_block_size,
     check_cache,
     check_cache_rows,
-    check_count,
     check_served,
     check_tensor,
     check_windows,
     count_columns,
 )
-from sparse_attn.ops._dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.dispatch import kernel_op, resolve_backend
 
 MAX_INDEX_HEADS = 128
 _KERNEL_WIDTHS = (32, 64, 128)
@@ -61,7 +61,7 @@ def topk(
     """
     check_tensor("scores", scores, ["rows", "columns"], [torch.float32])
     check_count("the number of columns", scores.shape[1], 0, MAX_COLUMNS)
-    check_count("k", k, 0, MAX_COLUMNS)
+    k = check_count("k", k, 0, MAX_COLUMNS)
     check_windows(starts, ends, scores)
     backend = resolve_backend(scores.device, backend)
     if backend == "reference":
@@ -91,8 +91,8 @@ def select_tokens(
     ascending and then -1, only those blocks of ``block_size`` columns, counted from ``starts``, are scored.
     """
     backend = _check_indexer(q, keys, key_scale, weights, starts, ends, page_table, backend)
-    check_count("k", k, 0, MAX_COLUMNS)
-    check_block_size(block_size)
+    k = check_count("k", k, 0, MAX_COLUMNS)
+    block_size = check_block_size(block_size)
     if blocks is not None:
         check_tensor("blocks", blocks, [q.shape[0], "n"], [torch.int32], q.device)
         check_count("the number of candidates", blocks.shape[1] * block_size, 0, MAX_COLUMNS)

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from sparse_attn import reference
+from sparse_attn.config import check_count
 from sparse_attn.layout import KEY_DIM
-from sparse_attn.ops._checks import (
+from sparse_attn.ops.checks import (
     FLOATS,
     check_cache,
-    check_count,
     check_scale,
     check_served,
     check_tensor,
     check_windows,
     count_columns,
 )
-from sparse_attn.ops._dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.dispatch import kernel_op, resolve_backend
 
 _INDEX_WIDTHS = (32, 64, 128)
 

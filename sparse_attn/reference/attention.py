@@ -4,8 +4,8 @@ import torch
 from einops import einsum
 from torch import Tensor
 
-from sparse_attn.reference._chunks import row_chunks
-from sparse_attn.reference._paging import gather
+from sparse_attn.reference.chunks import row_chunks
+from sparse_attn.reference.paging import gather
 from sparse_attn.reference.quantization import unpack_kv
 
 
@@ -35,9 +35,7 @@ def sparse_mla(
     for rows in row_chunks(0, len(q), indices.shape[1] * q.shape[2]):
         keys, valid = gather(kv, indices[rows].long())
         keys = keys.to(exact)
-        logits = einsum(q[rows].to(exact), keys, "t h d, t k d -> t h k") * scale
-        if logit_cap > 0:
-            logits = logit_cap * torch.tanh(logits / logit_cap)
+        logits = soft_cap(einsum(q[rows].to(exact), keys, "t h d, t k d -> t h k") * scale, logit_cap)
         weights, lse[rows] = softmax_and_lse(logits.masked_fill(~valid[:, None], -torch.inf), dim=-1)
         out[rows] = einsum(weights, keys[..., :value_dim], "t h k, t k d -> t h d")
     return out, lse
@@ -51,20 +49,25 @@ def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return (weights[..., None] * parts).sum(0).to(outs.dtype), lse
 
 
-def peak_logits(q: Tensor, kv: Tensor, indices: Tensor, scale: float) -> Tensor:
+def max_logits(q: Tensor, kv: Tensor, indices: Tensor, scale: float) -> Tensor:
     """Return float32 [T, H]: the highest scaled logit among each query's listed keys, or -inf."""
-    peaks = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+    highest = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
     if kv.numel() and indices.numel():
         for rows in row_chunks(0, len(q), indices.shape[1] * q.shape[2]):
             keys, valid = gather(kv, indices[rows].long())
             logits = einsum(q[rows].float(), keys.float(), "t h d, t k d -> t h k") * scale
-            peaks[rows] = logits.masked_fill(~valid[:, None], -torch.inf).amax(-1)
-    return peaks
+            highest[rows] = logits.masked_fill(~valid[:, None], -torch.inf).amax(-1)
+    return highest
 
 
 def mark_empty_rows(lse: Tensor) -> Tensor:
     """Turn the LSE of each query without keys from -inf into FlashMLA's +inf, in place."""
     return lse.nan_to_num_(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)
+
+
+def soft_cap(logits: Tensor, logit_cap: float) -> Tensor:
+    """Return scaled ``logits`` bounded by ``logit_cap`` with tanh, as in Gemma 2. A cap of 0 is none."""
+    return logit_cap * torch.tanh(logits / logit_cap) if logit_cap > 0 else logits
 
 
 def softmax_and_lse(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:

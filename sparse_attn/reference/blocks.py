@@ -5,10 +5,10 @@ from einops import einsum, rearrange, reduce
 from torch import Tensor
 
 from sparse_attn.layout import FORCED_SPAN
-from sparse_attn.reference._chunks import row_chunks
-from sparse_attn.reference._paging import in_blocks, sequences
-from sparse_attn.reference.attention import softmax_and_lse
-from sparse_attn.reference.quantization import widen
+from sparse_attn.reference.attention import soft_cap, softmax_and_lse
+from sparse_attn.reference.chunks import row_chunks
+from sparse_attn.reference.paging import in_blocks, sequences
+from sparse_attn.reference.quantization import dequantize
 from sparse_attn.reference.selection import topk
 
 
@@ -95,13 +95,14 @@ def block_sparse_attention(
     starts: Tensor | None = None,
     ends: Tensor | None = None,
     scale: float | None = None,
+    logit_cap: float = 0.0,
     page_table: Tensor | None = None,
     key_scale: Tensor | None = None,
     value_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attend each query to the columns of its window that lie in its listed blocks."""
     if key_scale is not None and value_scale is not None:
-        keys, values = widen(keys, key_scale, q.dtype), widen(values, value_scale, q.dtype)
+        keys, values = dequantize(keys, key_scale, q.dtype), dequantize(values, value_scale, q.dtype)
     keys, values = (keys, values) if keys.ndim == 4 else (keys[None], values[None])
     starts, ends = _windows(q, _columns(keys, page_table), starts, ends, page_table)
     scale = q.shape[2] ** -0.5 if scale is None else scale
@@ -120,7 +121,7 @@ def block_sparse_attention(
             if not len(needed):
                 continue
             heads = rearrange(q[rows].to(exact) * scale, "t (g h) d -> g t h d", g=groups)
-            logits = einsum(heads, own_keys[:, needed], "g t h d, g s d -> g t h s")
+            logits = soft_cap(einsum(heads, own_keys[:, needed], "g t h d, g s d -> g t h s"), logit_cap)
             weights, part_lse = softmax_and_lse(logits.masked_fill_(~seen[..., needed], -torch.inf), dim=-1)
             chosen = own_values[:, needed].masked_fill(~used[:, needed, None], 0)
             out[rows] = einsum(weights, chosen, "g t h s, g s d -> t g h d").flatten(1, 2)

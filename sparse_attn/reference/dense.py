@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sparse_attn.reference._chunks import row_chunks
 from sparse_attn.reference.attention import sparse_mla
+from sparse_attn.reference.chunks import row_chunks
 
 
 def dense_mla(

@@ -39,6 +39,6 @@ def _round_up_to_power_of_two(scale: Tensor) -> Tensor:
     return scale.where(scale.isnan(), rounded)
 
 
-def widen(rows: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def dequantize(rows: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Return FP8 ``rows`` [..., n] times their ``scale`` [...], rounded to ``dtype``."""
     return (rows.float() * scale[..., None]).to(dtype)

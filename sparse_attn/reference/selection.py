@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sparse_attn.reference._chunks import row_chunks
-from sparse_attn.reference._paging import in_blocks, in_window, sequences
+from sparse_attn.reference.chunks import row_chunks
+from sparse_attn.reference.paging import in_blocks, in_window, sequences
 
 
 def index_scores(

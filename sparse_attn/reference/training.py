@@ -5,9 +5,9 @@ from einops import einsum
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sparse_attn.reference._chunks import row_chunks
-from sparse_attn.reference._paging import gather, window_slots
 from sparse_attn.reference.attention import softmax_and_lse
+from sparse_attn.reference.chunks import row_chunks
+from sparse_attn.reference.paging import gather, window_slots
 
 
 def indexer_loss(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.layout import LATENT_DIM
-from sparse_attn.reference._paging import window_slots
+from sparse_attn.reference.paging import window_slots
 from sparse_attn.reference.training import divergence
 from sparse_attn.tilelang_kernels import _scatter as scatter
 from sparse_attn.tilelang_kernels._launch import aligned, as_rows, processor_count, row_chunks

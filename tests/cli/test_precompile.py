@@ -14,7 +14,7 @@ pytest.importorskip("tilelang")
 from sparse_attn import sparsify
 from sparse_attn.cli import precompile
 from sparse_attn.hf import load_model, save_indexers
-from sparse_attn.ops import _dispatch
+from sparse_attn.ops import dispatch
 from sparse_attn.tilelang_kernels.catalogue import Kernel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -24,7 +24,7 @@ TARGET = "TILELANG_DEFAULT_TARGET"
 
 @pytest.fixture(autouse=True)
 def _switch_off(monkeypatch):
-    monkeypatch.setattr(_dispatch, "_SWITCH", "auto")
+    monkeypatch.setattr(dispatch, "_SWITCH", "auto")
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_added_indexers_bring_their_kernels(names, tmp_path):
 
 @pytest.mark.parametrize(("arch", "switch"), [("sm_80", "auto"), ("sm_100a", "auto"), ("sm_90a", "portable")])
 def test_other_cards_and_the_switch_get_portable_kernels(names, monkeypatch, arch, switch):
-    monkeypatch.setattr(_dispatch, "_SWITCH", switch)
+    monkeypatch.setattr(dispatch, "_SWITCH", switch)
     listed = names(*MODEL, "--gate", str(EXAMPLES / "gates/tiny-dsa"), "--arch", arch)
     assert "index_scores_portable" in listed
     assert not [name for name in listed if "hopper" in name]
@@ -110,6 +110,6 @@ def test_other_cards_and_the_switch_get_portable_kernels(names, monkeypatch, arc
 
 def test_a_bad_switch_is_named(monkeypatch, capsys):
     monkeypatch.setenv(TARGET, "")
-    monkeypatch.setattr(_dispatch, "_SWITCH", "1")
+    monkeypatch.setattr(dispatch, "_SWITCH", "1")
     assert main([*MODEL, "--arch", "sm_80"]) == 1
     assert "error: SPARSE_ATTN_BACKEND must be" in capsys.readouterr().err

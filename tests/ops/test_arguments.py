@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -75,6 +76,8 @@ BAD = [
     ("select_tokens", {"k": -1}, "k must be an integer"),
     ("select_tokens", {"blocks": ints(4, 1), "block_size": 48}, "block_size must be one of"),
     ("topk", {"k": 2.0}, "k must be an integer"),
+    ("topk", {"k": True}, "k must be an integer"),
+    ("topk", {"k": np.True_}, "k must be an integer"),
     ("topk", {"starts": ints(3)}, r"starts must have shape \[4\]"),
     (
         "sparse_mla",
@@ -101,6 +104,7 @@ BAD = [
     ("rank_blocks", {"groups": 3}, "divide evenly"),
     ("block_sparse_attention", {"blocks": ints(4, 3, 1)}, "2 groups or 4 heads"),
     ("block_sparse_attention", {"values": halves(39, 2, 128)}, "values must have shape"),
+    ("block_sparse_attention", {"logit_cap": float("inf")}, "logit_cap must be"),
 ]
 UNSERVED = [
     ("act_quant", {"x": halves(2, 96), "block_size": 96}),

@@ -143,7 +143,7 @@ def test_ranks_are_the_groups_mean_softmax(target, dtype, heads, groups, blocks)
             torch.testing.assert_close(ranks[:, 1 : own - 1].double(), expected[:, 1:-1], rtol=1e-4, atol=0)
 
 
-def assert_attention(found, q, keys, values, blocks, block_size, starts, ends, scale=None):
+def assert_attention(found, q, keys, values, blocks, block_size, starts, ends, scale=None, logit_cap=0.0):
     """The oracle: dense attention in float64 under a mask."""
     keys, values, blocks = (
         t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (keys, values, blocks)
@@ -154,6 +154,8 @@ def assert_attention(found, q, keys, values, blocks, block_size, starts, ends, s
         (column >= starts[:, None]) & (column < ends[:, None])
     )[:, None]
     logits = torch.einsum("thd,shd->ths", q.double(), keys.double()) * (scale or q.shape[2] ** -0.5)
+    if logit_cap:
+        logits = logit_cap * torch.tanh(logits / logit_cap)
     logits = logits.masked_fill(~seen, -math.inf)
     weights = logits.softmax(-1).nan_to_num(0)
     expected, bound = (
@@ -213,6 +215,16 @@ def test_packed_documents_in_every_format(target, width, dtype, block_size):
             *inputs, blocks, block_size, **windows, scale=0.2, backend=target.backend
         )
         assert_attention(found, *inputs, blocks, block_size, **windows, scale=0.2)
+
+
+@pytest.mark.parametrize(("scale", "logit_cap"), [(0.3, 2.0), (-0.3, 2.0), (1.0, 50.0)])
+@pytest.mark.parametrize("queries", [1, 150])
+def test_a_soft_cap_bounds_the_scaled_logits(target, scale, logit_cap, queries):
+    inputs = make(queries, 700, 8, 2, target.device)
+    blocks = random_blocks(queries, 2, 9, 64, 700, target.device)
+    options = documents([0, 5, 700], target.device, queries) | {"scale": scale, "logit_cap": logit_cap}
+    found = ops.block_sparse_attention(*inputs, blocks, 64, **options, backend=target.backend)
+    assert_attention(found, *inputs, blocks, 64, **options)
 
 
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 200])

@@ -12,7 +12,8 @@ from torch import Tensor
 from sparse_attn import ops
 from sparse_attn.compat._latents import check_queries, one_head
 from sparse_attn.compat._ragged import count_to, requests_of
-from sparse_attn.ops._checks import FLOATS, check_count, check_tensor
+from sparse_attn.config import check_count
+from sparse_attn.ops.checks import FLOATS, check_tensor
 
 INTEGERS = (torch.int32, torch.int64)
 LISTED_AT_ONCE = 1 << 24  # slots, under a custom mask

@@ -7,7 +7,7 @@ from sparse_attn import ops
 from sparse_attn.compat._latents import check_queries, one_head, one_list
 from sparse_attn.compat._ragged import count_to
 from sparse_attn.layout import FP8, KEY_DIM, PACKED_BYTES
-from sparse_attn.ops._checks import BYTES, FLOATS, check_tensor
+from sparse_attn.ops.checks import BYTES, FLOATS, check_tensor
 
 
 def act_quant(x: Tensor, block_size: int = 128, scale_fmt: str | None = None) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from sparse_attn.compat._ragged import requests_of
-from sparse_attn.ops._checks import check_count, check_tensor
-from sparse_attn.ops._variants import mapped_topk
+from sparse_attn.config import check_count
+from sparse_attn.ops.checks import MAX_ROWS, check_tensor
+from sparse_attn.ops.compat import mapped_topk
 
 
 def fast_topk_v2(score: Tensor, lengths: Tensor, topk: int, row_starts: Tensor | None = None) -> Tensor:
@@ -31,7 +32,7 @@ def fast_topk_transform_fused(
         score.shape[0],
     ):  # decode, as SGLang tells it, or one request
         return mapped_topk(score[:, : table.shape[1]], topk, None, ends, None, table)
-    check_count("the size of page_table_size_1", table.numel(), 0)
+    check_count("the size of page_table_size_1", table.numel(), 0, MAX_ROWS)
     shifts = requests_of(score.shape[0], cu_seqlens_q) * table.shape[1]
     return mapped_topk(
         score,

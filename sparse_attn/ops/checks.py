@@ -6,13 +6,14 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from sparse_attn.config import check_count, python_number
 from sparse_attn.layout import BLOCK_SIZES
-from sparse_attn.ops._dispatch import USE_REFERENCE
+from sparse_attn.ops.dispatch import USE_REFERENCE
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 MAX_COLUMNS = 1 << 24  # of one sequence
-MAX_ROWS = 1 << 30  # of queries, keys or picks: indices are int32, and kernels round counts up
+MAX_ROWS = 1 << 30  # of queries, keys or selected indices: indices are int32, and kernels round counts up
 
 
 def check_tensor(
@@ -37,14 +38,14 @@ def check_tensor(
         raise ValueError(f"{name} must be on {device} like the other arguments, got {tensor.device}")
 
 
-def check_count(name: str, value: int, least: int = 1, most: int = MAX_ROWS) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt) or not least <= value <= most:
-        raise ValueError(f"{name} must be an integer from {least} to {most}, got {value!r}")
-
-
 def check_scale(scale: float) -> None:
     if not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be finite, got {scale}")
+
+
+def check_logit_cap(logit_cap: float) -> None:
+    if not 0 <= logit_cap < math.inf:
+        raise ValueError(f"logit_cap must be finite and positive, or 0 for none, got {logit_cap}")
 
 
 def check_windows(starts: Tensor | None, ends: Tensor | None, rows: Tensor) -> None:
@@ -61,9 +62,12 @@ def check_served(name: str, value: object, served: Collection[object]) -> None:
         )
 
 
-def check_block_size(block_size: int) -> None:
+def check_block_size(block_size: int) -> int:
+    """Return ``block_size`` as a Python ``int``."""
+    block_size = python_number(block_size)
     if not isinstance(block_size, int) or block_size not in BLOCK_SIZES:
         raise ValueError(f"block_size must be one of {BLOCK_SIZES}, got {block_size!r}")
+    return block_size
 
 
 def check_cache(
@@ -78,7 +82,7 @@ def check_cache(
     paged = page_table is not None or getattr(cache, "ndim", 0) == len(row) + 2
     check_tensor(name, cache, ["pages", "page_size", *row] if paged else ["keys", *row], dtypes, q.device)
     leading = cache.shape[: -len(row)]
-    check_count("the number of keys", math.prod(leading), 0)
+    check_count("the number of keys", math.prod(leading), 0, MAX_ROWS)
     if page_table is not None:
         shape = ["pages"] if getattr(page_table, "ndim", 2) == 1 else ["sequences", "pages"]
         check_tensor("page_table", page_table, shape, [torch.int32], q.device)
@@ -94,8 +98,7 @@ def check_cache(
 def count_columns(leading: Sequence[int], page_table: Tensor | None) -> int:
     """Return how many columns a query can see in a cache whose leading sizes are ``leading``."""
     columns = math.prod(leading) if page_table is None else page_table.shape[-1] * leading[1]
-    check_count("the number of columns", columns, 0, MAX_COLUMNS)
-    return columns
+    return check_count("the number of columns", columns, 0, MAX_COLUMNS)
 
 
 def check_cache_heads(name: str, cache: Tensor) -> None:

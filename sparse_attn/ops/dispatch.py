@@ -38,14 +38,19 @@ def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
         return "reference"
     if device.type != "cuda":
         raise ValueError(f"backend={backend!r} needs CUDA tensors, got {device}; {USE_REFERENCE}")
-    card = torch.cuda.get_device_properties(device)
-    if card.major < 8 or (backend == "hopper" and card.major != 9):
+    if torch.version.hip:  # AMD's GPUs are "cuda" devices too, and gfx90a and gfx942 have major version 9
+        raise ValueError(
+            f"backend={backend!r} needs an NVIDIA GPU, got a ROCm build of torch "
+            f"(HIP {torch.version.hip}); {USE_REFERENCE}"
+        )
+    gpu = torch.cuda.get_device_properties(device)
+    if gpu.major < 8 or (backend == "hopper" and gpu.major != 9):
         needed = "9.0" if backend == "hopper" else "8.0 or more"
         raise ValueError(
             f"backend={backend!r} needs compute capability {needed}, "
-            f"got {card.major}.{card.minor} ({card.name}); {USE_REFERENCE}"
+            f"got {gpu.major}.{gpu.minor} ({gpu.name}); {USE_REFERENCE}"
         )
-    return "hopper" if card.major == 9 and not portable else "portable"
+    return "hopper" if gpu.major == 9 and not portable else "portable"
 
 
 def kernel_op(

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from sparse_attn import reference
+from sparse_attn.config import check_count
 from sparse_attn.layout import LATENT_DIM
-from sparse_attn.ops._checks import MAX_COLUMNS, check_count
-from sparse_attn.ops._dispatch import kernel_op, resolve_backend
 from sparse_attn.ops.attention import check_indices, check_mla
-from sparse_attn.reference.attention import mark_empty_rows, peak_logits
+from sparse_attn.ops.checks import MAX_COLUMNS
+from sparse_attn.ops.dispatch import kernel_op, resolve_backend
+from sparse_attn.reference.attention import mark_empty_rows, max_logits
 
 
 def marked_sparse_mla(
@@ -21,12 +22,12 @@ def marked_sparse_mla(
 
     It is empty unless ``with_peaks``, which keeps a query's keys from being split over thread blocks.
     """
-    backend = check_mla(q, kv, scale, value_dim, 0.0, None, "auto")
+    backend = check_mla(q, kv, scale, value_dim, 0.0, "auto")
     check_indices(indices, q)
     if backend != "reference":
         return _marked_sparse_mla(q, kv, indices, float(scale), with_peaks, backend == "hopper")
     out, lse = reference.sparse_mla(q, kv, indices, scale, value_dim=value_dim)
-    return out, mark_empty_rows(lse), peak_logits(q, kv, indices, scale) if with_peaks else lse[:0]
+    return out, mark_empty_rows(lse), max_logits(q, kv, indices, scale) if with_peaks else lse[:0]
 
 
 def mapped_topk(
@@ -37,7 +38,7 @@ def mapped_topk(
     ``table`` has one row, or one for each row of ``scores`` and no fewer columns. Callers check the tensors.
     """
     check_count("the number of columns", scores.shape[1], 0, MAX_COLUMNS)
-    check_count("topk", k, 0, MAX_COLUMNS)
+    k = check_count("topk", k, 0, MAX_COLUMNS)
     backend = resolve_backend(scores.device)
     if backend != "reference":
         return _mapped_topk(scores.detach(), k, starts, ends, shifts, table, backend == "hopper")

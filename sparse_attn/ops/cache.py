@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.layout import FP8
-from sparse_attn.ops._dispatch import kernel_op
+from sparse_attn.ops.dispatch import kernel_op
 
 
 @kernel_op("tilelang_kernels.store_latents", mutates=("rotated_q", "pool"))
