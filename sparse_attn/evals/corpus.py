@@ -1,20 +1,26 @@
-"""One long text out of text files, folders, JSON Lines or a ``datasets`` id."""
+"""One long text out of files, folders or a ``datasets`` id."""
 
-import json
-import re
+import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
-from sparse_attn.evals.text import NotText, read_text
+from sparse_attn.evals.formats import MAX_TEXT_BYTES, records_in
+from sparse_attn.evals.records import documents_in
+from sparse_attn.evals.text import EmptyFile, NotText
 
-MAX_CHARACTERS = 256 << 20
 DATASET_CHARACTERS = 32 << 20  # a data set is streamed, and only its start is read
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_FIELDS = ("text", "content", "messages")
 _LITTER = (".", "~$", "__MACOSX", "__pycache__", "desktop.ini", "Thumbs.db")
-_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")  # joined files leave byte-order marks inside
+_DATASET_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_BESIDE_A_DESCRIPTION = ("state.json", "cache-*.arrow")  # from save_to_disk, and from maps over what it saved
+
+_OnSkip = Callable[[str], object]
+
+
+def _log_skip(reason: str) -> None:
+    logging.getLogger(__name__).warning("skipped: %s", reason)
 
 
 def read_files(
@@ -22,40 +28,45 @@ def read_files(
     *,
     field: str | None = None,
     encoding: str | None = None,
-    on_skip: Callable[[str], object] = lambda reason: None,
+    on_skip: _OnSkip = _log_skip,
 ) -> str:
-    """Return the documents in these files and folders. ``encoding`` is for files that are not Unicode.
+    """Return the documents in these files and folders, joined by blank lines.
 
-    A folder may hold empty and binary files too: ``on_skip`` is told of each.
+    Args:
+        paths: Files, and folders to read with their subfolders.
+        field: The field of a record that holds its text. Some file must have records.
+        encoding: Of the files that are not Unicode.
+        on_skip: Is told why a file was left out: it is empty, or it is in a folder and holds no text.
+
+    Returns:
+        The text, of up to ``MAX_TEXT_BYTES`` as UTF-8.
     """
-    documents, size = [], 0
-    for file in (file for path in paths for file in _files_in(path)):
-        try:
-            found = list(_documents_in(file, field, encoding))
-        except NotText as error:
-            if file in paths:
-                raise
-            on_skip(str(error))
-            continue
-        documents += found
-        size += sum(map(len, found))
-        if size > MAX_CHARACTERS:
-            raise ValueError(f"{file} takes the text over the limit of {MAX_CHARACTERS:,} characters")
-    return _join(documents, " and ".join(map(str, paths)))
+    source = " and ".join(map(str, paths))
+    return _join(_file_documents(paths, field, encoding, on_skip), source)
 
 
 def read_dataset(name: str, *, field: str | None = None) -> str:
-    """Return the start of the data set ``ID[:CONFIG[:SPLIT]]``."""
+    """Return the first documents of a data set, joined by blank lines.
+
+    Args:
+        name: ``ID[:CONFIG[:SPLIT]]``, for ``datasets.load_dataset``.
+        field: The field of a row that holds its text.
+
+    Returns:
+        The text, up to the document that reaches ``DATASET_CHARACTERS``.
+    """
     try:
         from datasets import load_dataset
     except ImportError:
         raise ValueError("reading a data set needs the datasets package: pip install datasets") from None
     path, config, split = [*name.split(":", 2), "", ""][:3]
-    documents, size = [], 0
+    documents: list[str] = []
+    size = 0
     try:
         for record in load_dataset(path, config or None, split=split or "train", streaming=True):
-            documents.append(_text_of(record, field, "each row"))
-            size += len(documents[-1])
+            found = documents_in(record, field, "each row")
+            documents += found
+            size += sum(map(len, found))
             if size >= DATASET_CHARACTERS:
                 break
     except Exception as error:  # of many types, from the hub, the file formats and their libraries
@@ -69,64 +80,59 @@ def held_out_size(text: str) -> int:
 
 
 def _join(documents: Iterable[str], source: str) -> str:
-    text = "\n\n".join(filter(None, (document.strip() for document in documents)))
+    text = bytearray()  # a list would take far more room for short documents
+    for document in filter(None, map(str.strip, documents)):
+        if text:
+            text += b"\n\n"
+        text += document.encode(errors="replace")  # JSON can hold half a surrogate pair; tokenizers cannot
+        if len(text) > MAX_TEXT_BYTES:
+            raise ValueError(f"{source} is over the limit of {MAX_TEXT_BYTES:,} bytes of text; pass a part")
     if not text:
         raise ValueError(f"there is no text in {source}")
-    return text
+    return text.decode()
 
 
-def _files_in(path: Path) -> list[Path]:
+def _file_documents(
+    paths: Sequence[Path], field: str | None, encoding: str | None, on_skip: _OnSkip
+) -> Iterator[str]:
+    files = [file for path in paths for file in _files_in(path, on_skip) if not _describes_dataset(file)]
+    named = set(paths)
+    has_fields = False
+    for file in files:
+        try:
+            for value, place in records_in(file, field, encoding):
+                has_fields |= isinstance(value, dict)
+                yield from documents_in(value, field, f"{place} of {file}")
+        except NotText as error:
+            if len(files) == 1 or (file in named and not isinstance(error, EmptyFile)):
+                raise
+            on_skip(str(error))
+    if field and not has_fields:
+        raise ValueError(f"--field is {field!r}, but no file has records with that field; mend it or drop it")
+
+
+def _describes_dataset(file: Path) -> bool:
+    if any(fnmatch(file.name, pattern) for pattern in _BESIDE_A_DESCRIPTION):
+        return file.with_name("dataset_info.json").exists()
+    return file.name in _DATASET_DESCRIPTIONS
+
+
+def _files_in(path: Path, on_skip: _OnSkip) -> list[Path]:
+    """Return a folder's files in order. Links are followed, but not upwards or to a folder already read."""
     if not path.is_dir():
         return [path]
-    return sorted(
-        file
-        for file in path.rglob("*")
-        if file.is_file() and not any(part.startswith(_LITTER) for part in file.relative_to(path).parts)
-    )
-
-
-def _documents_in(path: Path, field: str | None, encoding: str | None) -> Iterator[str]:
-    try:
-        text = read_text(path)
-    except ValueError:  # Unicode comes first, since one folder often holds both kinds
-        if encoding is None:
-            raise
-        text = read_text(path, encoding)
-    if {suffix.lower() for suffix in path.suffixes}.isdisjoint(_JSON_SUFFIXES):
-        yield text
-    else:
-        for line, record in _records(text, path):
-            yield _text_of(record, field, f"line {line} of {path}")
-
-
-def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Yield each JSON value with its line, whether they come one a line, indented or in an array."""
-    decoder, line, start, end = json.JSONDecoder(strict=False), 1, 0, 0
-    while (gap := _BETWEEN_RECORDS.match(text, end)) and gap.end() < len(text):
-        line, start = line + text.count("\n", start, gap.end()), gap.end()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise ValueError(f"line {line} of {path} is not JSON ({reason}); mend or remove it") from None
-        for record in value if isinstance(value, list) else [value]:
-            yield line, record
-
-
-def _text_of(record: Any, field: str | None, where: str) -> str:
-    """Return a record's text. That of a list, such as a chat's messages, is its items' texts."""
-    if record is None:
-        return ""
-    if isinstance(record, str):  # half of a surrogate pair is valid JSON, but no tokenizer takes it
-        return re.sub("\r\n?", "\n", record).encode(errors="replace").decode()
-    if isinstance(record, list):
-        return "\n".join(_text_of(item, None, where) for item in record)
-    if not isinstance(record, dict):
-        raise ValueError(f"{where} must hold text, got {record!r}; name the text's field with --field")
-    fields = {name.strip().lower(): value for name, value in record.items()}
-    for name in [field.strip().lower()] if field else _FIELDS:
-        if name in fields:
-            return _text_of(fields[name], None, where)
-    raise ValueError(
-        f"{where} must have a field {field or _FIELDS[0]!r}, got {list(record)[:10]}; name one with --field"
-    )
+    files = []
+    seen = set(path.resolve().parents)
+    for name, subfolders, names in os.walk(path, onerror=lambda error: on_skip(str(error)), followlinks=True):
+        folder = Path(name)
+        if folder.resolve() in seen:
+            subfolders.clear()
+            continue
+        seen.add(folder.resolve())
+        subfolders[:] = sorted(subfolder for subfolder in subfolders if not subfolder.startswith(_LITTER))
+        for file in (folder / name for name in names if not name.startswith(_LITTER)):
+            if file.is_file():
+                files.append(file)
+            else:
+                on_skip(f"{file} is a broken link or no regular file")
+    return sorted(files)

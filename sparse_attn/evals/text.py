@@ -1,53 +1,68 @@
 """Reading text files as people save them, and a long text that every machine has."""
 
-import codecs
+import io
+import json
+import math
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-MAX_BYTES = 64 << 20
+from charset_normalizer import from_bytes
+
+MAX_BYTES = 64 << 20  # of a file that is held whole: a prompt, or one in a code page
 CHARACTERS_PER_TOKEN = 8  # more than ordinary text has, under any tokenizer
+BYTE_ORDER_MARK = "\ufeff"
 
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")  # what looks like unmarked UTF-32 is binary
 
 
 class NotText(ValueError):
-    """A file is empty or binary."""
+    """A file holds no text."""
+
+
+class EmptyFile(NotText):
+    """A file holds nothing but white space."""
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """Return the file's text, with ``\\n`` line ends and no byte-order mark.
+    """Return a file's text, with ``\\n`` line ends and no byte-order mark.
 
-    UTF-8, UTF-16 and marked UTF-32 are recognised. Code pages cannot be told apart, so they need
-    ``encoding``. A file that is empty, binary or over ``MAX_BYTES`` is a ``ValueError``.
+    Args:
+        path: A file or pipe of up to ``MAX_BYTES``.
+        encoding: The file's encoding, if it is not Unicode.
+
+    Returns:
+        The text. A file that is empty, binary or too large is a ``ValueError``.
     """
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a text file")
-    encoding = _marked_encoding(data) or encoding or _unmarked_encoding(data)
+    with decoded(io.BytesIO(data), path, encoding) as stream:
+        return stream.read().lstrip(BYTE_ORDER_MARK)
+
+
+@contextmanager
+def decoded(file: Any, path: Path, encoding: str | None) -> Iterator[TextIO]:
+    """Stream the binary ``file`` as text with ``\\n`` line ends. Errors call it ``path``."""
+    buffered = io.BufferedReader(file, MAX_BYTES + 1)
+    head = buffered.peek()
+    name = _encoding_of(head, encoding)
+    start = head.decode(name, errors="replace")
+    if "\0" in start:
+        raise NotText(f"{path} is a binary file, not text")
+    if not start.lstrip(BYTE_ORDER_MARK).strip():
+        raise EmptyFile(f"{path} is empty")
+    del head, start
     try:
-        if "\0" in data.decode(encoding, errors="replace"):
-            raise NotText(f"{path} is a binary file, not text")
-        text = data.decode(encoding)
-    except LookupError:
-        raise ValueError(f"{encoding!r} is not a text encoding; try cp1252 or utf-16-le") from None
+        yield io.TextIOWrapper(buffered, name)
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
         raise ValueError(
-            f"{path} is not {encoding} text (byte {data[error.start]:#04x} on line {line}); "
-            "save it as UTF-8, or name its encoding, as in --encoding cp1252"
+            f"{path} is not {name} text (byte {error.object[error.start]:#04x}); save it as UTF-8, "
+            f"or for a file of up to {MAX_BYTES >> 20} MiB name its encoding, as in --encoding cp1252"
         ) from None
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        raise NotText(f"{path} is empty")
-    return text
 
 
 def standard_library_text(characters: int | None = None) -> str:
@@ -71,13 +86,20 @@ def opening(tokenizer: Any) -> list[int]:
     return [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
 
 
-def _marked_encoding(data: bytes) -> str | None:
-    return next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
+def _encoding_of(head: bytes, named: str | None) -> str:
+    """Return the Unicode form that a file's first bytes show, or ``named`` where that reads it better.
 
-
-def _unmarked_encoding(data: bytes) -> str:
-    """UTF-8 text has no zero bytes. In UTF-16 each ASCII character has one, always on the same side."""
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) <= len(data) // 16 + 8 * min(even, odd):
-        return "utf-8"
-    return "utf-16-le" if odd > even else "utf-16-be"
+    The choice is kept this narrow because charset-normalizer, left free, takes some short ASCII for UTF-16.
+    """
+    unicode = json.detect_encoding(head)
+    unicode = unicode if unicode in _WIDE_ENCODINGS else "utf-8"
+    if named is None or len(head) > MAX_BYTES:
+        return unicode
+    try:
+        "a".encode(named)
+    except LookupError:
+        raise ValueError(f"{named!r} is not a text encoding; try cp1252 or utf-16-le") from None
+    best = from_bytes(
+        head, cp_isolation=[unicode, named], threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    return best.encoding if best else named

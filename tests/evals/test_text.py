@@ -29,13 +29,34 @@ def test_a_mark_outranks_the_named_encoding(saved, encoding):
     assert read_text(saved(f"\ufeff{TEXT}".encode(encoding)), "cp1252") == TEXT
 
 
-def test_a_code_page_is_refused_with_its_line_until_it_is_named(saved):
+def test_a_code_page_is_refused_until_it_is_named(saved):
     path = saved("one\ncafé\n".encode("cp1252"))
-    with pytest.raises(ValueError, match=r"byte 0xe9 on line 2.*--encoding"):
+    with pytest.raises(ValueError, match=r"byte 0xe9.*--encoding"):
         read_text(path)
     assert read_text(path, "cp1252") == "one\ncafé\n"
     with pytest.raises(ValueError, match="'latin-99' is not a text encoding"):
         read_text(path, "latin-99")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Hi", "2+2=", "._max_he", "été ? Ça coû", "1;3.7;é1;--\n" * 400])
+def test_short_or_odd_text_is_not_taken_for_another_encoding(saved, text, encoding):
+    assert read_text(saved(text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("1;3.7;é1;--\n" * 400, "cp1252"),
+        ("£5", "Latin-1"),
+        ("天下大势分久必合", "gbk"),
+        ("天下大势分久必合", "utf-16-le"),
+        ("Все счастливые семьи", "utf-16-le"),  # noqa: RUF001
+        (TEXT, "utf-8-sig"),
+    ],
+)
+def test_a_named_encoding_is_followed(saved, text, encoding):
+    assert read_text(saved(text.encode(encoding)), encoding) == text
 
 
 @pytest.mark.parametrize(
