@@ -15,6 +15,7 @@ from bench.runner import run_cases
 from bench.suites import SUITES
 from sparse_attn import ops
 from sparse_attn.evals.environment import versions
+from sparse_attn.outputs import append_json_lines
 
 PACKAGES = ("torch", "tilelang", "triton", "transformers", "sglang-kernel", "sgl-deep-gemm")
 
@@ -41,7 +42,7 @@ def main() -> int:
     }
     print(json.dumps(setting))
     failed = 0
-    with args.out.open("a", encoding="utf-8") as out:
+    with append_json_lines(args.out) as out:
         for (suite, case), results in zip(chosen, run_cases((c for _, c in chosen), options), strict=True):
             record = {"suite": suite, "case": case.name, "params": case.params, "results": results}
             print(json.dumps(record | setting), file=out, flush=True)

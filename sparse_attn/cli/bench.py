@@ -1,14 +1,13 @@
 """``sparse-attn bench``: the tables go to standard output, and a line for each case into a file."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import product
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from rich.table import Table
 from tqdm import tqdm
@@ -21,6 +20,7 @@ from sparse_attn.evals.speed import Case, Outcome, Prompts, Side, compare
 from sparse_attn.hf import describe
 from sparse_attn.hf.attention import selection_sizes
 from sparse_attn.hf.twin import dense_twin
+from sparse_attn.outputs import append_json_lines
 
 _CASE_TITLES = ("Batch", "Input", "Output")
 
@@ -39,7 +39,7 @@ def bench(
     cases = _cases(source, batch_sizes, input_lengths, output_lengths)
     sizes = selection_sizes(sparsify(source.outline(), **settings))  # a bad setting waits for no weights
     outcomes = []
-    with nullcontext() if out is None else _open_lines(out) as file:
+    with nullcontext() if out is None else append_json_lines(out) as file:
         prompts, model = Prompts.enough_for(cases, source.tokenizer()), source.model()
         dense = dense_twin(model)
         sparsify(model, **settings)
@@ -78,16 +78,6 @@ def _cases(
             f"got {max(inputs):,} + {max(outputs):,}; shorten one"
         )
     return [Case(*sizes) for sizes in sorted(set(product(batch_sizes, inputs, outputs)))]
-
-
-def _open_lines(path: Path) -> TextIO:
-    """Open ``path`` to append to it, and end its last line if a killed run or an editor has not."""
-    if path.is_file() and path.stat().st_size:
-        with path.open("a+b") as file:
-            file.seek(-1, os.SEEK_END)
-            if file.read() != b"\n":
-                file.write(b"\n")
-    return path.open("a", encoding="utf-8")
 
 
 def _line(about: Mapping[str, Any], outcome: Outcome) -> str:

@@ -70,8 +70,7 @@ class Prompts:
     @classmethod
     def enough_for(cls, cases: Sequence[Case], tokenizer: Any) -> "Prompts":
         characters = CHARACTERS_PER_TOKEN * max(case.batch_size * case.length for case in cases)
-        if not (text := encode(tokenizer, standard_library_text()[: min(characters, WHOLE_TEXT)])):
-            raise ValueError("--model must come with a tokenizer, got an empty one; add its tokenizer.json")
+        text = encode(tokenizer, standard_library_text()[: min(characters, WHOLE_TEXT)])
         return cls(torch.tensor(opening(tokenizer), dtype=torch.int64), torch.tensor(text))
 
     def rows(self, case: Case) -> Tensor:

@@ -1,6 +1,7 @@
 """Gates: cheap learned guesses at which blocks of keys a query needs."""
 
 from sparse_attn.gates.base import Gate, GateLayer
+from sparse_attn.gates.files import Provenance
 from sparse_attn.gates.loading import load_gate
 from sparse_attn.gates.mlp import MLPGate
 from sparse_attn.gates.pooled import MeanGate, PlasGate
@@ -17,6 +18,7 @@ __all__ = [
     "MeanGate",
     "Phases",
     "PlasGate",
+    "Provenance",
     "load_gate",
     "select_blocks",
 ]

@@ -1,15 +1,17 @@
 """The interface of all gates: a ``Gate`` belongs to a model, and has a ``GateLayer`` for each gated layer."""
 
 import copy
+import json
 import os
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from sparse_attn.config import check_count, python_number
-from sparse_attn.gates.files import write_gate
+from sparse_attn.gates.files import GATE, GATE_FILE, Provenance, file_in, write_weights
 from sparse_attn.gates.spec import GateSpec
 from sparse_attn.ops.checks import check_block_size
 
@@ -66,6 +68,7 @@ class Gate(nn.Module):
 
     ``budget`` is how many tokens it keeps unless told otherwise: to attend to, or as an indexer's
     candidates. ``dense_layers`` get no gate; by default that is the last of a GQA model, else none.
+    With a ``provenance``, which distillation gives it, the gate is refused by unrelated models.
     """
 
     kind: ClassVar[str]
@@ -89,6 +92,7 @@ class Gate(nn.Module):
         if any(type(number) is not int or number not in spec.layers for number in dense):
             raise ValueError(f"dense_layers must list some of {list(spec.layers)}, got {dense_layers!r}")
         self.spec, self.block_size, self.budget = spec, block_size, budget
+        self.provenance: Provenance | None = None
         self.dense_layers = tuple(number for number in spec.layers if number in dense)
         self.layers = nn.ModuleDict({str(n): self._make_layer() for n in spec.layers if n not in dense})
 
@@ -105,8 +109,20 @@ class Gate(nn.Module):
             )
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write a ``.safetensors`` file, or ``gate.safetensors`` in a folder, in bfloat16; return it."""
-        return write_gate(path, self.kind, self.spec, self._options(), self.state_dict())
+        """Write the gate in bfloat16. An earlier gate file is replaced, and any other file is refused.
+
+        Args:
+            path: A ``.safetensors`` file, or a folder for ``gate.safetensors``.
+
+        Returns:
+            The file.
+        """
+        metadata = {
+            "kind": self.kind,
+            "spec": json.dumps(asdict(self.spec)),
+            "options": json.dumps(self._options()),
+        }
+        return write_weights(file_in(path, GATE_FILE), self.state_dict(), metadata, GATE, self.provenance)
 
     def _make_layer(self) -> GateLayer:
         raise NotImplementedError

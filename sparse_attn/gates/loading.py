@@ -6,7 +6,7 @@ import os
 import torch
 
 from sparse_attn.gates.base import Gate
-from sparse_attn.gates.files import GATE, GATE_FILE, damaged, file_in, read_file
+from sparse_attn.gates.files import GATE, GATE_FILE, damaged, file_in, read_weights
 from sparse_attn.gates.mlp import MLPGate
 from sparse_attn.gates.pooled import MeanGate, PlasGate
 from sparse_attn.gates.spec import GateSpec
@@ -15,9 +15,16 @@ KINDS: dict[str, type[Gate]] = {gate.kind: gate for gate in (MLPGate, PlasGate, 
 
 
 def load_gate(path: str | os.PathLike[str]) -> Gate:
-    """Return the gate that ``Gate.save`` wrote to the file or folder ``path``, in float32 on the CPU."""
+    """Read a gate that ``Gate.save`` wrote.
+
+    Args:
+        path: The file, or its folder.
+
+    Returns:
+        The gate, in float32 on the CPU.
+    """
     file = file_in(path, GATE_FILE)
-    tensors, metadata = read_file(file, GATE)
+    tensors, metadata, provenance = read_weights(file, GATE)
     if (kind := metadata.get("kind")) not in KINDS:
         raise ValueError(
             f"{file} must hold a gate of a kind in {list(KINDS)}, got {kind!r}; upgrade sparse-attn"
@@ -27,5 +34,6 @@ def load_gate(path: str | os.PathLike[str]) -> Gate:
             gate = KINDS[kind](GateSpec(**json.loads(metadata["spec"])), **json.loads(metadata["options"]))
         gate.load_state_dict(tensors, assign=True)
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise damaged(file, f"its metadata do not describe its weights ({error})") from error
+        raise damaged(file, f"its metadata do not describe its weights ({error})", GATE) from error
+    gate.provenance = provenance
     return gate

@@ -9,11 +9,22 @@ from torch import Tensor, nn
 
 from sparse_attn.cache.pages import PAGE_SIZE, summaries_of
 from sparse_attn.gates.base import DEFAULT_BUDGET, Gate, GateLayer
-from sparse_attn.gates.files import file_in, read_tensors, write_tensors
+from sparse_attn.gates.files import (
+    GATE,
+    Header,
+    as_float32,
+    check_replaceable,
+    file_in,
+    finite_weights,
+    read_tensors,
+    write_tensors,
+)
 from sparse_attn.gates.spec import GateSpec
 from sparse_attn.layout import BLOCK_SIZES
 
 PLAS_FILE = "plas_attention_mlp_weight.safetensors"
+PLAS_BLOCK_SIZE = 128  # FastDeploy's kernels fix both
+PLAS_HEAD_DIM = 128
 _PLAS_NAME = "ernie.layers.{}.self_attn.attn_gate.weight"
 
 
@@ -77,11 +88,30 @@ class PlasGate(Gate):
     kind = "plas"
 
     def save_plas(self, path: str | os.PathLike[str]) -> Path:
-        """Write FastDeploy's weight file, under its usual name if ``path`` is a folder; return it."""
-        weights = {
-            _PLAS_NAME.format(number): layer.get_parameter("weight") for number, layer in self.layers.items()
-        }
-        return write_tensors(file_in(path, PLAS_FILE), weights)
+        """Write FastDeploy's weight file, or refuse a gate that FastDeploy cannot run.
+
+        Args:
+            path: A ``.safetensors`` file, or a folder for ``plas_attention_mlp_weight.safetensors``.
+
+        Returns:
+            The file.
+        """
+        spec = self.spec
+        if (spec.target, spec.head_dim, self.block_size) != ("gqa", PLAS_HEAD_DIM, PLAS_BLOCK_SIZE):
+            raise ValueError(
+                f"FastDeploy needs a GQA model with heads of {PLAS_HEAD_DIM} and a block_size of "
+                f"{PLAS_BLOCK_SIZE}, got {spec} and a block_size of {self.block_size}; save() keeps any gate"
+            )
+        if missing := [number for number in range(spec.layers[-1]) if self.layer(number) is None]:
+            raise ValueError(
+                f"FastDeploy needs weights for every layer but the last, got none for layers {missing}; "
+                "leave dense_layers at its default"
+            )
+        file = file_in(path, PLAS_FILE)
+        check_replaceable(file, "a PLAS weight", _is_plas_file)
+        weights = {_PLAS_NAME.format(n): layer.get_parameter("weight") for n, layer in self.layers.items()}
+        # FastDeploy reads them through NumPy, which has no bfloat16 of its own, and then casts them.
+        return write_tensors(file, finite_weights(weights, torch.float32, GATE))
 
     @classmethod
     def load_plas(
@@ -89,7 +119,7 @@ class PlasGate(Gate):
     ) -> "PlasGate":
         """Read FastDeploy's weight file, or the one in a folder. The layers that it lacks stay dense."""
         file = file_in(path, PLAS_FILE)
-        tensors, _ = read_tensors(file)
+        tensors = as_float32(read_tensors(file, GATE)[0], file, GATE)
         weights = {n: tensors[name] for n in spec.layers if (name := _PLAS_NAME.format(n)) in tensors}
         shapes = {tuple(weight.shape) for weight in tensors.values()}
         sizes = [size for size in BLOCK_SIZES if shapes == {(spec.groups, size, spec.head_dim)}]
@@ -105,3 +135,8 @@ class PlasGate(Gate):
 
     def _make_layer(self) -> GateLayer:
         return PooledGateLayer(self.spec, self.block_size, learned=True)
+
+
+def _is_plas_file(header: Header) -> bool:
+    start, end = _PLAS_NAME.split("{}")
+    return bool(header.names) and all(name.startswith(start) and name.endswith(end) for name in header.names)

@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,27 @@ from torch import Tensor
 from transformers import DeepseekV3ForCausalLM, DeepseekV3Model, DeepseekV32Config
 from transformers.utils import CONFIG_NAME
 
+from sparse_attn.gates.files import check_replaceable
 from sparse_attn.hf.families import find_decoder
-from sparse_attn.hf.indexers import INDEXER_FILE, check_converted, gather_indexers
+from sparse_attn.hf.indexers import INDEXER, INDEXER_FILE, check_converted, gather_indexers
+from sparse_attn.outputs import staging
+
+# Glob patterns of what saving a model and its tokenizer may write.
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+MODEL_FILES = (
+    *WEIGHT_FILES,
+    "config.json",
+    "generation_config.json",
+    INDEXER_FILE,
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
 
 # Releases name layer_types differently, and each derives it when it is missing. auto_map names V3's code.
 _NOT_CARRIED = ("model_type", "auto_map", "rope_interleave", "layer_types", "mlp_layer_types")
@@ -22,17 +42,33 @@ _WITH_ROPE = ("q_b_proj.weight", "kv_a_proj_with_mqa.weight", "kv_a_proj_with_mq
 
 
 def export_v32(model: Any, folder: str | os.PathLike[str]) -> None:
-    """Save a ``deepseek_v3`` model with added indexers as a ``deepseek_v32`` checkpoint, or say why not."""
+    """Save a ``deepseek_v3`` model with added indexers as a ``deepseek_v32`` checkpoint, whole or not at all.
+
+    Args:
+        model: The model, after ``sparsify(model, indexer=...)``.
+        folder: Where to. An earlier ``deepseek_v32`` checkpoint is replaced, and any other model is refused.
+
+    Raises:
+        ValueError: With the reason, if the model has no such checkpoint.
+    """
     check_converted(find_decoder(model))
     check_exportable(model)
+    folder = Path(folder)
     _check_folder(folder)
+    if any(any(folder.glob(name)) for name in (CONFIG_NAME, *WEIGHT_FILES)) and not _holds_v32(folder):
+        raise ValueError(
+            f"{folder} must hold no model, or an earlier deepseek_v32 export, got another; "
+            "choose another folder"
+        )
     state = model.state_dict()
     if not model.config.rope_interleave:
         for name in [name for name in state if name.endswith(_WITH_ROPE)]:
             state[name] = _interleaved(state[name], model.config, per_head="q_b_proj" in name)
-    type(model).save_pretrained(model, folder, state_dict=state)
-    if _is_first_process():
-        _relabel(model, Path(folder))
+    writes = _is_first_process()
+    with staging(folder, supersedes=WEIGHT_FILES) if writes else nullcontext(folder) as target:
+        type(model).save_pretrained(model, target, state_dict=state)
+        if writes:
+            _relabel(model, target)
 
 
 def check_exportable(model: Any) -> None:
@@ -49,27 +85,35 @@ def save_converted(model: Any, /, *args: Any, **kwargs: Any) -> None:
     Either way the checkpoint holds the model's whole state dict, from which a trainer can resume.
     """
     stock = type(model).save_pretrained
-    given = inspect.signature(stock).bind(model, *args, **kwargs).arguments
+    call = inspect.signature(stock).bind(model, *args, **kwargs)
+    given = call.arguments
     if given.get("push_to_hub"):
         raise ValueError("push_to_hub must be false for a model with added indexers; call model.push_to_hub")
-    folder, obstacle = Path(given["save_directory"]), _obstacle(model)
+    folder = Path(given["save_directory"])
     _check_folder(folder)
+    obstacle = _obstacle(model)
     if not obstacle and not model.config.rope_interleave:
         obstacle = "rope_interleave is false, and only sparse_attn.hf.export_v32 reorders weights"
     writes = given.get("is_main_process", True) and _is_first_process()
     state = given.get("state_dict")
     if obstacle and (writes or state != {}):  # FSDP hands the other processes an empty state
+        check_replaceable(folder / INDEXER_FILE, str(INDEXER), INDEXER.matches)
         indexers = gather_indexers(model, state)
-        if writes:
-            indexers.save(folder / INDEXER_FILE)
-            warnings.warn(
-                f"the model is not saved as deepseek_v32, because {obstacle}; after loading it, get its "
-                f"indexers back from {INDEXER_FILE} with sparsify(model, indexer=<the same folder>)",
-                stacklevel=2,
-            )
-    stock(model, *args, **kwargs)
-    if writes and not obstacle:
-        _relabel(model, folder)
+
+    staged = writes and not given.get("distributed_checkpoint")  # of which every rank writes a part
+    with staging(folder, supersedes=WEIGHT_FILES) if staged else nullcontext(folder) as target:
+        given["save_directory"] = target
+        stock(*call.args, **call.kwargs)
+        if writes and obstacle:
+            indexers.save(target / INDEXER_FILE)
+        elif writes:
+            _relabel(model, target)
+    if writes and obstacle:
+        warnings.warn(
+            f"the model is not saved as deepseek_v32, because {obstacle}; after loading it, get its "
+            f"indexers back from {INDEXER_FILE} with sparsify(model, indexer=<the same folder>)",
+            stacklevel=2,
+        )
 
 
 def _obstacle(model: Any) -> str | None:
@@ -110,8 +154,15 @@ def _interleaved(weight: Tensor, config: Any, per_head: bool) -> Tensor:
     return torch.cat([plain, rearrange(rope, "h (two pair) ... -> h (pair two) ...", two=2)], 1).flatten(0, 1)
 
 
-def _check_folder(folder: str | os.PathLike[str]) -> None:
-    if Path(folder).is_file():
+def _holds_v32(folder: Path) -> bool:
+    try:
+        return json.loads((folder / CONFIG_NAME).read_bytes())["model_type"] == "deepseek_v32"
+    except (FileNotFoundError, KeyError, TypeError, ValueError):
+        return False
+
+
+def _check_folder(folder: Path) -> None:
+    if folder.is_file():
         raise ValueError(f"a model is saved to a folder, got the file {folder}")
 
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from sparse_attn.config import SparseMLAConfig, check_count
-from sparse_attn.gates.files import Format, damaged, file_in, read_file, write_file
+from sparse_attn.gates.files import Format, Provenance, damaged, file_in, read_weights, write_weights
 from sparse_attn.hf.families import INDEXER_SIZES, find_decoder, indexed_layers, layer_config, target_of
+from sparse_attn.hf.identity import check_related, provenance_of
 from sparse_attn.modules import Indexer
 
 INDEXER_FILE = "indexer.safetensors"
@@ -31,6 +32,7 @@ class Indexers(nn.ModuleList):
     def __init__(self, config: SparseMLAConfig, layers: int, backend: str = "auto") -> None:
         super().__init__(Indexer(config, backend=backend) for _ in range(layers))
         self.config, self.budget = config, next(iter(self)).budget
+        self.provenance: Provenance | None = None
 
     def __iter__(self) -> Iterator[Indexer]:
         return cast(Iterator[Indexer], super().__iter__())
@@ -41,7 +43,9 @@ class Indexers(nn.ModuleList):
             "model": json.dumps(_dimensions(self.config, len(self))),
             "sizes": json.dumps({name: getattr(self.config, name) for name in INDEXER_SIZES}),
         }
-        return write_file(file_in(path, INDEXER_FILE), self.state_dict(), metadata, INDEXER)
+        return write_weights(
+            file_in(path, INDEXER_FILE), self.state_dict(), metadata, INDEXER, self.provenance
+        )
 
 
 def open_indexers(source: IndexerSource, decoder: Any, budget: Any = None, backend: str = "auto") -> Indexers:
@@ -54,14 +58,26 @@ def open_indexers(source: IndexerSource, decoder: Any, budget: Any = None, backe
     chosen = {} if budget is None else {"index_topk": budget}
     config, layers = cast(SparseMLAConfig, layer_config(decoder)), len(decoder.layers)
     if source != "new":
-        return _read(file_in(source, INDEXER_FILE), config, layers, chosen, backend)
+        indexers = _read(file_in(source, INDEXER_FILE), config, layers, chosen, backend)
+        check_related(indexers.provenance, decoder, "indexers")
+        return indexers
     if indexed_layers(decoder):
         raise ValueError('indexer="new" would discard the indexers that the model has; leave it out')
     return Indexers(replace(config, **_new_sizes(decoder.config) | chosen), layers, backend)
 
 
 def save_indexers(model: nn.Module, path: str | os.PathLike[str]) -> Path:
-    """Write the indexers that ``sparsify`` added to ``model``, for its ``indexer=``. Return the file."""
+    """Write the indexers that ``sparsify`` added to a model, for its ``indexer=``.
+
+    An earlier indexer file is replaced, and any other file is refused.
+
+    Args:
+        model: The model. If it is sharded, every rank must make this call.
+        path: A ``.safetensors`` file, or a folder for ``indexer.safetensors``.
+
+    Returns:
+        The file.
+    """
     return gather_indexers(model).save(path)
 
 
@@ -75,8 +91,10 @@ def gather_indexers(model: nn.Module, state: Mapping[str, Tensor] | None = None)
         if found:
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             tensors[f"{layer.rpartition('.')[2]}.{rest}"] = whole
+    config = cast(SparseMLAConfig, layer_config(decoder))
+    provenance = provenance_of(model, with_indexers=False)
     try:
-        return _assemble(cast(SparseMLAConfig, layer_config(decoder)), len(decoder.layers), tensors)
+        return _assemble(config, len(decoder.layers), tensors, provenance)
     except RuntimeError as error:
         raise ValueError(f"indexers must have plain weights; merge any adapters first ({error})") from error
 
@@ -109,13 +127,13 @@ def _new_sizes(source: Any) -> dict[str, Any]:
 
 
 def _read(file: Path, config: SparseMLAConfig, layers: int, chosen: dict[str, Any], backend: str) -> Indexers:
-    tensors, metadata = read_file(file, INDEXER)
+    tensors, metadata, provenance = read_weights(file, INDEXER)
     ours = _dimensions(config, layers)
     try:
         theirs, sizes = json.loads(metadata["model"]), json.loads(metadata["sizes"])
         if (other := next((name for name in ours if theirs[name] != ours[name]), None)) is None:
             config = replace(config, **{name: sizes[name] for name in INDEXER_SIZES} | chosen)
-            return _assemble(config, layers, tensors, backend)
+            return _assemble(config, layers, tensors, provenance, backend)
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise damaged(file, f"its metadata do not describe its weights ({error})", INDEXER) from error
     raise ValueError(
@@ -125,11 +143,16 @@ def _read(file: Path, config: SparseMLAConfig, layers: int, chosen: dict[str, An
 
 
 def _assemble(
-    config: SparseMLAConfig, layers: int, tensors: Mapping[str, Tensor], backend: str = "auto"
+    config: SparseMLAConfig,
+    layers: int,
+    tensors: Mapping[str, Tensor],
+    provenance: Provenance | None,
+    backend: str = "auto",
 ) -> Indexers:
     with torch.device("meta"):  # so that wrong sizes allocate nothing
         indexers = Indexers(config, layers, backend)
     indexers.load_state_dict(tensors, assign=True)
+    indexers.provenance = provenance
     return indexers
 
 

@@ -18,6 +18,7 @@ from sparse_attn.hf.attention import make_attention
 from sparse_attn.hf.export import save_converted
 from sparse_attn.hf.families import INDEXER_SIZES, describe, find_decoder, layer_config, target_of
 from sparse_attn.hf.gate_sources import GateSource, open_gate
+from sparse_attn.hf.identity import check_related
 from sparse_attn.hf.indexers import IndexerSource, open_indexers
 from sparse_attn.hf.loss import TiedLoss
 from sparse_attn.hf.masks import mask_for_generate
@@ -57,6 +58,7 @@ def install(
         if candidates is not None:
             raise ValueError(f"candidates are for an indexer, got {candidates!r} and no indexer; pass budget")
         gate, selection = open_gate(source, spec, DEFAULT_BUDGET), budget
+    check_related(None if gate is None else gate.provenance, decoder, "a gate", added)
 
     layers = [
         make_attention(decoder, n, config, kv_cache, backend, offload) for n in range(len(decoder.layers))

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,7 +64,20 @@ def load_outline(name_or_dir: str | os.PathLike[str], *, dense: bool = False) ->
 
 
 def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
-    return AutoTokenizer.from_pretrained(os.fspath(name_or_dir))
+    """Return the tokenizer in a folder or hub repository, or say that there is none."""
+    source = os.fspath(name_or_dir)
+    missing = ValueError(
+        f"{source} must hold a tokenizer, got no tokenizer.json; save the model's tokenizer there"
+    )
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source)
+    except ValueError as error:
+        if Path(source).is_dir() and not any(Path(source).glob("tokenizer*")):
+            raise missing from error
+        raise
+    if tokenizer.get_vocab().keys() <= set(tokenizer.all_special_tokens):  # made up from the config alone
+        raise missing
+    return tokenizer
 
 
 def _from_pretrained(source: str, config: Any, dtype: torch.dtype | None) -> tuple[Any, dict[str, Any]]:

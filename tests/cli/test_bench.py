@@ -179,3 +179,9 @@ def test_both_sides_replay_a_graph_that_is_captured_before_the_clock_starts(run,
     assert before == [True] * 4
     for side in (line[name] for line in records(out) for name in ("dense", "sparse")):
         assert side["cuda_graph"] and side["prefill_peak_bytes"] > 0
+
+
+def test_lines_are_not_appended_to_another_kind_of_file(run, out):
+    out.write_text('{\n "a": "config"\n}')
+    status, _, err = run(*SHORT)
+    assert status == 1 and "another kind of file" in err and out.read_text() == '{\n "a": "config"\n}'

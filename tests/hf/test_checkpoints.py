@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
-from transformers import pipeline
+from transformers import AutoConfig, pipeline
 from transformers.integrations import finegrained_fp8
 
 from sparse_attn import sparsify
@@ -140,3 +140,10 @@ def test_the_example_model_retrieves_a_fact_through_a_pipeline(device):
     generate = pipeline("text-generation", model=model, tokenizer=load_tokenizer(EXAMPLE), device=device)
     answer = generate(prompt, max_new_tokens=7, do_sample=False, return_full_text=False)
     assert answer[0]["generated_text"].startswith(" 48213")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "gemma2"])  # transformers fails on each differently
+def test_a_folder_without_a_tokenizer_says_so(tmp_path, model_type):
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="must hold a tokenizer"):
+        load_tokenizer(tmp_path)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, modeling_utils
 
 from sparse_attn import sparsify
 from sparse_attn.gates import MeanGate
@@ -125,8 +125,8 @@ def rewrite(file, **changes):
     [
         (lambda file: os.truncate(file, 5000), {}, "indexer file .* is damaged"),
         (lambda file: rewrite(file, crc32="0"), {}, "checksum"),
-        (lambda file: rewrite(file, sizes="{}"), {}, "do not describe its weights"),
-        (lambda file: rewrite(file, version="2"), {}, "upgrade sparse-attn"),
+        (lambda file: rewrite(file, sizes="{}"), {}, "checksum"),
+        (lambda file: rewrite(file, version="3"), {}, "upgrade sparse-attn"),
         (lambda file: rewrite(file, format="sparse_attn.gate"), {}, "must be an indexer file"),
         (os.remove, {}, "got no file"),
         (str, {"q_lora_rank": None}, "q_lora_rank is None, got indexers for another model, with 32"),
@@ -154,3 +154,52 @@ def test_what_cannot_be_converted_or_saved_is_refused(convert, make_model, tmp_p
     ]:
         with pytest.raises(ValueError, match=reason):
             call()
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("save", [export_v32, lambda model, folder: model.save_pretrained(folder)])
+def test_a_save_that_fails_leaves_the_earlier_one_whole(convert, save, tmp_path, monkeypatch):
+    def full_disk(tensors, file, **_):
+        with open(file, "wb") as stream:
+            stream.write(b"cut short")
+        raise OSError("no space left")
+
+    save(convert(), tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.setattr(modeling_utils, "safe_save_file", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        save(convert(budget=8), tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_shards_replace_a_single_file_and_a_variant_replaces_nothing(convert, tmp_path):
+    model = convert()
+    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, variant="other")
+    assert (tmp_path / "model.safetensors").exists()
+    model.lm_head.weight.fill_(3)
+    model.save_pretrained(tmp_path, max_shard_size="1MB")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight.eq(3).all()
+
+
+def test_an_export_replaces_an_earlier_export_and_no_other_model(convert, make_model, tmp_path):
+    make_model("deepseek_v3").save_pretrained(tmp_path / "source")
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="must hold no model"):
+        export_v32(convert(), tmp_path / "source")
+    with pytest.raises(ValueError, match="must be new or an indexer file"):
+        save_indexers(convert(), tmp_path / "source/model.safetensors")
+    assert contents(tmp_path) == before
+    for budget in (4, 8):
+        export_v32(convert(budget=budget), tmp_path / "export")
+    assert json.loads((tmp_path / "export/config.json").read_text())["index_topk"] == 8
+
+
+def test_save_pretrained_spares_another_file_under_the_indexers_name(convert, tmp_path):
+    (tmp_path / "indexer.safetensors").write_text("mine")
+    with pytest.raises(ValueError, match="must be new or an indexer file"):
+        convert("deepseek_v2").save_pretrained(tmp_path)
+    assert contents(tmp_path) == {tmp_path / "indexer.safetensors": b"mine"}

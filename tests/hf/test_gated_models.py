@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from sparse_attn import sparsify
-from sparse_attn.gates import BlockRange, MeanGate, MLPGate, Phases, PlasGate
+from sparse_attn.gates import BlockRange, MeanGate, MLPGate, Phases
 from sparse_attn.hf import CACHE_KEYWORD, describe, gate_inputs, gate_sources, load_model
 from sparse_attn.hf.cache import cache_bytes
 from sparse_attn.modules.gating import Gating
@@ -143,7 +144,8 @@ def test_beams_score_as_without_a_cache(make_gated, tokens, assert_same, name, d
 
 def test_plas_as_fastdeploy_runs_it(make_model, tokens, assert_same, tmp_path, device):
     model, ids = make_model("llama", device), tokens(1, 300, device)
-    PlasGate(describe(model), block_size=16).save_plas(tmp_path)
+    means = {"ernie.layers.0.self_attn.attn_gate.weight": torch.full((2, 16, 64), 1 / 16)}
+    save_file(means, tmp_path / "plas_attention_mlp_weight.safetensors")
     plas = Phases(prefill=BlockRange(2, 3, tile_union=True), decode=BlockRange(4, 5, head_union=True))
     dense = model(ids).logits
     logits = sparsify(model, gate=tmp_path, budget=plas)(ids).logits
