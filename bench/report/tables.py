@@ -12,23 +12,14 @@ Figures = dict[str, Any]
 
 WORK = {"flops": "TFLOPS", "fp8_flops": "TFLOPS", "bytes": "TB/s"}
 HEADLINE = {
-    ("prefill", "keys=128K heads=128"): "Sparse prefill, 128K keys, 128 heads",
-    ("prefill", "keys=128K heads=16"): "Sparse prefill, 128K keys, 16 heads",
-    ("decode", "batch=1 heads=128"): "FP8 decode, batch 1",
-    ("decode", "batch=64 heads=128"): "FP8 decode, batch 64",
-    ("scores", "keys=128K"): "Index scores, 128K keys",
-    ("topk", "rows=4096 keys=128K"): "Exact top-k, 4096 rows of 128K",
-    ("prefill_pipeline", "keys=128K"): "All three steps: prefill at 128K",
-    ("decode_pipeline", "batch=1 keys=128K"): "All three steps: decode at 128K, batch 1",
-    ("decode_pipeline", "batch=64 keys=128K"): "All three steps: decode at 128K, batch 64",
-    ("gated_prefill_pipeline", "keys=128K candidates=8K"): "Behind a gate: prefill at 128K",
-    ("gated_prefill_pipeline", "keys=1M candidates=8K"): "Behind a gate: prefill at 1M",
-    ("gated_decode_pipeline", "batch=64 keys=128K candidates=8K"): "Behind a gate: decode at 128K, batch 64",
-    ("gated_decode_pipeline", "batch=16 keys=1M candidates=8K"): "Behind a gate: decode at 1M, batch 16",
-    ("shared_prefill", "keys=128K blocks=55"): "Gated GQA prefill at 128K, 55 blocks a tile",
-    ("gated_decode", "batch=16 keys=128K budget=4096 block_size=64"): "Gated GQA decode at 128K, batch 16",
-    ("block_backward", "keys=128K blocks=55"): "Block-sparse backward at 128K, 55 blocks a tile",
+    ("prefill_pipeline", "keys=128K real=1"): "Prefill at 128K",
+    ("decode_pipeline", "batch=64 keys=128K real=1"): "Decode at 128K, batch 64",
+    ("gated_prefill_pipeline", "keys=128K candidates=8K real=1"): "Gated prefill at 128K",
+    ("gated_prefill_pipeline", "keys=1M candidates=8K real=1"): "Gated prefill at 1M",
+    ("gated_decode_pipeline", "batch=64 keys=128K candidates=8K real=1"): "Gated decode at 128K, batch 64",
+    ("shared_prefill", "keys=128K blocks=55"): "Gated GQA prefill at 128K, on random inputs",
 }
+RECALL = "Exact selection kept"
 
 
 def suite_table(records: list[Record], ceilings: Figures) -> str:
@@ -42,7 +33,7 @@ def headline_table(records: list[Record]) -> str:
     chosen = {title: by_case[case] for case, title in HEADLINE.items() if case in by_case}
     if not chosen:
         raise ValueError("the results hold none of the headline's cases")
-    columns = (OURS, "Peer", "Peer's time", "Peer's time over ours")
+    columns = (OURS, "Peer", "Peer's time", "Peer's time over ours", RECALL)
     rows = [
         {"Step": title} | {column: _contest_rows(record, {})[0].get(column, "") for column in columns}
         for title, record in chosen.items()
@@ -68,7 +59,7 @@ def _contest_rows(record: Record, ceilings: Figures) -> list[dict[str, str]]:
     if rates and ceilings:
         start["Of roofline"] = f"{max(rate / ceilings[f'{work}_per_us'] for work, rate in rates.items()):.0%}"
     if "recall" in ours:
-        start["Exact picks kept"] = f"{ours['recall']:.1%}"
+        start[RECALL] = f"{ours['recall']:.1%}"
     if "blocks_visited" in ours:
         start["Blocks a tile visits"] = f"{ours['blocks_visited']:.0f}"
     rows = []

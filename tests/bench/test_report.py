@@ -27,11 +27,21 @@ def block(name):
 def test_the_latest_record_fills_its_block_and_the_prose_stays(tmp_path):
     old = record("scores", "keys=128K", {OURS: {"us": 1.0}, "DeepGEMM": {"us": 9.0}})
     new = record("scores", "keys=128K", {OURS: {"us": 2000.0, "flops": 10**12}, "DeepGEMM": {"us": 500.0}})
-    page = render(tmp_path, f"before\n{block('scores')}between\n{block('headline')}after", old, new)
+    page = render(tmp_path, f"before\n{block('scores')}between\n{block('versions')}after", old, new)
     assert "| keys=128K | 2.00 ms | 500 | DeepGEMM | 500.0 µs | 0.25 |" in page
-    assert "| Index scores, 128K keys | 2.00 ms | DeepGEMM | 500.0 µs | 0.25 |" in page
+    assert "| torch | 9.9 |" in page
     assert "stale" not in page and "9.0" not in page
     assert page.startswith("before\n") and "\nbetween\n" in page and page.endswith("\nafter")
+
+
+def test_the_headline_shows_real_inputs_with_the_share_that_the_gate_keeps(tmp_path):
+    def gated(case, recall):
+        sides = {OURS: {"us": 2.0, "recall": recall}, "peers": {"us": 5.0}}
+        return record("gated_prefill_pipeline", f"keys=1M candidates=8K{case}", sides)
+
+    page = render(tmp_path, block("headline"), gated(" real=1", 0.991), gated("", 0.014))
+    assert "| Gated prefill at 1M | 2.0 µs | peers | 5.0 µs | 2.50 | 99.1% |" in page
+    assert "1.4%" not in page
 
 
 def test_a_kernel_is_held_against_the_ceiling_that_bounds_it(tmp_path):
