@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from bench.case import OURS, K, Options, Results
-from sparse_attn import SparseMLAConfig
-from sparse_attn.evals.cost import Cost
-from sparse_attn.evals.layer import layer_cost, stock_layer_cost, stock_training_cost, training_cost
+from bench.stock_layer import StockAttention
+from sparse_attn import SparseMLA, SparseMLAConfig
+from sparse_attn.evals.cost import Cost, measure
+from sparse_attn.evals.layer import layer_cost, random_input
 
 CONFIG = SparseMLAConfig()
 STEP = K  # of the search for the stock layer's longest prompt
@@ -41,3 +42,39 @@ def beside_stock(options: Options, *, up_to: int, backward: int = 0) -> Results:
 
 def _figures(tokens: int, cost: Cost) -> dict[str, Any]:
     return {"tokens": tokens, "ms": round(1e3 * cost.seconds, 2), "working_bytes": cost.peak_bytes}
+
+
+@torch.no_grad()
+def stock_layer_cost(config: SparseMLAConfig, tokens: int, device: torch.device) -> Cost:
+    """Like ``layer_cost``, for transformers' layer, which keeps no cache here."""
+    with device:
+        layer, x = StockAttention(config).bfloat16().eval(), random_input(config, tokens)
+    layer(x)
+    with measure(device) as cost:
+        y = layer(x)
+    return cost.beyond(y.nbytes)
+
+
+def training_cost(config: SparseMLAConfig, tokens: int, device: torch.device, backend: str = "auto") -> Cost:
+    """A forward and a backward pass with the indexer's loss. The peak leaves out weights and input."""
+    with device:
+        layer, x = SparseMLA(config, backend=backend).bfloat16(), random_input(config, tokens)
+    return _both_passes(layer, x)
+
+
+def stock_training_cost(config: SparseMLAConfig, tokens: int, device: torch.device) -> Cost:
+    """The same for transformers' layer, which does not train its indexer."""
+    with device:
+        layer, x = StockAttention(config).bfloat16(), random_input(config, tokens)
+    return _both_passes(layer, x)
+
+
+@torch.enable_grad()
+def _both_passes(layer: torch.nn.Module, x: torch.Tensor) -> Cost:
+    x.requires_grad_()
+    for _ in range(2):  # the first round compiles the kernels
+        layer.zero_grad()
+        x.grad = None
+        with measure(x.device) as cost:
+            layer(x).backward(x.detach())
+    return cost

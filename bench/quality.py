@@ -6,7 +6,7 @@ from bench.case import OURS, Options, Results
 from sparse_attn import sparsify
 from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.evals.haystack import make_haystacks
-from sparse_attn.evals.quality import Quality, evaluate
+from sparse_attn.evals.quality import Quality, measure_quality
 from sparse_attn.evals.text import read_text
 from sparse_attn.hf import load_model, load_tokenizer
 
@@ -14,13 +14,13 @@ from sparse_attn.hf import load_model, load_tokenizer
 def against_dense(options: Options, *, tokens: int, windows: int, facts: int, budget: int) -> Results:
     path = options.require_text()
     tokenizer, text = load_tokenizer(EXAMPLE_MODEL), read_text(path)
-    haystacks = make_haystacks(tokenizer, text, length=tokens, windows=windows, facts=facts)
+    haystacks = make_haystacks(tokenizer, text, length=tokens, samples=windows, facts=facts)
     sparse = load_model(EXAMPLE_MODEL, device=options.device)
     models = {
         OURS: sparsify(sparse, budget=budget, kv_cache="fp8", backend=options.backend),
         "dense": load_model(EXAMPLE_MODEL, device=options.device, dense=True),
     }
-    return {side: _figures(evaluate(model, haystacks), path.name) for side, model in models.items()}
+    return {side: _figures(measure_quality(model, haystacks), path.name) for side, model in models.items()}
 
 
 def _figures(quality: Quality, text: str) -> dict[str, Any]:

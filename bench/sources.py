@@ -102,7 +102,7 @@ def _read(text: Path, tokens: int, device: torch.device) -> GateInputs:
 
     with torch.device("cpu"):
         model, length = sparsify(load_model(EXAMPLE_MODEL, device=device)), min(tokens, WINDOW)
-        sizes = {"length": length, "windows": tokens // length, "facts": 1}
+        sizes = {"length": length, "samples": tokens // length, "facts": 1}
         windows = make_haystacks(load_tokenizer(EXAMPLE_MODEL), read_text(text), **sizes)  # type: ignore[arg-type]
         rows, keys = torch.arange(length), []
         for window in windows:  # each has left room for a question, which its first tokens fill

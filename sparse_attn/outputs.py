@@ -79,6 +79,11 @@ class RunFolder:
         """Raise ``ValueError`` if a file that matches is not this run's to replace."""
         self._check(_files_in(self.path, patterns))
 
+    def check_unchanged(self, subfolder: str) -> None:
+        """Raise ``ValueError`` if a file that this run recorded in ``subfolder`` has changed."""
+        entries = self._read()
+        self._check(file for file in _files_in(self.path, [subfolder]) if self._name(file) in entries)
+
     @contextmanager
     def write(self, subfolder: str = "", *, supersedes: Sequence[str] = ()) -> Iterator[Path]:
         """Like ``staging``, but refuse to replace what ``check`` would, and record the new files."""

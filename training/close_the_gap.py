@@ -2,7 +2,7 @@
 
     python training/close_the_gap.py --model examples/tiny-dsa --data TEXTS --held-out TEXT --budget 64
 
-The twin is the stock ``DeepseekV3ForCausalLM``. Perplexity is over whole windows of the held-out text.
+The twin is the stock ``DeepseekV3ForCausalLM``. Perplexity is over whole samples of the held-out text.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from finetune import SparseTrainer, read_windows
+from finetune import SparseTrainer, read_samples
 from torch import Tensor
 from transformers import TrainingArguments
 
@@ -21,13 +21,13 @@ from sparse_attn.hf import load_model, load_tokenizer
 
 
 @torch.no_grad()
-def window_losses(model: Any, windows: list[dict[str, Tensor]]) -> Tensor:
-    rows = (window["input_ids"][None].to(model.device) for window in windows)
+def sample_losses(model: Any, samples: list[dict[str, Tensor]]) -> Tensor:
+    rows = (sample["input_ids"][None].to(model.device) for sample in samples)
     with torch.autocast("cuda", torch.bfloat16, enabled=model.device.type == "cuda"):
         return torch.stack([model.eval()(ids, labels=ids, use_cache=False).loss for ids in rows]).cpu()
 
 
-def train(model: Any, windows: Any, args: argparse.Namespace) -> None:
+def train(model: Any, samples: Any, args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as unused:
         arguments = TrainingArguments(
             unused,
@@ -41,7 +41,7 @@ def train(model: Any, windows: Any, args: argparse.Namespace) -> None:
             save_strategy="no",
             disable_tqdm=True,
         )
-        SparseTrainer(model, arguments, train_dataset=windows).train()
+        SparseTrainer(model, arguments, train_dataset=samples).train()
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -51,20 +51,20 @@ def compare(args: argparse.Namespace) -> None:
             f"--held-out must not be among --data, got {args.held_out} in both; list the other files"
         )
     tokenizer = load_tokenizer(args.model)
-    windows = read_windows(tokenizer, args.data, args.length)
-    tests = read_windows(tokenizer, [args.held_out], args.length)[: args.windows]
+    samples = read_samples(tokenizer, args.data, args.length)
+    tests = read_samples(tokenizer, [args.held_out], args.length)[: args.windows]
     losses = {}
     for name in ("dense", "sparse"):
         began, model = time.monotonic(), load_model(args.model, dtype=torch.float32, dense=name == "dense")
         if name == "sparse":
             sparsify(model, budget=args.budget)
-        before = window_losses(model, tests)
-        train(model, windows, args)
-        losses[name] = torch.stack([before, window_losses(model, tests)])
+        before = sample_losses(model, tests)
+        train(model, samples, args)
+        losses[name] = torch.stack([before, sample_losses(model, tests)])
         print(f"{name}: {time.monotonic() - began:.1f} s", flush=True)
 
     gaps = losses["sparse"] - losses["dense"]
-    print(f"\n{len(tests)} held-out windows of {args.length} tokens\n")
+    print(f"\n{len(tests)} held-out samples of {args.length} tokens\n")
     print(f"| Perplexity | Dense | Budget {args.budget} | Gap, nats a token |\n|---|---|---|---|")
     for row, when in enumerate(("Before", "After")):
         dense, sparse = (losses[name][row].mean().exp() for name in ("dense", "sparse"))
@@ -85,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
-    parser.add_argument("--windows", type=int, default=32, help="the most held-out windows to read")
+    parser.add_argument("--windows", type=int, default=32, help="the most held-out samples to read")
     try:
         compare(parser.parse_args(argv))
     except (OSError, ValueError) as error:

@@ -10,9 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from sparse_attn.distill.checkpoint import Checkpoint
-from sparse_attn.distill.gate import GateCourse
-from sparse_attn.distill.loop import Budget, train
-from sparse_attn.distill.windows import hold_out
+from sparse_attn.distill.distiller import Corpus
+from sparse_attn.distill.gate import GateDistiller
+from sparse_attn.distill.loop import Duration, train
+from sparse_attn.distill.samples import hold_out
 from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.evals.text import standard_library_text
 from sparse_attn.gates import MLPGate
@@ -28,12 +29,11 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, weights: {torch.cuda.memory_allocated() / 2**30:.1f} GiB")
     tokenizer = load_tokenizer(EXAMPLE_MODEL)
     for length in LENGTHS:
-        text, held_out = hold_out(tokenizer, standard_library_text(), length)
-        gate = MLPGate(describe(model))
-        course = GateCourse(model, tokenizer, gate, text=text, held_out=held_out, length=length, seed=0)
+        corpus = Corpus(tokenizer, *hold_out(tokenizer, standard_library_text(), length), length, seed=0)
+        distiller = GateDistiller(model, MLPGate(describe(model)), corpus)
         torch.cuda.reset_peak_memory_stats()
         with tempfile.TemporaryDirectory() as folder:
-            train(course, Checkpoint(Path(folder), {}), Budget(steps=2))
+            train(distiller, Checkpoint(Path(folder)), Duration(steps=2))
         print(f"{length} tokens: {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB at the peak")
 
 

@@ -13,12 +13,12 @@ from rich.table import Table
 from tqdm import tqdm
 
 from sparse_attn import sparsify
-from sparse_attn.cli.checkpoint import Source, context_limit
 from sparse_attn.cli.terminal import console, narrow_table, one_line, size
 from sparse_attn.evals.environment import device_name, dtype_name, versions
 from sparse_attn.evals.speed import Case, Outcome, Prompts, Side, compare
 from sparse_attn.hf import describe
 from sparse_attn.hf.attention import selection_sizes
+from sparse_attn.hf.source import ModelSource
 from sparse_attn.hf.twin import dense_twin
 from sparse_attn.outputs import append_json_lines
 
@@ -26,7 +26,7 @@ _CASE_TITLES = ("Batch", "Input", "Output")
 
 
 def bench(
-    source: Source,
+    source: ModelSource,
     settings: Mapping[str, Any],
     *,
     batch_sizes: Sequence[int],
@@ -40,7 +40,7 @@ def bench(
     sizes = selection_sizes(sparsify(source.outline(), **settings))  # a bad setting waits for no weights
     outcomes = []
     with nullcontext() if out is None else append_json_lines(out) as file:
-        prompts, model = Prompts.enough_for(cases, source.tokenizer()), source.model()
+        prompts, model = Prompts.enough_for(cases, source.tokenizer), source.model()
         dense = dense_twin(model)
         sparsify(model, **settings)
         about = {
@@ -68,10 +68,10 @@ def bench(
 
 
 def _cases(
-    source: Source, batch_sizes: Sequence[int], inputs: Sequence[int], outputs: Sequence[int]
+    source: ModelSource, batch_sizes: Sequence[int], inputs: Sequence[int], outputs: Sequence[int]
 ) -> list[Case]:
-    limit = context_limit(source.name)
-    inputs = inputs or [max(1, min(source.window(None), limit - max(outputs)))]
+    limit = source.context_limit
+    inputs = inputs or [max(1, min(source.sample_length(None), limit - max(outputs)))]
     if max(inputs) + max(outputs) > limit:
         raise ValueError(
             f"--input-lengths plus --output-lengths must be within the model's limit of {limit:,} tokens, "

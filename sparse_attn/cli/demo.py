@@ -7,31 +7,33 @@ import torch
 from rich.table import Table
 
 from sparse_attn import SparseMLAConfig, ops, sparsify
-from sparse_attn.cli.checkpoint import CPU_TOKENS, GPU_TOKENS, context_limit, loading
-from sparse_attn.cli.evaluate import settings_for
 from sparse_attn.cli.terminal import console, one_line, size
 from sparse_attn.evals.haystack import Haystack, make_haystacks
 from sparse_attn.evals.layer import layer_cost
-from sparse_attn.evals.quality import Quality, evaluate
+from sparse_attn.evals.quality import Quality, measure_quality
+from sparse_attn.evals.settings import gate_settings
 from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, standard_library_text
-from sparse_attn.hf import load_model, load_tokenizer
+from sparse_attn.hf import load_model
+from sparse_attn.hf.source import ModelSource, loading
 
 FACTS = 8
 LAYER_TOKENS = 131072
 
 
-def demo(name: str, gate: str | None) -> None:
+def demo(source: ModelSource, gate: str | None) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    gpu, backend = device.type == "cuda", ops.resolve_backend(device)
-    length = min(GPU_TOKENS if gpu else CPU_TOKENS, context_limit(name, ["deepseek_v32"]))
+    gpu = device.type == "cuda"
+    backend = ops.resolve_backend(device)
+    length = source.sample_length(None)
+    tokenizer = source.tokenizer
     dtype = torch.bfloat16 if gpu else torch.float32  # most CPUs are slow at bfloat16
-    with loading("files", name):
-        tokenizer = load_tokenizer(name)
-        stock, model = (load_model(name, device=device, dtype=dtype, dense=dense) for dense in (True, False))
-    gated = settings_for(model, [gate])[-1] if gate else None
+    with loading("weights", source.name):
+        stock = load_model(source.name, device=device, dtype=dtype, dense=True)
+        model = load_model(source.name, device=device, dtype=dtype)
+    gated = gate_settings(model, {gate: gate})[-1] if gate else None
     sparsify(model, kv_cache="fp8")
     text = standard_library_text(length * CHARACTERS_PER_TOKEN)
-    haystacks = make_haystacks(tokenizer, text, length=length, windows=1, facts=FACTS)
+    haystacks = make_haystacks(tokenizer, text, length=length, samples=1, facts=FACTS)
     say = console().print
 
     say(f"Hiding {FACTS} facts in {length:,} tokens of Python's standard library.")
@@ -41,7 +43,7 @@ def demo(name: str, gate: str | None) -> None:
     say(f"Sparse: top {model.config.index_topk} tokens, FP8 cache, {backend} backend on {where}.")
     runs["Sparse"] = _evaluate_warm(model, haystacks)
     if gated is not None:
-        say(f"Gated: the same, but the indexer reads only the {gated.candidates} tokens that a gate picks.")
+        say(f"Gated: the same, but the indexer reads only the {gated.candidates} tokens that a gate selects.")
         sparsify(model, gate=gated.gate, candidates=gated.candidates, kv_cache="fp8")
         runs["Gated"] = _evaluate_warm(model, haystacks)
     say(_answers(runs, tokenizer, length), _summary(runs))
@@ -58,8 +60,8 @@ def demo(name: str, gate: str | None) -> None:
 
 def _evaluate_warm(model: Any, haystacks: list[Haystack]) -> Quality:
     if model.device.type == "cuda":
-        evaluate(model, haystacks)  # compiles the kernels
-    return evaluate(model, haystacks)
+        measure_quality(model, haystacks)  # compiles the kernels
+    return measure_quality(model, haystacks)
 
 
 def _answers(runs: dict[str, Quality], tokenizer: Any, length: int) -> Table:

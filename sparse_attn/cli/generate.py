@@ -1,6 +1,7 @@
 """``sparse-attn generate``: the answer goes to standard output, all else to standard error."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,43 +10,24 @@ from tqdm import tqdm
 from transformers import TextStreamer
 
 from sparse_attn import ops, sparsify
-from sparse_attn.cli.checkpoint import context_limit, loading
 from sparse_attn.cli.terminal import printable, size
 from sparse_attn.evals.cost import measure
 from sparse_attn.evals.text import CHARACTERS_PER_TOKEN
-from sparse_attn.hf import CACHE_KEYWORD, cache_bytes, load_model, load_tokenizer, prefill
+from sparse_attn.hf import CACHE_KEYWORD, cache_bytes, load_model, prefill
+from sparse_attn.hf.source import ModelSource, loading
 
 GPU_CHUNK, CPU_CHUNK = 8192, 512  # tokens read between two updates of the progress bar
 PROGRESS_DELAY = 1.0  # seconds; a shorter prefill shows no bar
 
 
-def generate(
-    name: str,
-    prompt: str,
-    *,
-    new_tokens: int,
-    budget: int | None,
-    gate: str | None,
-    indexer: str | None,
-    candidates: int | None,
-    reuse: int,
-    kv_cache: str,
-) -> None:
-    limit = context_limit(name)
-    with loading("tokenizer", name):
-        tokenizer = load_tokenizer(name)
+def generate(source: ModelSource, prompt: str, *, new_tokens: int, sparsity: Mapping[str, Any]) -> None:
+    """Stream the greedy continuation of ``prompt``. ``sparsity`` holds the keywords of ``sparsify``."""
+    limit = source.context_limit
+    tokenizer = source.tokenizer
     ids = _encode(tokenizer, prompt, limit)
-    with loading("weights", name):
-        model = load_model(name)
-    sparsify(
-        model,
-        budget=budget,
-        gate=gate,
-        candidates=candidates,
-        indexer=indexer,
-        reuse=reuse,
-        kv_cache=kv_cache,
-    )
+    with loading("weights", source.name):
+        model = load_model(source.name)
+    sparsify(model, **sparsity)
     ids, backend = ids.to(model.device), ops.resolve_backend(model.device)
     length = ids.shape[1]
     most = min(new_tokens, limit - length)

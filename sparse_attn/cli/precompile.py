@@ -9,10 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from sparse_attn import SparseGQAConfig, ops
-from sparse_attn.cli.checkpoint import context_limit, loading
 from sparse_attn.config import LayerConfig
 from sparse_attn.gates import Gate, GateSpec, MLPGate
 from sparse_attn.gates.base import DEFAULT_BUDGET
@@ -20,6 +18,7 @@ from sparse_attn.hf.families import describe, find_decoder, layer_config
 from sparse_attn.hf.gate_sources import open_gate
 from sparse_attn.hf.indexers import open_indexers
 from sparse_attn.hf.install import check_options
+from sparse_attn.hf.source import ModelSource
 from sparse_attn.modules.fused import INDEX_WIDTHS
 from sparse_attn.modules.gqa import DENSE_BLOCK
 from sparse_attn.ops.dispatch import forces_portable
@@ -30,17 +29,20 @@ MOST_WORKERS = 16  # each takes about 1 GiB
 
 
 def precompile(
-    name: str, *, gate: str | None, indexer: str | None, dtype: str | None, kv_cache: str, arch: str | None
+    source: ModelSource,
+    *,
+    gate: str | None,
+    indexer: str | None,
+    dtype: str | None,
+    kv_cache: str,
+    arch: str | None,
 ) -> None:
     if arch is not None:
         os.environ["TILELANG_DEFAULT_TARGET"] = json.dumps({"kind": "cuda", "arch": arch})  # for the workers
     elif not torch.cuda.is_available():
         raise ValueError("there is no GPU to compile for; name the card that will run it, like --arch sm_90a")
-    context_limit(name)
-    with loading("config", name), torch.device("meta"):
-        source = AutoConfig.from_pretrained(name)
-        own_dtype = getattr(torch, dtype) if dtype else source.dtype or torch.float32
-        model = AutoModelForCausalLM.from_config(source)
+    model = source.outline()
+    own_dtype = getattr(torch, dtype) if dtype else model.config.dtype or torch.float32
     config, spec = layer_config(find_decoder(model)), describe(model)
     if indexer is not None:
         config = open_indexers(indexer, find_decoder(model)).config

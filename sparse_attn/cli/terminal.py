@@ -36,3 +36,8 @@ def console() -> Console:
     """Return a console that obeys nothing in the text. A pipe has no width, so tables do not wrap there."""
     width = None if sys.stdout.isatty() else 1000
     return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, width=width)
+
+
+def tell(kind: str, message: str) -> None:
+    """Print one line on standard error."""
+    print(f"sparse-attn: {kind}: {one_line(message)}", file=sys.stderr)

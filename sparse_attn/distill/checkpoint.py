@@ -4,23 +4,21 @@ accelerate's own checkpoints are several files, some of them pickles, and a kill
 """
 
 import json
-import os
+import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-NAME = "checkpoint.safetensors"
-FORMAT = "sparse-attn checkpoint 1"
-UNSTATED = {"batch": 1}  # settings that earlier releases did not save
+from sparse_attn.gates.files import Format, damaged, read_file, read_header, read_tensors, write_file
+
+CHECKPOINT_FILE = "checkpoint.safetensors"
+CHECKPOINT = Format("checkpoint", "a", "choose another folder", remedy="start again in another folder")
+_VERSION_1 = "sparse-attn checkpoint 1"  # its only metadata entry, with no checksum
 
 
 @dataclass(frozen=True)
@@ -29,69 +27,72 @@ class Progress:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
-    settings: Mapping[str, Any]  # JSON values; a run resumes only with the same
+    """The checkpoint in ``folder``, which is read and checked at once if there is one.
 
-    @property
-    def path(self) -> Path:
-        return self.folder / NAME
+    Attributes:
+        run: A name for the run that lasts through resuming.
+        progress: Of the saved run, or None for a new one.
+        outdated: Whether the file has format version 1.
+    """
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Keep other runs out of the folder. Raise if one is in it, or has left other settings there."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.folder / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise ValueError(
-                f"another run is writing to {self.folder}; wait, or choose another folder"
-            ) from None
-        with lock:
-            self._progress()
-            yield
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.path = folder / CHECKPOINT_FILE
+        self.run = uuid.uuid4().hex
+        self.progress: Progress | None = None
+        self.outdated = False
+        self._settings: dict[str, Any] = {}
+        self._saved_settings: dict[str, Any] = {}
+        self._saved_tensors: dict[str, Tensor] = {}
+        if self.path.exists():
+            self._read()
+
+    def compare(self, settings: Mapping[str, Any]) -> None:
+        """Refuse ``settings`` that differ from those of the saved run."""
+        check_same_settings(self.folder, self._saved_settings, settings)
+
+    def require(self, settings: Mapping[str, Any]) -> None:
+        """Like ``compare``, and save ``settings`` too, so that the run resumes only with the same."""
+        self.compare(settings)
+        self._settings |= settings
 
     def save(self, student: nn.Module, optimizer: Optimizer, progress: Progress) -> None:
         tensors = {f"student/{name}": weight for name, weight in student.state_dict().items()}
         for number, state in optimizer.state_dict()["state"].items():
             tensors |= {f"{number}/{name}": value for name, value in state.items()}
-        run = json.dumps({"settings": self.settings, "progress": asdict(progress)})
-        partial = self.path.with_suffix(".partial")
-        with partial.open("wb") as file:
-            file.write(save({name: t.contiguous() for name, t in tensors.items()}, {FORMAT: run}))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path)
+        run = {"name": self.run, "settings": self._settings, "progress": asdict(progress)}
+        write_file(self.path, tensors, {"run": json.dumps(run)}, CHECKPOINT)
 
-    def restore(self, student: nn.Module, optimizer: Optimizer) -> Progress | None:
-        """Load what was saved and return its progress, or None if nothing was."""
-        progress = self._progress()
-        if progress is not None:
-            parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
-            for key, tensor in load_file(self.path).items():
-                owner, name = key.split("/", 1)
-                parts[owner][name] = tensor.clone()  # and so lets go of the file
-            student.load_state_dict(parts.pop("student"))
-            state = {int(number): values for number, values in parts.items()}
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-        return progress
+    def restore(self, student: nn.Module, optimizer: Optimizer) -> None:
+        """Hand over the saved weights and optimizer state."""
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        while self._saved_tensors:
+            key, tensor = self._saved_tensors.popitem()
+            owner, name = key.split("/", 1)
+            parts[owner][name] = tensor
+        student.load_state_dict(parts.pop("student"))
+        state = {int(number): values for number, values in parts.items()}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
-    def _progress(self) -> Progress | None:
-        if not self.path.exists():
-            return None
+    def _read(self) -> None:
+        header = read_header(self.path)
+        self.outdated = header is not None and _VERSION_1 in header.metadata
+        self._saved_tensors, metadata = (read_tensors if self.outdated else read_file)(self.path, CHECKPOINT)
         try:
-            with safe_open(self.path, "pt") as file:
-                run = json.loads(file.metadata()[FORMAT])
-            saved, progress = UNSTATED | run["settings"], Progress(**run["progress"])
-        except (SafetensorError, KeyError, TypeError, ValueError):
+            run = json.loads(metadata[_VERSION_1 if self.outdated else "run"])
+            self.run = _VERSION_1 if self.outdated else run["name"]
+            self.progress = Progress(**run["progress"])
+            self._saved_settings = run["settings"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise damaged(self.path, f"its metadata describe no run ({error})", CHECKPOINT) from error
+
+
+def check_same_settings(folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Refuse to resume the run in ``folder`` if one of the JSON ``settings`` that it saved has changed."""
+    for name, value in json.loads(json.dumps(settings)).items():
+        if saved.get(name, value) != value:
             raise ValueError(
-                f"{self.path} is damaged or not a checkpoint; remove it to start again"
-            ) from None
-        for name, value in self.settings.items():
-            if saved.get(name) != value:
-                raise ValueError(
-                    f"{self.folder} holds a run with another {name} ({saved.get(name)}, not {value}); "
-                    "repeat that run's command to resume it, or choose another folder"
-                )
-        return progress
+                f"{folder} holds a run with another {name} ({saved[name]}, not {value}); "
+                "repeat that run's command to resume it, or choose another folder"
+            )

@@ -4,21 +4,26 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import gather_object
+from accelerate import PartialState
+from accelerate.utils import gather_object, reduce
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from sparse_attn.config import check_count
 
 
 class Processes:
-    """Making one selects this process's GPU. It takes some ``rows`` of each ``batch``, by default one."""
+    """The processes, each of which takes some ``rows`` of a step's ``batch``. Making one selects its GPU."""
 
     def __init__(self, batch: int | None = None) -> None:
-        self._accelerator = Accelerator(mixed_precision="no", cpu=not torch.cuda.is_available())
-        self.count, self.leads = self._accelerator.num_processes, self._accelerator.is_main_process
-        self.batch = batch or self.count
+        self._owns_group = not torch.distributed.is_initialized()
+        self._state = PartialState(cpu=not torch.cuda.is_available())
+        self.count = self._state.num_processes
+        self.is_main = self._state.is_main_process
+        self.batch = self.count if batch is None else check_count("batch", batch)
         if self.batch % self.count:
             raise ValueError(f"--batch must be a multiple of the {self.count} processes, got {batch}")
-        self.rows = range(self._accelerator.process_index, self.batch, self.count)
+        self.rows = range(self._state.process_index, self.batch, self.count)
 
     def check_same_step(self, step: int, folder: Path) -> None:
         if len(steps := set(gather_object([step]))) > 1:
@@ -31,27 +36,28 @@ class Processes:
         """Give all the first one's weights. Return a call that averages the gradients accumulated so far."""
         if self.count == 1:
             return lambda: None
-        replica = self._accelerator.prepare_model(_Idle(student), device_placement=False)
-        zero = torch.zeros((), device=self._accelerator.device)
+        replica = DistributedDataParallel(_Idle(student))
+        zero = torch.zeros((), device=self._state.device)
         return lambda: replica(zero).backward()
 
     def mean(self, *values: float) -> list[float]:
         if self.count == 1:
             return list(values)
-        own = torch.tensor(values, dtype=torch.float64, device=self._accelerator.device)
-        return (self._accelerator.reduce(own, "sum") / self.count).tolist()
+        own = torch.tensor(values, dtype=torch.float64, device=self._state.device)
+        return (reduce(own, "sum") / self.count).tolist()
 
-    def part(self) -> None:
-        """Wait for the others one last time."""
+    def finish(self) -> None:
+        """Wait for the others one last time. A process group that the caller made stays."""
         if self.count > 1:
-            self._accelerator.wait_for_everyone()
-            self._accelerator.end_training()
+            self._state.wait_for_everyone()
+            if self._owns_group:
+                self._state.destroy_process_group()
 
 
 class _Idle(nn.Module):
     """Adds zero to every gradient.
 
-    DDP averages during a backward pass that reaches all weights, and a course's passes each reach one layer.
+    DDP averages during a backward pass that reaches all weights, and each of ours reaches one layer.
     """
 
     def __init__(self, student: nn.Module) -> None:

@@ -13,7 +13,7 @@ SURNAMES = (
     *("Abbott", "Barnes", "Cooper", "Dawson", "Ellis", "Foster", "Gibson", "Hughes"),
     *("Irving", "Jenkins", "Keller", "Lawson", "Morgan", "Newton", "Osborne", "Parker"),
 )
-MAX_FACTS = 16  # of one task in one window
+MAX_FACTS = 16  # of one task in one sample
 
 _LONE_PROMPTS = (
     "The pass key is",
@@ -32,7 +32,7 @@ class Needle:
 
 
 def _single(rng: Random, count: int) -> list[Needle]:
-    """Facts that are each the only one of their wording in the window."""
+    """Facts that are each the only one of their wording in the sample."""
     prompts = rng.sample(_LONE_PROMPTS, min(count, len(_LONE_PROMPTS)))
     return [_repeated(prompt, prompt, _digits(rng)) for prompt in prompts]
 

@@ -1,4 +1,4 @@
-"""Windows of a long text, with facts planted in them."""
+"""Samples of a long text, with facts planted in them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from torch import Tensor
 from sparse_attn.evals.facts import MAX_FACTS, TASKS, Needle
 from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode, opening
 
+MAX_SAMPLES = 10_000
 WHOLE_TEXT = 1 << 21  # characters; of a longer text only some passages are tokenised
 
 
@@ -19,7 +20,7 @@ class Fact:
     task: str
     key: str
     value: str
-    position: int  # of its first token in the window
+    position: int  # of its first token in the sample
     question: list[int]
     answer: list[int]
 
@@ -32,19 +33,19 @@ class Haystack:
 
 
 def make_haystacks(
-    tokenizer: Any, text: str, *, length: int, windows: int, facts: int, tasks: Sequence[str] = ("multi-key",)
+    tokenizer: Any, text: str, *, length: int, samples: int, facts: int, tasks: Sequence[str] = ("multi-key",)
 ) -> list[Haystack]:
-    """Spread ``windows`` windows over ``text``, overlapping if they must, and each task's facts through each.
+    """Spread ``samples`` over ``text``, overlapping if they must, and each task's facts through each.
 
-    A task plants up to ``facts`` in a window. With any one of its questions and that question's answer, a
-    window is at most ``length`` tokens.
+    A task plants up to ``facts`` in a sample. With any one of its questions and that question's answer, a
+    sample is at most ``length`` tokens.
     """
     if not 1 <= facts <= MAX_FACTS:
         raise ValueError(f"facts must be from 1 to {MAX_FACTS}, got {facts}")
-    tokens = encode(tokenizer, _thinned(text, windows, 2 * length * CHARACTERS_PER_TOKEN))
+    tokens = encode(tokenizer, _thinned(text, samples, 2 * length * CHARACTERS_PER_TOKEN))
     if len(tokens) < length:
         raise ValueError(f"the text must have at least {length} tokens, got {len(tokens)}")
-    starts = torch.linspace(0, len(tokens) - length, windows).long().tolist()
+    starts = torch.linspace(0, len(tokens) - length, samples).long().tolist()
     return [
         _plant(tokenizer, tokens[start : start + length], _draw(tasks, facts, Random(seed)))
         for seed, start in enumerate(starts)
@@ -58,7 +59,7 @@ def _thinned(text: str, passages: int, size: int) -> str:
 
 
 def _draw(tasks: Sequence[str], count: int, rng: Random) -> list[tuple[float, str, Needle]]:
-    """Return facts in the order of their depths. A task has one in each equal part of the window."""
+    """Return facts in the order of their depths. A task has one in each equal part of the sample."""
     drawn = []
     for task in tasks:
         needles = TASKS[task](rng, count)

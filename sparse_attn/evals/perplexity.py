@@ -1,4 +1,4 @@
-"""Perplexity on the late part of a window, where a query has far more keys than its budget."""
+"""Perplexity on the late part of a sample, where a query has far more keys than its budget."""
 
 from typing import Any
 
@@ -8,11 +8,11 @@ from torch import Tensor
 from sparse_attn.evals.haystack import Haystack
 from sparse_attn.hf import CACHE_KEYWORD
 
-SPAN = (0.5, 0.9)  # of the window
+SPAN = (0.5, 0.9)  # of the sample
 
 
 def prefill_with_losses(model: Any, haystack: Haystack, chunk: int) -> tuple[Any, Tensor]:
-    """Read the window; return the cache, and the loss of each token in ``SPAN`` that is not planted."""
+    """Read the sample; return the cache, and the loss of each token in ``SPAN`` that is not planted."""
     ids, scored = haystack.ids.to(model.device), ~haystack.planted
     scored[: int(SPAN[0] * len(ids))] = scored[int(SPAN[1] * len(ids)) :] = False
     cache, losses = None, []

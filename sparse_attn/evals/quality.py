@@ -35,7 +35,7 @@ class Answer:
 class Quality:
     losses: Tensor  # of each scored token
     answers: list[Answer]
-    prefill: Cost  # of the fastest window, since the first may compile kernels
+    prefill: Cost  # of the fastest sample, since the first may compile kernels
     cache_bytes: int
 
     @property
@@ -52,7 +52,7 @@ class Quality:
 
 
 @torch.no_grad()
-def evaluate(model: Any, haystacks: Iterable[Haystack], *, generate: bool = True) -> Quality:
+def measure_quality(model: Any, haystacks: Iterable[Haystack], *, generate: bool = True) -> Quality:
     """Read each haystack once, then ask for each of its facts: in one pass, and by ``generate()`` too."""
     losses, answers, costs, size = [], [], [], 0
     for haystack in haystacks:
@@ -66,5 +66,5 @@ def evaluate(model: Any, haystacks: Iterable[Haystack], *, generate: bool = True
             for fact in haystack.facts:
                 generated = generated_answer(model, cache, haystack, fact) if generate else None
                 answers.append(Answer(fact, forced_answer(model, cache, fact), generated))
-        del cache  # or the next window's would be made beside it
+        del cache  # or the next sample's would be made beside it
     return Quality(torch.cat(losses).cpu(), answers, min(costs, key=lambda cost: cost.seconds), size)

@@ -1,4 +1,4 @@
-"""Asking for a planted fact at the end of a window. Both ways leave the window's cache as it was."""
+"""Asking for a planted fact at the end of a sample. Both ways leave the sample's cache as it was."""
 
 from typing import Any
 

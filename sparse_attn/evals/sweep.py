@@ -1,43 +1,21 @@
-"""One model's quality under many settings, each beside dense attention on the same windows."""
+"""One model's quality under many settings, each beside dense attention on the same samples."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from sparse_attn import sparsify
 from sparse_attn.evals.haystack import Haystack
 from sparse_attn.evals.intervals import ratio_interval, share_interval
-from sparse_attn.evals.quality import Quality, evaluate
-from sparse_attn.gates import Gate
+from sparse_attn.evals.quality import Quality, measure_quality
+from sparse_attn.evals.settings import Setting
 
-DEPTHS = 5  # equal parts of a window, by which facts are also counted
-
-
-@dataclass(frozen=True)
-class Setting:
-    name: str
-    budget: int | None = None  # None is dense attention
-    candidates: int | None = None
-    gate: Gate | None = None
-    reuse: int = 1
-    indexer: str | None = None  # a file of them, for a dense MLA model
-
-    def apply(self, model: Any) -> Any:
-        return sparsify(
-            model,
-            budget=self.budget,
-            gate=self.gate,
-            candidates=self.candidates,
-            indexer=self.indexer,
-            reuse=self.reuse,
-        )
-
-    def reusing(self, layers: int) -> "Setting":
-        return self if layers == 1 else replace(self, name=f"{self.name}, reuse {layers}", reuse=layers)
+DEPTHS = 5  # equal parts of a sample, by which facts are also counted
 
 
 @dataclass(frozen=True)
 class Retrieval:
+    """How many of one task's facts a setting finds."""
+
     asked: int
     found: int
     found_by_both: int  # this setting and dense attention
@@ -47,6 +25,8 @@ class Retrieval:
 
 @dataclass(frozen=True)
 class Result:
+    """One setting's quality at one length: a row of the table."""
+
     attention: str
     length: int
     budget: int | None
@@ -59,9 +39,9 @@ class Result:
 
 
 def measure_dense(
-    model: Any, haystacks: Mapping[int, Sequence[Haystack]], on_window: Callable[[], object]
+    model: Any, haystacks: Mapping[int, Sequence[Haystack]], on_sample: Callable[[], object]
 ) -> dict[int, Quality]:
-    return {length: _measure(model, windows, on_window) for length, windows in haystacks.items()}
+    return {length: _measure(model, samples, on_sample) for length, samples in haystacks.items()}
 
 
 def sweep(
@@ -69,22 +49,22 @@ def sweep(
     settings: Sequence[Setting],
     haystacks: Mapping[int, Sequence[Haystack]],
     dense: Mapping[int, Quality],
-    on_window: Callable[[], object],
+    on_sample: Callable[[], object],
 ) -> Iterator[Result]:
     """Yield for each length the dense result, then each setting's. ``model`` is left sparsified."""
-    for length, windows in haystacks.items():
+    for length, samples in haystacks.items():
         yield _result(Setting("dense"), length, dense[length], dense[length])
         for setting in settings:
-            yield _result(setting, length, _measure(setting.apply(model), windows, on_window), dense[length])
+            yield _result(setting, length, _measure(setting.apply(model), samples, on_sample), dense[length])
 
 
-def _measure(model: Any, windows: Sequence[Haystack], on_window: Callable[[], object]) -> Quality:
+def _measure(model: Any, samples: Sequence[Haystack], on_sample: Callable[[], object]) -> Quality:
     def reported() -> Iterator[Haystack]:
-        for window in windows:
-            yield window
-            on_window()
+        for sample in samples:
+            yield sample
+            on_sample()
 
-    return evaluate(model, reported(), generate=False)
+    return measure_quality(model, reported(), generate=False)
 
 
 def _result(setting: Setting, length: int, quality: Quality, dense: Quality) -> Result:

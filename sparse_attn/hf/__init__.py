@@ -11,12 +11,10 @@ from sparse_attn.hf.identity import provenance_of
 from sparse_attn.hf.indexers import save_indexers
 from sparse_attn.hf.loading import load_model, load_tokenizer
 from sparse_attn.hf.prefill import prefill
-from sparse_attn.hf.stock import StockAttention
 from sparse_attn.hf.versions import CACHE_KEYWORD
 
 __all__ = [
     "CACHE_KEYWORD",
-    "StockAttention",
     "cache_bytes",
     "describe",
     "export_v32",

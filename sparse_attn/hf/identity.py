@@ -5,6 +5,7 @@ them, while an unrelated model agrees on half. Weights that cannot be read here 
 """
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from random import Random
@@ -25,6 +26,7 @@ MIN_COMPARED = 200  # with fewer signs, a model is given the benefit of the doub
 EMBEDDINGS = "embeddings"  # which quantisers seldom touch. Only the first rows count, as vocabularies grow
 EMBEDDING_ROWS = 1024
 _STRIDE = 2_654_435_761  # between sampled elements, modulo their number. Files depend on it
+_NO_ARITHMETIC = re.compile(r"use_cache|return_dict|output_.*|.*_token_id")
 
 
 def provenance_of(model: nn.Module, *, with_indexers: bool = True) -> Provenance:
@@ -79,12 +81,24 @@ def check_related(
         )
 
 
-def weights_digest(model: nn.Module) -> str:
+def model_settings(model: nn.Module) -> dict[str, Any]:
+    """Return JSON values that change with the model's weights or arithmetic, and not with where it lies."""
+    decoder = find_decoder(model)
+    numbers = {
+        f"{name} in the model's config": value
+        for name, value in decoder.config.to_dict().items()
+        if name == "rope_parameters"
+        or (isinstance(value, int | float) and not _NO_ARITHMETIC.fullmatch(name))
+    }
+    return {"model, by its weights' digest": weights_digest(decoder), **numbers}
+
+
+def weights_digest(module: nn.Module) -> str:
     """Return a digest of every weight, rounded to bfloat16 so that the dtype of loading does not matter.
 
     Names and order are left out, since transformers' releases change them.
     """
-    tensors = (_dequantized(tensor) for tensor in find_decoder(model).state_dict().values())
+    tensors = (_dequantized(tensor) for tensor in module.state_dict().values())
     digests = [hashlib.sha256(bytes_of(tensor.bfloat16())).digest() for tensor in tensors]
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
 

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     DeepseekV3Config,
     GenerationConfig,
@@ -30,17 +32,19 @@ def load_model(
     dtype: torch.dtype | None = None,
     dense: bool = False,
 ) -> Any:
-    """Return a stock causal language model in eval mode, by default on the GPU if there is one.
+    """Load a stock language model from a folder or the hub. Block-wise FP8 weights are dequantised.
 
-    ``dtype`` defaults to the checkpoint's, and block-wise FP8 weights are dequantised into it. With
-    ``dense``, a ``deepseek_v32`` checkpoint loads without its indexers, as ``DeepseekV3ForCausalLM``.
+    Args:
+        name_or_dir: A folder or a hub id.
+        device: By default the GPU, if there is one.
+        dtype: By default the checkpoint's.
+        dense: Whether a ``deepseek_v32`` checkpoint loads without its indexers, as ``DeepseekV3ForCausalLM``.
+
+    Returns:
+        The model, in eval mode.
     """
     source = os.fspath(name_or_dir)
-    config = AutoConfig.from_pretrained(source)
-    if dense:
-        config = _without_indexer(config)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"{source} must be a causal language model, got one of type {config.model_type}")
+    config = _load_config(source, dense)
     with _quiet():
         model, report = _from_pretrained(source, config, dtype)
     if missing := sorted(report["missing_keys"]):
@@ -56,11 +60,12 @@ def load_model(
 
 def load_outline(name_or_dir: str | os.PathLike[str], *, dense: bool = False) -> Any:
     """Return the model that ``load_model`` would, on the meta device. Only the config is read."""
-    config = AutoConfig.from_pretrained(os.fspath(name_or_dir))
+    config = _load_config(os.fspath(name_or_dir), dense)
     if _is_block_fp8(config):
         del config.quantization_config
+    auto: Any = AutoModelForImageTextToText if _is_multimodal(config) else AutoModelForCausalLM
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(_without_indexer(config) if dense else config)
+        return auto.from_config(config, trust_remote_code=False)
 
 
 def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
@@ -80,9 +85,23 @@ def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
     return tokenizer
 
 
+def _load_config(source: str, dense: bool) -> Any:
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if not _is_multimodal(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"{source} must be a causal language model, got one of type {config.model_type}")
+    return _without_indexer(config) if dense else config
+
+
+def _is_multimodal(config: Any) -> bool:
+    """Whether the text decoder lies in a wrapper. Such a checkpoint loads whole."""
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def _from_pretrained(source: str, config: Any, dtype: torch.dtype | None) -> tuple[Any, dict[str, Any]]:
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    load = functools.partial(model_class.from_pretrained, config=config, output_loading_info=True)
+    classes: Any = (
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if _is_multimodal(config) else MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    load = functools.partial(classes[type(config)].from_pretrained, config=config, output_loading_info=True)
     if not _is_block_fp8(config):
         return load(source, dtype=dtype or "auto")
     quantization = config.quantization_config

@@ -5,12 +5,12 @@ import torch
 
 from bench import layer
 from bench.case import OURS, Options
+from bench.layer import stock_layer_cost
 from bench.report.records import Record
 from bench.report.tables import suite_table
 from bench.suites import SUITES
 from sparse_attn import SparseMLAConfig
-from sparse_attn.evals import layer as layer_costs
-from sparse_attn.evals.layer import layer_cost, stock_layer_cost
+from sparse_attn.evals.layer import layer_cost
 from sparse_attn.evals.text import standard_library_text
 
 SMALL = SparseMLAConfig(hidden_size=64, num_attention_heads=2, q_lora_rank=32, index_n_heads=2, index_topk=8)
@@ -51,8 +51,8 @@ def test_quality_compares_sparse_with_dense(tmp_path, device):
 
 
 def test_training_is_measured_with_the_indexers_loss(monkeypatch):
-    layers, make = [], layer_costs.SparseMLA
-    monkeypatch.setattr(layer_costs, "SparseMLA", lambda *a, **k: layers.append(make(*a, **k)) or layers[-1])
+    layers, make = [], layer.SparseMLA
+    monkeypatch.setattr(layer, "SparseMLA", lambda *a, **k: layers.append(make(*a, **k)) or layers[-1])
     monkeypatch.setattr(layer, "CONFIG", SMALL)
     monkeypatch.setattr(layer, "STEP", 16)
     results = layer.beside_stock(Options(torch.device("cpu")), up_to=32, backward=1)

@@ -6,10 +6,10 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from sparse_attn.cli import main
-from sparse_attn.cli.checkpoint import Source
 from sparse_attn.evals import EXAMPLE_MODEL, cost, speed
 from sparse_attn.hf import load_tokenizer
 from sparse_attn.hf.forced import ForcedRun
+from sparse_attn.hf.source import ModelSource
 
 SHORT = ["--input-lengths", "24", "--output-lengths", "2"]
 
@@ -157,7 +157,7 @@ def test_rows_are_different_passages_and_the_same_in_any_sweep():
     ],
 )
 def test_mistakes_are_one_line_before_the_weights_load(run, out, monkeypatch, flags, reason):
-    monkeypatch.setattr(Source, "model", lambda _: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(ModelSource, "model", lambda _: pytest.fail("the weights were loaded"))
     status, table, err = run(*flags)
     assert (status, table, err.count("\n")) == (1, "", 1) and reason in err and not out.exists()
 

@@ -3,12 +3,13 @@ import re
 import torch
 
 from sparse_attn import cli, ops
-from sparse_attn.cli import demo
+from sparse_attn.cli import commands, demo
+from sparse_attn.hf import source
 
 
 def test_the_demo_finds_its_facts_all_three_ways(monkeypatch, capsys):
-    for name in ("CPU_TOKENS", "GPU_TOKENS", "LAYER_TOKENS"):
-        monkeypatch.setattr(demo, name, 640)  # just past the budget
+    for module, name in [(source, "CPU_TOKENS"), (source, "GPU_TOKENS"), (demo, "LAYER_TOKENS")]:
+        monkeypatch.setattr(module, name, 640)  # just past the budget
     monkeypatch.setattr(demo, "FACTS", 2)
     assert cli.main(["demo"]) == 0
     out = capsys.readouterr().out
@@ -18,6 +19,6 @@ def test_the_demo_finds_its_facts_all_three_ways(monkeypatch, capsys):
 
 
 def test_without_the_example_model_the_demo_asks_for_one(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(cli, "EXAMPLE_MODEL", tmp_path / "absent")
+    monkeypatch.setattr(commands, "EXAMPLE_MODEL", tmp_path / "absent")
     assert cli.main(["demo"]) == 1
     assert "pass --model" in capsys.readouterr().err

@@ -65,3 +65,12 @@ def test_bad_flags_are_one_line(capsys, flags, reason):
     assert main([*COMMAND, *flags]) == 1
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1) and reason in err
+
+
+def test_a_report_is_replaced_only_by_the_same_command_and_only_unchanged(tmp_path, capsys):
+    command = [*COMMAND, "--lengths", "150", "--tasks", "single", "--out", str(tmp_path)]
+    assert main(command) == 0 and main(command) == 0
+    assert main([*command, "--budgets", "16"]) == 1 and "did not write" in capsys.readouterr().err
+    (tmp_path / "results.json").write_text("mine")
+    assert main(command) == 1 and "has been changed" in capsys.readouterr().err
+    assert (tmp_path / "results.json").read_text() == "mine"

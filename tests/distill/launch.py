@@ -16,8 +16,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from sparse_attn.cli import convert, distill, main
-from sparse_attn.distill import loop
+from sparse_attn.cli import main, reports
+from sparse_attn.distill import loop, run
+from sparse_attn.evals import Evaluation
 
 
 def kill_while_saving():
@@ -46,7 +47,8 @@ def hurry_the_second_clock():
 def work(fault, arguments):
     if fault:
         globals()[fault]()
-    convert.report = distill.report = lambda *_: None
+    run.compare = lambda name, *_: Evaluation(name, "cpu", "float32", results=[])
+    run.write_report = reports.print_evaluation = lambda *_: None
     loop.VALIDATIONS = 4
     if status := main(arguments):
         sys.exit(status)

@@ -7,15 +7,14 @@ import sys
 
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 
 import sparse_attn
 from sparse_attn.cli import main
-from sparse_attn.distill.checkpoint import Checkpoint
 from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.gates import load_gate
 from sparse_attn.hf import load_model
+from sparse_attn.hf.source import ModelSource
 
 ROOT = EXAMPLE_MODEL.parents[1]
 # Runs the training script, and kills it in the middle of writing its fourth checkpoint.
@@ -44,6 +43,18 @@ def out(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "it's a [bold]gate")
 
 
+def append_to(name):
+    def change(checkpoint):
+        with checkpoint.with_name(name).open("a") as file:
+            file.write("my note\n")
+
+    return change
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()}
+
+
 def steps(folder):
     lines = map(json.loads, (folder / "log.jsonl").read_text().splitlines())
     return [line["step"] for line in lines]
@@ -56,6 +67,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_gate(flags, finished, tmp
     with (tmp_path / "log.jsonl").open("a") as log:
         log.write('{"step": 1')
     assert main(["distill", *flags, "--out", str(tmp_path)]) == 0
+    assert not [path for path in tmp_path.iterdir() if path.is_dir()]  # what the kill left half written
     assert steps(tmp_path) == steps(finished) == list(range(31))
     gates = [load_file(folder / "gate.safetensors") for folder in (tmp_path, finished)]
     torch.testing.assert_close(*gates, atol=0.01 if torch.cuda.is_available() else 0, rtol=0)
@@ -70,18 +82,6 @@ def test_a_finished_run_is_evaluated_again_and_its_last_line_loads_the_gate(flag
     code = printed.splitlines()[-1].removeprefix("Load it with: ")
     model = eval(code, {"sparse_attn": sparse_attn, "model": load_model(llama_folder)})
     assert model.model.layers[0].self_attn.gating.selection == 256
-
-
-def test_a_checkpoint_that_names_no_batch_had_one_window_a_step(out):
-    file = out / "checkpoint.safetensors"
-    with safe_open(file, "pt") as opened:
-        ((name, run),) = opened.metadata().items()
-    assert ', "batch": 1' in run
-    file.write_bytes(save(load_file(file), {name: run.replace(', "batch": 1', "")}))
-    with Checkpoint(out, {"batch": 1}).claim():
-        pass
-    with pytest.raises(ValueError, match="another batch"), Checkpoint(out, {"batch": 2}).claim():
-        pass
 
 
 def test_the_flags_shape_the_gate(flags, tmp_path):
@@ -103,6 +103,11 @@ def test_the_flags_shape_the_gate(flags, tmp_path):
         (None, ["--dataset", "unused"], "not both"),
         (lambda checkpoint: checkpoint.unlink(), [], "holds a gate, and no run to resume"),
         (lambda checkpoint: os.truncate(checkpoint, 5000), [], "is damaged"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-4096] + bytes(4096)), [], "checksum"),
+        (lambda file: file.write_bytes(file.read_bytes().replace(b": 30, ", b": 20, ", 1)), [], "checksum"),
+        (append_to("gate.safetensors"), [], "gate.safetensors has been changed"),
+        (append_to("results.json"), [], "results.json has been changed"),
+        (append_to("log.jsonl"), [], "log.jsonl holds lines that are not this run's"),
     ],
 )
 def test_a_run_that_cannot_go_on_is_one_line_and_changes_nothing(flags, out, capsys, change, more, reason):
@@ -113,3 +118,71 @@ def test_a_run_that_cannot_go_on_is_one_line_and_changes_nothing(flags, out, cap
     printed = capsys.readouterr()
     assert printed.err.count("\n") == 1 and reason in printed.err
     assert {file: file.read_bytes() for file in out.glob("[!.]*")} == before
+
+
+@pytest.mark.parametrize(
+    ("name", "held"),
+    [
+        ("results.json", "{}"),
+        ("depths.png", "a picture"),
+        ("checkpoint.safetensors", "weights"),
+        ("log.jsonl", '{"step": 0, "seconds": 1.5, "loss": 2.0}\n'),
+        ("log.jsonl", '{"step": 0}'),
+        ("log.jsonl", None),  # a finished run's
+    ],
+)
+def test_a_users_file_is_not_replaced(flags, finished, tmp_path, capsys, monkeypatch, name, held):
+    monkeypatch.setattr(ModelSource, "model", lambda _: pytest.fail("the weights were loaded"))
+    (tmp_path / name).write_text(held or (finished / name).read_text())
+    before = contents(tmp_path)
+    assert main(["distill", *flags, "--out", str(tmp_path)]) == 1
+    assert name in capsys.readouterr().err and contents(tmp_path) == before
+
+
+def test_a_log_that_is_the_data_is_not_replaced(llama_folder, text, tmp_path, capsys):
+    (log := tmp_path / "log.jsonl").write_text(json.dumps({"text": text}))
+    flags = ["--model", str(llama_folder), "--data", str(log), "--length", "512", "--out", str(tmp_path)]
+    assert main(["distill", *flags]) == 1
+    assert "not this run's" in capsys.readouterr().err and json.loads(log.read_text()) == {"text": text}
+
+
+def test_a_run_that_ended_before_its_first_checkpoint_starts_again(flags, finished, tmp_path):
+    (tmp_path / "log.jsonl").write_text("".join((finished / "log.jsonl").read_text().splitlines(True)[:3]))
+    assert main(["distill", *flags, "--steps", "1", "--out", str(tmp_path)]) == 0
+    assert steps(tmp_path) == [0, 1]
+
+
+def other_weights(folder):
+    model = load_model(folder, device="cpu")
+    model.model.layers[0].mlp.up_proj.weight.data = -model.model.layers[0].mlp.up_proj.weight.data
+    model.save_pretrained(folder / "new")
+    (folder / "new/model.safetensors").replace(folder / "model.safetensors")
+
+
+def edit(name, old, new):
+    return lambda folder: (folder / name).write_text((folder / name).read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (other_weights, "another model"),
+        (edit("config.json", "10000.0", "500.0"), "another rope_parameters"),
+        (
+            edit("tokenizer.json", '"normalizer": null', '"normalizer": {"type": "Lowercase"}'),
+            "another tokenizer",
+        ),
+    ],
+)
+def test_a_changed_model_is_refused(flags, out, llama_folder, tmp_path, capsys, change, reason):
+    change(changed := shutil.copytree(llama_folder, tmp_path / "model"))
+    before = contents(out)
+    assert main(["distill", *flags, "--out", str(out), "--model", str(changed)]) == 1
+    assert reason in capsys.readouterr().err and contents(out) == before
+
+
+def test_a_moved_model_and_text_resume_in_another_dtype(flags, out, llama_folder, text_file, tmp_path):
+    model, text = shutil.copytree(llama_folder, tmp_path / "moved"), shutil.copy(text_file, tmp_path)
+    moved = ["--model", str(model), "--data", text, "--length", "512", "--dtype", "bfloat16"]
+    assert main(["distill", *moved, "--steps", "31", "--out", str(out)]) == 0
+    assert steps(out) == list(range(32)) and load_gate(out).provenance.training["steps"] == 31

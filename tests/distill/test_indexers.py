@@ -1,6 +1,7 @@
 """The dense warm-up, and ``sparse-attn convert`` around it."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from transformers import AutoModelForCausalLM
 
 from sparse_attn import sparsify
 from sparse_attn.cli import main
-from sparse_attn.distill import lessons, loop
+from sparse_attn.distill import distiller as distilling
+from sparse_attn.distill import loop
 from sparse_attn.distill.checkpoint import Checkpoint
-from sparse_attn.distill.indexer import IndexerCourse
+from sparse_attn.distill.indexer import IndexerDistiller
 from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.hf import load_model, load_tokenizer
 from sparse_attn.hf.indexers import open_indexers
@@ -19,66 +21,70 @@ YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_p
 
 
 @pytest.fixture
-def make_course(tokenizer, text, monkeypatch):
-    monkeypatch.setattr(lessons, "VALIDATION_WINDOWS", 1)
+def make_distiller(tokenizer, text, monkeypatch):
+    monkeypatch.setattr(distilling, "VALIDATION_SAMPLES", 1)
     monkeypatch.setattr(loop, "VALIDATIONS", 1)
 
     def make(model, length=512):
         torch.manual_seed(0)
         indexers = open_indexers("new", model.model, 32)
-        return IndexerCourse(
-            model, tokenizer, indexers, text=text[:-5000], held_out=text[-5000:], length=length, seed=0
+        return IndexerDistiller(
+            model, indexers, distilling.Corpus(tokenizer, text[:-5000], text[-5000:], length, 0)
         )
 
     return make
 
 
-def test_the_example_model_starts_well_and_learns_while_it_stays_as_it_was(make_course, device, tmp_path):
+def test_the_example_model_starts_well_and_learns_while_it_stays_as_it_was(make_distiller, device, tmp_path):
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     model = load_model(EXAMPLE_MODEL, dense=True, device=device, dtype=dtype)
-    course, before = make_course(model), {name: w.clone() for name, w in model.state_dict().items()}
-    untrained = course.validate()
-    loop.train(course, Checkpoint(tmp_path, {}), loop.Budget(steps=10))
+    distiller, before = make_distiller(model), {name: w.clone() for name, w in model.state_dict().items()}
+    untrained = distiller.validate()
+    loop.train(distiller, Checkpoint(tmp_path), loop.Duration(steps=10))
     log = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     first, last = log[0]["validation"], log[-1]["validation"]
     assert first["recall"] > 3 * untrained["recall"] and last["loss"] < 0.7 * first["loss"]
-    assert all(weight.dtype == torch.float32 for weight in course.indexers.parameters())
+    assert all(weight.dtype == torch.float32 for weight in distiller.indexers.parameters())
     torch.testing.assert_close(dict(model.state_dict()), before, atol=0, rtol=0)
 
-    # At inference, with FP8 and the fused kernels, they pick as they learned to.
-    ids = course.tokenizer(course.held_out, return_tensors="pt").input_ids[:, :256].to(device)
+    # At inference, with FP8 and the fused kernels, they select as they learned to.
+    ids = (
+        distiller.corpus.tokenizer(distiller.corpus.held_out, return_tensors="pt")
+        .input_ids[:, :256]
+        .to(device)
+    )
     with torch.no_grad():
         dense = model(ids, labels=ids).loss
-        sparsify(model, indexer=course.finish().save(tmp_path), budget=64)
+        sparsify(model, indexer=distiller.finish().save(tmp_path), budget=64)
         assert model(ids, labels=ids).loss < dense + 0.15
 
 
 @pytest.mark.parametrize(
     "fields", [{"q_lora_rank": None, "rope_interleave": False}, {"rope_parameters": YARN}], ids=str
 )
-def test_the_loss_is_the_divergence_from_the_stock_attention(make_course, make_model, fields):
+def test_the_loss_is_the_divergence_from_the_stock_attention(make_distiller, make_model, fields):
     model = make_model("deepseek_v3", **fields)
-    course = make_course(model, length=160)
+    distiller = make_distiller(model, length=160)
     model.set_attn_implementation("eager")
     ids, rows = torch.arange(160), torch.tensor([3, 80, 159])
-    lesson = lessons.Lesson(rows, rows < 0, course._capture(ids, rows))
+    batch = distilling.TeacherBatch(rows, rows < 0, distiller._capture(ids, rows))
     expected = []
     for attention, (q, keys, weights, *_) in zip(
         model(ids[None], output_attentions=True).attentions,
-        course._operands(lesson, torch.arange(3)),
+        distiller._operands(batch, torch.arange(3)),
         strict=True,
     ):
         scores = (weights[..., None] * (q @ keys.T).relu()).sum(1).masked_fill(ids > rows[:, None], -1e9)
         target = attention[0, :, rows].mean(0)
         expected.append(torch.nn.functional.kl_div(scores.log_softmax(1), target, reduction="batchmean"))
-    torch.testing.assert_close(list(course._losses(lesson, torch.arange(3))), expected, atol=1e-4, rtol=0)
-    marks = [loss for loss, _ in course._marks(lesson, torch.arange(3))]
-    torch.testing.assert_close(marks, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(list(distiller._losses(batch, torch.arange(3))), expected, atol=1e-4, rtol=0)
+    losses = [loss for loss, _ in distiller._metrics(batch, torch.arange(3))]
+    torch.testing.assert_close(losses, expected, atol=1e-4, rtol=0)
 
 
-def test_the_rows_of_a_batch_read_different_windows(make_course, make_model):
-    course = make_course(make_model("deepseek_v3"), length=160)
-    assert sum(course.losses(0, 0)) == sum(course.losses(0, 0)) != sum(course.losses(0, 1))
+def test_the_rows_of_a_batch_read_different_samples(make_distiller, make_model):
+    distiller = make_distiller(make_model("deepseek_v3"), length=160)
+    assert sum(distiller.losses(0, 0)) == sum(distiller.losses(0, 0)) != sum(distiller.losses(0, 1))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the model is too narrow for the kernels")
@@ -131,3 +137,26 @@ def test_a_model_that_does_not_suit_is_refused_before_its_weights_load(
         model.config.save_pretrained(tmp_path)
         assert main(["convert", *flags, "--export"]) == 1
         assert reason in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the model is too narrow for the kernels")
+def test_an_export_replaces_only_its_own_unchanged_export(mla_folder, text_file, tmp_path, capsys):
+    def convert(model, *more):
+        flags = ["--model", model, "--data", text_file, "--length", 512, "--steps", 1, "--out", tmp_path]
+        return main(["convert", *map(str, flags), *more])
+
+    def refused(model, reason):
+        before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+        assert convert(model, "--export") == 1 and reason in capsys.readouterr().err
+        assert {file: file.read_bytes() for file in before} == before
+
+    export = shutil.copytree(mla_folder, tmp_path / "model")
+    assert convert(export) == 0
+    refused(export, "would replace the model itself")
+    refused(mla_folder, "this run did not write it")
+    shutil.rmtree(export)
+    assert convert(mla_folder, "--export") == 0
+    (export / "README.md").write_text("mine")
+    assert convert(mla_folder, "--export") == 0 and (export / "README.md").read_text() == "mine"
+    shutil.copy(mla_folder / "model.safetensors", export)
+    refused(mla_folder, "model.safetensors has been changed")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sparse_attn import ops
-from sparse_attn.distill import start
+from sparse_attn.distill import gate_init
 from sparse_attn.distill.losses import compare
 from sparse_attn.gates import GateSpec, MeanGate, MLPGate
 from sparse_attn.gates.spec import GateInputs
@@ -57,8 +57,8 @@ def test_the_start_recovers_low_rank_logits_beside_an_outlier_channel():
     q, keys = torch.randn(256, 4, 12) @ torch.randn(12, 32), torch.randn(512, 2, 32)
     keys[..., 5] += 100
     layer = MLPGate(SPEC).layer(0)
-    start.standardize(layer)
-    start.fit(layer, GateInputs(q, keys))
-    start.fold(layer)
+    gate_init.standardize(layer)
+    gate_init.fit(layer, GateInputs(q, keys))
+    gate_init.fold(layer)
     exact = 0.25 * torch.einsum("thd,shd->ths", q, keys.repeat_interleave(2, 1))
     assert (layer(q, keys) - exact).std() < 0.01 * exact.std(2).mean()

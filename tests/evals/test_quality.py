@@ -9,7 +9,7 @@ from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.evals.facts import TASKS
 from sparse_attn.evals.haystack import make_haystacks
 from sparse_attn.evals.perplexity import prefill_with_losses
-from sparse_attn.evals.quality import evaluate
+from sparse_attn.evals.quality import measure_quality
 from sparse_attn.evals.text import standard_library_text
 from sparse_attn.hf import load_model, load_tokenizer
 
@@ -26,11 +26,11 @@ def text():
 
 @pytest.fixture
 def haystack(tokenizer, text):
-    return make_haystacks(tokenizer, text, length=300, windows=1, facts=2)[0]
+    return make_haystacks(tokenizer, text, length=300, samples=1, facts=2)[0]
 
 
-def test_facts_are_spread_through_windows_that_leave_room_to_ask(tokenizer, text):
-    first, last = make_haystacks(tokenizer, text, length=4000, windows=2, facts=16)
+def test_facts_are_spread_through_samples_that_leave_room_to_ask(tokenizer, text):
+    first, last = make_haystacks(tokenizer, text, length=4000, samples=2, facts=16)
     assert (
         tokenizer.decode(first.ids[~first.planted])
         == text[: len(tokenizer.decode(first.ids[~first.planted]))]
@@ -46,7 +46,7 @@ def test_facts_are_spread_through_windows_that_leave_room_to_ask(tokenizer, text
 
 
 def test_every_task_plants_its_answers_and_asks_each_question_once(tokenizer, text):
-    (haystack,) = make_haystacks(tokenizer, text, length=2000, windows=1, facts=16, tasks=list(TASKS))
+    (haystack,) = make_haystacks(tokenizer, text, length=2000, samples=1, facts=16, tasks=list(TASKS))
     counts = Counter(fact.task for fact in haystack.facts)
     assert counts == {"single": 4, "multi-key": 16, "multi-value": 8, "unseen-form": 16}
     assert len({tuple(fact.question) for fact in haystack.facts}) == len(haystack.facts)
@@ -63,7 +63,7 @@ def test_every_task_plants_its_answers_and_asks_each_question_once(tokenizer, te
 )
 def test_a_haystack_that_cannot_be_made_is_refused(tokenizer, text, length, facts, reason):
     with pytest.raises(ValueError, match=reason):
-        make_haystacks(tokenizer, text, length=length, windows=1, facts=facts)
+        make_haystacks(tokenizer, text, length=length, samples=1, facts=facts)
 
 
 @torch.no_grad()
@@ -78,9 +78,9 @@ def test_chunked_losses_are_transformers_own_over_the_span(haystack):
 
 
 @pytest.mark.parametrize("dense", [True, False])
-def test_only_a_fact_that_is_in_the_window_is_found(haystack, tokenizer, device, dense):
+def test_only_a_fact_that_is_in_the_sample_is_found(haystack, tokenizer, device, dense):
     model = load_model(EXAMPLE_MODEL, device=device, dtype=torch.float32, dense=dense)
     model = model if dense else sparsify(model, budget=96)
     false = replace(haystack.facts[0], answer=tokenizer.encode(" 11111"))
-    quality = evaluate(model, [replace(haystack, facts=[false, *haystack.facts])])
+    quality = measure_quality(model, [replace(haystack, facts=[false, *haystack.facts])])
     assert (quality.found_forced, quality.found_generated, len(quality.answers)) == (2, 2, 3)

@@ -8,11 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
-from transformers import AutoConfig, pipeline
+from transformers import AutoConfig, AutoModelForImageTextToText, pipeline
 from transformers.integrations import finegrained_fp8
 
 from sparse_attn import sparsify
 from sparse_attn.hf import load_model, load_tokenizer
+from sparse_attn.hf.loading import load_outline
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tiny-dsa"
 QUANTIZATION = {
@@ -147,3 +148,12 @@ def test_a_folder_without_a_tokenizer_says_so(tmp_path, model_type):
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="must hold a tokenizer"):
         load_tokenizer(tmp_path)
+
+
+def test_a_multimodal_checkpoint_loads_with_its_wrapper(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("llava", text_config=sizes | {"vocab_size": 96}, vision_config=sizes)
+    saved = AutoModelForImageTextToText.from_config(config)
+    saved.save_pretrained(tmp_path)
+    torch.testing.assert_close(load_model(tmp_path, device="cpu").state_dict(), saved.state_dict())
+    assert type(load_outline(tmp_path)) is type(saved)

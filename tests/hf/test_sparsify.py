@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
+from bench.stock_layer import StockAttention
 from sparse_attn import SparseMLA, SparseMLAConfig, ops, sparsify
-from sparse_attn.hf import StockAttention, step
+from sparse_attn.hf import step
 from sparse_attn.modules import plan
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 320}

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -121,6 +122,65 @@ def test_a_finished_run_is_left_alone_and_bad_flags_are_refused(root, runs, reci
         with pytest.raises(SystemExit):
             main(flags(root, out, more))
         assert reason in capsys.readouterr().err
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()}
+
+
+@pytest.fixture
+def refused(root, recipe, capsys):
+    def check(out, more, reason):
+        before = contents(out)
+        with pytest.raises(SystemExit):
+            recipe("finetune").main(flags(root, out, more))
+        assert reason in capsys.readouterr().err and contents(out) == before
+
+    return check
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors", "run.json", "checkpoint-2/optimizer.pt"]
+)
+def test_a_users_file_is_not_replaced(refused, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    refused(tmp_path, "", name)
+
+
+def test_the_source_model_is_not_replaced(root, refused):
+    refused(root / "model", "", "this run did not write it")
+
+
+def test_a_run_knows_its_model_and_data_by_content(root, recipe, refused, tmp_path, monkeypatch):
+    def stop(*arguments, **keywords):
+        on_save(*arguments, **keywords)
+        raise KeyboardInterrupt
+
+    main, resuming, out = recipe("finetune").main, recipe("resuming").Resuming, tmp_path / "out"
+    model, text, on_save = tmp_path / "model", tmp_path / "text.txt", resuming.on_save
+    shutil.copytree(root / "model", model)
+    AutoTokenizer.from_pretrained(model, pad_token=None).save_pretrained(model)  # as Llama 3 has none
+    shutil.copy(root / "text.txt", text)
+    own = f"--model {model} --data {text}"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(resuming, "on_save", stop)
+        main(flags(root, out, own))
+
+    text.write_text(text.read_text().replace("e", "a"))
+    refused(out, own, "another data")
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).save_pretrained(model)
+    refused(out, f"--model {model}", "another model")
+    weights = out / "checkpoint-2/model.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:-4096] + bytes(4096))
+    refused(out, "", "has been changed")
+    weights.write_bytes(whole)
+
+    (out / "checkpoint-2/notes.txt").write_text("mine")
+    main(flags(root, out))  # with the same model and text, from elsewhere
+    assert len(logged(out)) == 5
+    assert list(out.glob("checkpoint-*/*")) == [out / "checkpoint-2/notes.txt"]
 
 
 def test_the_gap_is_measured_on_held_out_text(root, recipe, capsys, tmp_path):

@@ -1,4 +1,4 @@
-"""Training windows. Each is a function of its seed alone, so a resumed run reads the same ones."""
+"""Training samples. Each is a function of its seed alone, so a resumed run reads the same ones."""
 
 import re
 from dataclasses import dataclass
@@ -16,23 +16,23 @@ TOKENS_PER_EXAMPLE = 160  # an example and its repeat take about 40
 
 
 @dataclass(frozen=True)
-class Window:
+class Sample:
     ids: Tensor  # [tokens]
     recalling: Tensor  # [tokens], true where the next token repeats the value of an earlier example
 
 
 def hold_out(tokenizer: Any, text: str, length: int) -> tuple[str, str]:
-    """Split ``text`` into a start to train on and an end to validate on, each a window or more."""
+    """Split ``text`` into a start to train on and an end to validate on, each a sample or more."""
     cut = len(text) - _end_with(tokenizer, text, length)
     if cut <= 0 or not _fills(tokenizer, text[:cut], length):
         raise ValueError(
-            f"the text must fill two windows of {length:,} tokens, one to train on and one to hold out, got "
+            f"the text must fill two samples of {length:,} tokens, one to train on and one to hold out, got "
             f"{len(encode(tokenizer, text)):,} tokens; add text or lower --length"
         )
     return text[:cut], text[cut:]
 
 
-def draw_window(tokenizer: Any, text: str, length: int, seed: str) -> Window:
+def draw_sample(tokenizer: Any, text: str, length: int, seed: str) -> Sample:
     """Return ``length`` tokens from anywhere in ``text``, with examples stated and repeated among them."""
     rng = Random(seed)
     passage, filler = _passage(tokenizer, text, rng.randrange(len(text)), length)
@@ -47,12 +47,12 @@ def draw_window(tokenizer: Any, text: str, length: int, seed: str) -> Window:
     ids = opening(tokenizer)
     recalling, used = [False] * len(ids), 0
     room = max(0, length - len(ids) - sum(len(line) for _, line, _ in inserts))
-    for depth, line, marks in [*sorted(inserts), (1.0, [], [])]:
+    for depth, line, flags in [*sorted(inserts), (1.0, [], [])]:
         between = filler[used : int(depth * room)]
         ids += between + line
-        recalling += [False] * len(between) + marks
+        recalling += [False] * len(between) + flags
         used += len(between)
-    return Window(torch.tensor(ids[:length]), torch.tensor(recalling[:length]))
+    return Sample(torch.tensor(ids[:length]), torch.tensor(recalling[:length]))
 
 
 def _passage(tokenizer: Any, text: str, start: int, length: int) -> tuple[str, list[int]]:

@@ -1,4 +1,4 @@
-"""Where an ``MLPGate`` starts: at the best linear codes, and with its inputs standardised."""
+"""An ``MLPGate``'s initialisation: the best linear codes, with its inputs standardised."""
 
 from itertools import product
 
@@ -52,8 +52,8 @@ def fit(layer: MLPGateLayer, inputs: GateInputs) -> None:
         rearrange(q, "t (g h) d -> g (t h) d", g=spec.groups), keys.transpose(0, 1), scale
     )
     q_linear = q_linear.repeat_interleave(spec.heads // spec.groups, 0)
-    _start(layer.query, inputs.q, q_linear[..., :width], head_weight)
-    _start(layer.key, keys, key_linear[..., :width])
+    _initialize(layer.query, inputs.q, q_linear[..., :width], head_weight)
+    _initialize(layer.key, keys, key_linear[..., :width])
 
 
 def factor_product(q: Tensor, keys: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -67,7 +67,7 @@ def factor_product(q: Tensor, keys: Tensor, scale: float = 1.0) -> tuple[Tensor,
     return q_whiten @ left * root, key_whiten @ right.mT * root
 
 
-def _start(encoder: Encoder, x: Tensor, linear: Tensor, gain: float = 1.0) -> None:
+def _initialize(encoder: Encoder, x: Tensor, linear: Tensor, gain: float = 1.0) -> None:
     """Set the linear map, and size the weights for inputs like ``x`` and codes multiplied by ``gain``."""
     size = x.float().square().mean(0).sqrt()[..., None]
     size = size.maximum(size.median(1, keepdim=True).values).clamp(min=1e-6)  # quiet channels stay quiet

@@ -1,4 +1,4 @@
-"""Where an indexer starts: as a narrow copy of its layer's attention heads.
+"""An indexer's initialisation: a narrow copy of its layer's attention heads.
 
 The attention's key is also one for all heads, with as many rotating channels. So those are copied, which
 gets every distance right from the start, and the latent is reduced to the channels that remain.
@@ -9,7 +9,7 @@ from einops import rearrange
 from torch import Tensor
 
 from sparse_attn.config import SparseMLAConfig
-from sparse_attn.distill.start import factor_product
+from sparse_attn.distill.gate_init import factor_product
 from sparse_attn.hf.capture import IndexerInputs
 from sparse_attn.modules import Indexer
 from sparse_attn.modules.rope import Rotation

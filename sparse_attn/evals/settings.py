@@ -1,0 +1,100 @@
+"""The ways to sparsify a model that an evaluation compares."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sparse_attn import sparsify
+from sparse_attn.gates import Gate, MeanGate
+from sparse_attn.gates.base import DEFAULT_BUDGET
+from sparse_attn.hf import describe
+from sparse_attn.hf.families import find_decoder
+from sparse_attn.hf.gate_sources import GateSource, open_gate
+from sparse_attn.hf.identity import check_related
+from sparse_attn.hf.indexers import IndexerSource, open_indexers
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A name, and the arguments of ``sparsify``."""
+
+    name: str
+    budget: int | None = None  # None is dense attention
+    candidates: int | None = None
+    gate: Gate | None = None
+    reuse: int = 1
+    indexer: IndexerSource | None = None  # a file of them, for a dense MLA model
+
+    def apply(self, model: Any) -> Any:
+        return sparsify(
+            model,
+            budget=self.budget,
+            gate=self.gate,
+            candidates=self.candidates,
+            indexer=self.indexer,
+            reuse=self.reuse,
+        )
+
+    def reusing(self, layers: int) -> "Setting":
+        return self if layers == 1 else replace(self, name=f"{self.name}, reuse {layers}", reuse=layers)
+
+
+def names_of(sources: Sequence[GateSource]) -> dict[str, GateSource]:
+    """Return ``sources`` by printable names: a path as it was given, and a ``Gate`` by its place."""
+    names = [
+        os.fspath(source) if isinstance(source, str | os.PathLike) else f"gate {number}"
+        for number, source in enumerate(sources, 1)
+    ]
+    spelled = ("".join(char if char.isprintable() else ascii(char)[1:-1] for char in name) for name in names)
+    return dict(zip(spelled, sources, strict=True))
+
+
+def gate_settings(
+    model: Any, sources: dict[str, GateSource], budgets: Sequence[int] = (), candidates: int | None = None
+) -> list[Setting]:
+    """Return each gate at each budget, after an indexer's own settings if the model has one."""
+    gates = _open_gates(model, sources)
+    if describe(model).target != "indexer":
+        if not gates:
+            raise ValueError("a model without an indexer needs --gate; make one with `sparse-attn distill`")
+        if candidates:
+            raise ValueError("--candidates is for a model with an indexer; pass --budgets")
+        return [
+            Setting(name, budget, None, gate)
+            for name, gate in gates.items()
+            for budget in budgets or [gate.budget]
+        ]
+    budgets = budgets or [find_decoder(model).config.index_topk]
+    if candidates and (not gates or candidates < max(budgets)):
+        raise ValueError(f"--candidates needs a --gate, and must be at least the budget of {max(budgets)}")
+    return [Setting("indexer", budget) for budget in budgets] + [
+        Setting(name, budget, candidates or max(gate.budget, budget), gate)
+        for name, gate in gates.items()
+        for budget in budgets
+    ]
+
+
+def indexer_settings(model: Any, files: dict[str, Any], budgets: Sequence[int] = ()) -> list[Setting]:
+    """Return each file of indexers at each budget, for a dense MLA ``model``."""
+    own = {name: open_indexers(file, find_decoder(model)).budget for name, file in files.items()}
+    return [
+        Setting(name, budget, indexer=file)
+        for name, file in files.items()
+        for budget in budgets or [own[name]]
+    ]
+
+
+def _open_gates(model: Any, sources: dict[str, GateSource]) -> dict[str, Gate]:
+    """Open the gates. The mean gets the blocks, budget and layers of the first other, to compare alike."""
+    spec = describe(model)
+    gates = {name: open_gate(source, spec, DEFAULT_BUDGET) for name, source in sources.items()}
+    for gate in gates.values():
+        check_related(gate.provenance, find_decoder(model), "a gate")
+    others = [gate for name, gate in gates.items() if sources[name] != "mean"]
+    if sources.get("mean") == "mean" and others:
+        like = others[0]
+        gates["mean"] = MeanGate(
+            spec, block_size=like.block_size, budget=like.budget, dense_layers=like.dense_layers
+        )
+    return gates
