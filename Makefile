@@ -10,23 +10,32 @@ INSTALL := $(BIN)/python -m pip install --quiet
 ifneq ($(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),)
 TORCH ?= torch>=2.11
 COMPILER := $(if $(shell command -v nvcc),,'tilelang[nvcc]')
+WORKERS ?= 0
 else
 TORCH ?= torch==2.13.0
+WORKERS ?= 2
 endif
+
+# The tests' tensors are small, so processes use the cores better than threads. A file stays in one process,
+# which makes its fixtures once.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 
 # The oldest transformers that we support needs an older huggingface-hub, so the two get a folder.
 # The newer hub's pytest plugin cannot load beside them.
 OLDEST_TRANSFORMERS := transformers==5.17.0 'huggingface-hub>=1.5,<2'
 OLDEST := $(VENV)/oldest-transformers
 
-.PHONY: demo test lint
+.PHONY: demo test test-quick lint
 
 demo: $(VENV)/.installed
 	$(BIN)/sparse-attn demo
 
 test: lint $(OLDEST)/.installed
-	$(BIN)/python -m pytest
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -p no:huggingface_hub tests/hf tests/evals tests/cli tests/distill
+	$(PYTEST)
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -p no:huggingface_hub tests/hf tests/evals tests/cli tests/distill
+
+test-quick: $(VENV)/.installed-dev
+	$(PYTEST) --quick
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

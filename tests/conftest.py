@@ -9,7 +9,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="run the first CPU case of each test that is not slow"
+    )
+
+
+def first_quick_cases(items):
+    cases = {}
+    for item in items:
+        if not item.get_closest_marker("gpu") and not item.get_closest_marker("slow"):
+            cases.setdefault((item.parent, item.originalname), item)
+    return list(cases.values())
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        items[:] = first_quick_cases(items)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

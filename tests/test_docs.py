@@ -66,6 +66,7 @@ def hub_is_out_of_reach(error):
 
 
 @pytest.mark.parametrize(("page", "examples"), list(cases()))
+@pytest.mark.slow
 def test_a_page_s_examples_run_in_order(page, examples, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(ROOT / "LICENSE", tmp_path)

@@ -85,6 +85,7 @@ def test_compiles_for_sm_90a(name, arguments, monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.slow
 def test_only_cards_that_have_dependent_launch_get_it(monkeypatch):
     assert "GridDependency" in compiled_body("sum_codes_kernel", (32,), "sm_90a", monkeypatch)
     assert "GridDependency" not in compiled_body("topk_kernel", (256, 1, True, False), "sm_80", monkeypatch)

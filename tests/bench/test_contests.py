@@ -58,6 +58,7 @@ def test_a_check_passes_our_output_and_refuses_its_rows_swapped(build, params):
             contest.check(OURS, tuple(swapped))
 
 
+@pytest.mark.slow
 def test_the_example_models_picks_cluster_and_its_gate_finds_them(tmp_path):
     (tmp_path / "text.txt").write_text(standard_library_text()[:100_000], encoding="utf-8")
     recalls = []

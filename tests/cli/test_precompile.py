@@ -43,6 +43,7 @@ def names(monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.slow
 def test_a_built_kernel_loads_silently_and_another_says_so_in_one_line(monkeypatch, tmp_path, capfd, caplog):
     monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv(TARGET, "")  # so that the command's change is undone
@@ -67,6 +68,7 @@ def test_without_a_gpu_the_card_must_be_named(monkeypatch, capsys):
     assert "--arch sm_90a" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_failed_build_is_named(monkeypatch, capsys):
     monkeypatch.setenv(TARGET, "")
     monkeypatch.setattr(precompile, "kernels_of", lambda *_: [Kernel("absent")])

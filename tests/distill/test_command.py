@@ -60,6 +60,7 @@ def steps(folder):
     return [line["step"] for line in lines]
 
 
+@pytest.mark.slow
 def test_a_run_killed_while_saving_resumes_to_the_same_gate(flags, finished, tmp_path):
     command = [sys.executable, "-c", KILLED, *flags, "--out", str(tmp_path)]
     killed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -43,6 +43,7 @@ def read_log(folder):
 
 
 @pytest.mark.parametrize("command", RESULTS)
+@pytest.mark.slow
 def test_two_processes_killed_while_saving_resume_to_what_one_gets_from_twice_the_batch(runs, command):
     root, succeeded, errors = runs
     assert [succeeded[f"{command} {job}"] for job in ("alone", "killed", "resumed")] == [True, False, True], (

@@ -92,6 +92,7 @@ class Machine:
     ("target", "kind", "options"),
     [("indexer", MLPGate, {"offload": True}), ("gqa", MeanGate, {"kv_cache": "fp8"})],
 )
+@pytest.mark.slow
 def test_every_output_is_that_of_the_sequence_alone_and_no_page_leaks(
     make_gated, device, target, kind, options
 ):

@@ -85,6 +85,7 @@ def logged(folder):
 
 
 @pytest.mark.parametrize("job", ["ddp", "fsdp"])
+@pytest.mark.slow
 def test_two_processes_get_what_one_gets_from_twice_the_batch(root, runs, job):
     succeeded, errors = runs
     assert succeeded["alone"] and succeeded[job], errors
