@@ -25,7 +25,9 @@ def first_quick_cases(items):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
-        items[:] = first_quick_cases(items)
+        kept = first_quick_cases(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+        items[:] = kept
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
