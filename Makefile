@@ -25,7 +25,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --
 OLDEST_TRANSFORMERS := transformers==5.17.0 'huggingface-hub>=1.5,<2'
 OLDEST := $(VENV)/oldest-transformers
 
-.PHONY: demo test test-quick lint
+.PHONY: demo test test-quick lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/sparse-attn demo
@@ -36,6 +36,9 @@ test: lint $(OLDEST)/.installed
 
 test-quick: $(VENV)/.installed-dev
 	$(PYTEST) --quick
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python tools/api_reference.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

@@ -24,9 +24,19 @@ def fp8_mqa_logits(
     clean_logits: bool = True,
     max_seqlen_k: int = 0,
 ) -> Tensor:
-    """Score FP8 ``q`` [T, H, D] against ``kv``, FP8 keys [N, D] and their scales [N]; return float32 [T, N].
+    """Return the index scores of queries against contiguous keys.
 
-    With ``max_seqlen_k`` the result has that many columns, counted from each row's start.
+    Args:
+        q: FP8 [T, H, D].
+        kv: FP8 keys [N, D] and their float32 scales [N].
+        weights: Of each head, float32 [T, H].
+        cu_seq_len_k_start: The first key that each query sees, int32 [T].
+        cu_seq_len_k_end: One past the last, int32 [T].
+        clean_logits: Not used: columns outside a window are always -inf.
+        max_seqlen_k: If not 0, the result has this many columns, counted from each row's start.
+
+    Returns:
+        float32 [T, N], or [T, max_seqlen_k].
     """
     if not isinstance(kv, tuple | list) or len(kv) != 2:
         raise ValueError(f"kv must be a pair (keys, scales), got {type(kv).__name__}")
@@ -52,7 +62,17 @@ def fp8_mqa_logits(
 def get_paged_mqa_logits_metadata(
     context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
 ) -> Tensor:
-    """Return an empty plan of DeepGEMM's shape, valid for any call. Our kernel shares out the keys itself."""
+    """Return an empty plan, valid for any call. Our kernel shares out the keys itself.
+
+    Args:
+        context_lens: int32 [B] or [B, S]. Only its device is used.
+        block_kv: The page size. Not used.
+        num_sms: Sets the plan's shape.
+        indices: Not served; must be None.
+
+    Returns:
+        int32 zeros [num_sms + 1, 2], the shape of DeepGEMM's plan.
+    """
     _refuse_indices(indices)
     check_tensor("context_lens", context_lens, ["...", "n"], [torch.int32])
     check_count("block_kv", block_kv)
@@ -71,10 +91,22 @@ def fp8_paged_mqa_logits(
     clean_logits: bool = False,
     indices: Tensor | None = None,
 ) -> Tensor:
-    """Score FP8 ``q`` [B, S, H, D] against each sequence's pages; return float32 [B * S, max_context_len].
+    """Return the index scores of each sequence's queries against its pages.
 
-    A page of ``kv_cache`` [pages, page_size, 1, D + 4] holds its keys, then their scales. ``context_lens`` is
-    [B, S], or [B] with the S queries as the last tokens.
+    Args:
+        q: FP8 [B, S, H, D].
+        kv_cache: Bytes [pages, page_size, 1, D + 4]. A page holds its FP8 keys, then their float32 scales.
+        weights: Of each head, float32 [B * S, H].
+        context_lens: The keys that each query sees, int32 [B, S]; or [B], with the S queries as the last
+            tokens.
+        block_table: Each sequence's pages, int32 [B, pages].
+        schedule_meta: From ``get_paged_mqa_logits_metadata``.
+        max_context_len: The result's width.
+        clean_logits: Not used: columns outside a window are always -inf.
+        indices: Not served; must be None.
+
+    Returns:
+        float32 [B * S, max_context_len].
     """
     _refuse_indices(indices)
     check_tensor("q", q, ["batch", "next_n", "heads", "width"], [FP8])

@@ -25,7 +25,20 @@ def get_mla_metadata(
     is_fp8_kvcache: bool = False,
     topk: int | None = None,
 ) -> tuple[FlashMLASchedMeta, None] | tuple[Tensor, Tensor]:
-    """Return an empty plan, valid for any call: an object and None, or with ``cache_seqlens`` two tensors."""
+    """Return an empty plan, valid for any call.
+
+    Args:
+        cache_seqlens: int32 [B], for FlashMLA's older form of the plan.
+        num_q_tokens_per_head_k: Not used.
+        num_heads_k: Must be 1, as in MLA.
+        num_heads_q: Not used.
+        is_fp8_kvcache: Not used.
+        topk: Not used.
+
+    Returns:
+        ``tile_scheduler_metadata`` and ``num_splits`` for ``flash_mla_with_kvcache``: an object and None, or
+        with ``cache_seqlens`` two tensors.
+    """
     if cache_seqlens is None:
         return FlashMLASchedMeta(), None
     check_tensor("cache_seqlens", cache_seqlens, ["batch"], [torch.int32])
@@ -43,9 +56,20 @@ def flash_mla_sparse_fwd(
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Attend ``q`` [T, H, 576] to the rows of ``kv`` [N, 1, 576] that ``indices`` [T, 1, k] list.
+    """Attend each query to the rows of ``kv`` that it selected.
 
-    Returns the output [T, H, d_v], and the highest logit and the LSE, both float32 [T, H].
+    Args:
+        q: [T, H, 576].
+        kv: [N, 1, 576].
+        indices: Rows of ``kv``, int32 [T, 1, k]. Any outside it is skipped.
+        sm_scale: Multiplies the logits.
+        d_v: How many of a row's first channels are its value.
+        attn_sink: A logit for each head that takes weight and adds no value, float32 [H]. The LSE leaves it
+            out.
+        topk_length: How many of each query's indices count, int32 [T].
+
+    Returns:
+        The output [T, H, d_v], then the max logits and the LSE, both float32 [T, H].
     """
     check_queries("q", q, ["s_q"], "d_v", d_v)
     keys, lists = one_head("kv", kv, ["s_kv"], q), _shortened(one_list(indices, q)[:, None], topk_length)
@@ -75,9 +99,31 @@ def flash_mla_with_kvcache(
     descale_q: Tensor | None = None,
     descale_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Decode ``q`` [B, S, H, 576] over the slots in ``indices`` [B, S, k], or else over whole sequences.
+    """Decode over the slots in ``indices``, or else over whole sequences.
 
-    Returns the output [B, S, H, head_dim_v] and the LSE [B, H, S].
+    Args:
+        q: [B, S, H, 576].
+        k_cache: [pages, page_size, 1, 576], or packed rows of 656 bytes.
+        block_table: Each sequence's pages, int32 [B, pages]. Not used with ``indices``.
+        cache_seqlens: Each sequence's length, int32 [B]. Not used with ``indices``.
+        head_dim_v: How many of a row's first channels are its value.
+        tile_scheduler_metadata: The first result of ``get_mla_metadata``.
+        num_splits: Its second result.
+        softmax_scale: Multiplies the logits; by default one over the root of the width of ``q``.
+        causal: Whether the S queries are the last tokens, each blind to those after it. Not with ``indices``.
+        is_fp8_kvcache: Whether ``k_cache`` is packed.
+        indices: Slots of ``k_cache``, int32 [B, S, k]. Any outside it is skipped.
+        attn_sink: A logit for each head that takes weight and adds no value, float32 [H]. The LSE leaves it
+            out.
+        extra_k_cache: Not served; must be None.
+        extra_indices_in_kvcache: Not served; must be None.
+        topk_length: How many indices count for each query of a sequence, int32 [B].
+        extra_topk_length: Not served; must be None.
+        descale_q: Not served; must be None.
+        descale_k: Not served; must be None.
+
+    Returns:
+        The output [B, S, H, head_dim_v] and the float32 LSE [B, H, S].
     """
     _refuse(
         extra_k_cache=extra_k_cache,

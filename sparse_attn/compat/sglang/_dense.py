@@ -33,7 +33,20 @@ def decode_attention_fwd(
     sm_scale: float,
     logit_cap: float = 0.0,
 ) -> None:
-    """Attend each request's query, of ``q`` [B, H, 576], to all its slots. ``attn_logits`` is not used."""
+    """Attend each request's query to all its slots.
+
+    Args:
+        q: [B, H, 576].
+        k_buffer: The cache, [slots, 1, 576].
+        v_buffer: The view ``k_buffer[..., :512]``.
+        o: Receives the output, [B, H, 512].
+        kv_indptr: Where each request's slots start in ``kv_indices``, [B + 1].
+        kv_indices: The slots of all requests.
+        attn_logits: Not used.
+        num_kv_splits: Not used: the kernel chooses its splits.
+        sm_scale: Multiplies the logits.
+        logit_cap: If positive, a logit becomes ``logit_cap * tanh(logit / logit_cap)``.
+    """
     keys, slots, bounds = _decode_inputs(q, k_buffer, v_buffer, o, kv_indptr, kv_indices, num_kv_splits)
     _decode(q, keys, o, slots, bounds, sm_scale, logit_cap)
 
@@ -57,9 +70,28 @@ def decode_attention_fwd_grouped_rope(
     use_rope: bool = False,
     is_neox_style: bool = False,
 ) -> None:
-    """``decode_attention_fwd``. With ``use_rope`` it first rotates each query and its request's last key.
+    """Attend as ``decode_attention_fwd`` does, after rotating each query and its request's last key.
 
-    That key's rotated channels go to ``k_pe_tokens``, and the cache keeps it unrotated.
+    Args:
+        q: [B, H, 576].
+        k_buffer: The cache, [slots, 1, 576].
+        v_buffer: The view ``k_buffer[..., :512]``.
+        o: Receives the output, [B, H, 512].
+        kv_indptr: Where each request's slots start in ``kv_indices``, [B + 1].
+        kv_indices: The slots of all requests.
+        k_pe_tokens: Receives that key's rotated channels, [B, rotary_dim] or [B, 1, rotary_dim]. The cache
+            keeps them unrotated.
+        kv_lora_rank: The width of ``o``.
+        rotary_dim: The channels after those, all of which are rotated.
+        cos_sin_cache: Each position's cosines, then its sines, [positions, rotary_dim].
+        positions: Of the queries, [B] or [B, 1].
+        attn_logits: Not used.
+        num_kv_splits: Not used: the kernel chooses its splits.
+        sm_scale: Multiplies the logits.
+        logit_cap: If positive, a logit becomes ``logit_cap * tanh(logit / logit_cap)``.
+        use_rope: Whether to rotate at all.
+        is_neox_style: Whether a channel pairs with its like in the other half, rather than with its
+            neighbour.
     """
     keys, slots, bounds = _decode_inputs(q, k_buffer, v_buffer, o, kv_indptr, kv_indices, num_kv_splits)
     if kv_lora_rank != o.shape[2]:
@@ -98,7 +130,25 @@ def extend_attention_fwd(
     logit_cap: float = 0.0,
     skip_prefix_custom_mask: bool = True,
 ) -> None:
-    """Attend each request's new tokens to its prefix, and to each other: causally or by ``custom_mask``."""
+    """Attend each request's new tokens to its prefix, and to each other: causally or by ``custom_mask``.
+
+    Args:
+        q_extend: The new tokens' queries, [T, H, 576].
+        k_extend: Their keys, [T, 1, 576].
+        v_extend: Their values, equal to ``k_extend[..., :512]``.
+        o_extend: Receives the output, [T, H, 512].
+        k_buffer: The cache, [slots, 1, 576].
+        v_buffer: The view ``k_buffer[..., :512]``.
+        qo_indptr: Where each request's new tokens start, [B + 1].
+        kv_indptr: Where each request's slots start in ``kv_indices``, [B + 1].
+        kv_indices: The slots of all prefixes.
+        custom_mask: Flags of what a token may see: each request's [new, prefix + new], flattened and joined.
+        mask_indptr: Where each request's flags start, [B + 1].
+        max_len_extend: The most new tokens that a request has.
+        sm_scale: Multiplies the logits; by default one over the root of a query's width.
+        logit_cap: If positive, a logit becomes ``logit_cap * tanh(logit / logit_cap)``.
+        skip_prefix_custom_mask: Whether the whole prefix is seen, whatever its flags say.
+    """
     q, o = q_extend, o_extend
     cached = _keys(("q_extend", "o_extend"), q, o, k_buffer, v_buffer)
     check_tensor("k_extend", k_extend, [q.shape[0], 1, q.shape[2]], [q.dtype], q.device)

@@ -11,14 +11,30 @@ from sparse_attn.ops.checks import BYTES, FLOATS, check_tensor
 
 
 def act_quant(x: Tensor, block_size: int = 128, scale_fmt: str | None = None) -> tuple[Tensor, Tensor]:
-    """Return ``x`` as FP8, and a float32 scale for each block. Any ``scale_fmt`` means powers of two."""
+    """Quantize ``x`` to FP8, with a scale for each block of channels.
+
+    Args:
+        x: Floats [..., n].
+        block_size: Channels in a block.
+        scale_fmt: Anything but None rounds the scales up to powers of two.
+
+    Returns:
+        FP8 like ``x``, and the float32 scales [..., n / block_size].
+    """
     return ops.act_quant(x, block_size=block_size, scale_fmt=None if scale_fmt is None else "ue8m0")
 
 
 def fp8_index(q: Tensor, q_s: Tensor, k: Tensor, k_s: Tensor) -> Tensor:
-    """Return the unmasked index scores [B, M, N] of FP8 ``q`` [B, M, H, D] and ``k`` [B, N, D].
+    """Return the index scores of every query against every key of its sequence, with no mask.
 
-    The heads' weights ``q_s`` [B, M, H] and the keys' scales ``k_s`` [B, N] may have a last axis of 1.
+    Args:
+        q: FP8 [B, M, H, D].
+        q_s: The heads' weights, float32 [B, M, H] or [B, M, H, 1].
+        k: FP8 [B, N, D].
+        k_s: The keys' scales, float32 [B, N] or [B, N, 1].
+
+    Returns:
+        float32 [B, M, N].
     """
     check_tensor("q", q, ["b", "m", "h", "d"], [FP8])
     check_tensor("k", k, [q.shape[0], "n", q.shape[3]], [FP8], q.device)
@@ -29,7 +45,18 @@ def fp8_index(q: Tensor, q_s: Tensor, k: Tensor, k_s: Tensor) -> Tensor:
 
 
 def tilelang_sparse_fwd(q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int = 512) -> Tensor:
-    """Attend ``q`` [T, H, 576] to the rows of ``kv`` [N, 1, 576] in ``indices`` [T, 1, k]: [1, T, H, d_v]."""
+    """Attend each query to the rows of ``kv`` that it selected.
+
+    Args:
+        q: [T, H, 576].
+        kv: [N, 1, 576].
+        indices: Rows of ``kv``, int32 [T, 1, k]. Any outside it is skipped.
+        sm_scale: Multiplies the logits.
+        d_v: How many of a row's first channels are its value.
+
+    Returns:
+        [1, T, H, d_v].
+    """
     check_queries("q", q, ["s_q"], "d_v", d_v)
     return ops.sparse_mla(q, one_head("kv", kv, ["s_kv"], q), one_list(indices, q), sm_scale, value_dim=d_v)[
         0
@@ -37,13 +64,27 @@ def tilelang_sparse_fwd(q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float,
 
 
 def quantize_k_cache(cache_k: Tensor) -> Tensor:
-    """Pack ``cache_k`` [pages, page_size, 1, 576] into rows of 656 bytes, whose dtype is FP8."""
+    """Pack a cache of latents into FP8 rows.
+
+    Args:
+        cache_k: Floats [pages, page_size, 1, 576].
+
+    Returns:
+        [pages, page_size, 1, 656] bytes, whose dtype is FP8.
+    """
     check_tensor("cache_k", cache_k, ["...", 1, KEY_DIM], FLOATS)
     return ops.pack_kv(cache_k).view(FP8)
 
 
 def dequantize_k_cache(quant_k_cache: Tensor) -> Tensor:
-    """Unpack ``quant_k_cache`` [pages, page_size, 1, 656] into bfloat16 rows of 576."""
+    """Unpack what ``quantize_k_cache`` made.
+
+    Args:
+        quant_k_cache: Bytes [pages, page_size, 1, 656].
+
+    Returns:
+        bfloat16 [pages, page_size, 1, 576].
+    """
     check_tensor("quant_k_cache", quant_k_cache, ["...", 1, PACKED_BYTES], BYTES)
     return ops.unpack_kv(quant_k_cache)
 

@@ -10,7 +10,17 @@ from sparse_attn.ops.compat import mapped_topk
 
 
 def fast_topk_v2(score: Tensor, lengths: Tensor, topk: int, row_starts: Tensor | None = None) -> Tensor:
-    """Return int32 [rows, topk]: each row's best of ``lengths`` scores, from its start, then -1."""
+    """Return the positions of each row's highest scores.
+
+    Args:
+        score: float32 [rows, columns].
+        lengths: How many scores of each row take part, int32 [rows].
+        topk: How many to select.
+        row_starts: The first column that takes part, int32 [rows]; by default 0.
+
+    Returns:
+        int32 [rows, topk]: positions counted from the row's start, ascending, then -1.
+    """
     ends = _ends(score, lengths, row_starts)
     return mapped_topk(score, topk, row_starts, ends, None if row_starts is None else -row_starts, None)
 
@@ -23,7 +33,20 @@ def fast_topk_transform_fused(
     topk: int,
     row_starts: Tensor | None = None,
 ) -> Tensor:
-    """``fast_topk_v2``, with each pick looked up in its request's row of ``page_table_size_1``."""
+    """Return the cache slots of each row's highest scores.
+
+    Args:
+        score: float32 [rows, columns].
+        lengths: How many scores of each row take part, int32 [rows].
+        page_table_size_1: The slot of each position of each request, int32 [requests, max_len].
+        cu_seqlens_q: Where each request's rows start, int32 [requests + 1].
+        topk: How many to select.
+        row_starts: The first column that takes part, int32 [rows]; by default 0.
+
+    Returns:
+        int32 [rows, topk]: the positions from ``fast_topk_v2``, looked up in their request's row of the
+        table.
+    """
     ends, table = _ends(score, lengths, row_starts), page_table_size_1
     check_tensor("page_table_size_1", table, ["requests", "max_len"], [torch.int32], score.device)
     check_tensor("cu_seqlens_q", cu_seqlens_q, [table.shape[0] + 1], [torch.int32], score.device)
