@@ -21,6 +21,7 @@ def public_names(root: Path = ROOT) -> dict[griffe.Module, list[Any]]:
     package = griffe.load(
         "sparse_attn",
         search_paths=[root],
+        try_relative_path=False,
         allow_inspection=False,
         docstring_parser="google",
         docstring_options={"warnings": False, "returns_multiple_items": False, "returns_named_value": False},
