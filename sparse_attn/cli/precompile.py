@@ -22,8 +22,8 @@ from sparse_attn.hf.source import ModelSource
 from sparse_attn.modules.fused import INDEX_WIDTHS
 from sparse_attn.modules.gqa import DENSE_BLOCK
 from sparse_attn.ops.dispatch import forces_portable
-from sparse_attn.tilelang_kernels import catalogue
-from sparse_attn.tilelang_kernels.catalogue import Kernel
+from sparse_attn.tilelang_kernels.runtime import precompile as catalogue
+from sparse_attn.tilelang_kernels.runtime.jit import Variant
 
 MOST_WORKERS = 16  # each takes about 1 GiB
 
@@ -40,7 +40,7 @@ def precompile(
     if arch is not None:
         os.environ["TILELANG_DEFAULT_TARGET"] = json.dumps({"kind": "cuda", "arch": arch})  # for the workers
     elif not torch.cuda.is_available():
-        raise ValueError("there is no GPU to compile for; name the card that will run it, like --arch sm_90a")
+        raise ValueError("there is no GPU to compile for; name the GPU that will run it, like --arch sm_90a")
     model = source.outline()
     own_dtype = getattr(torch, dtype) if dtype else model.config.dtype or torch.float32
     config, spec = layer_config(find_decoder(model)), describe(model)
@@ -56,7 +56,7 @@ def precompile(
     began = time.monotonic()
     workers = min(len(kernels), len(os.sched_getaffinity(0)), MOST_WORKERS)
     with ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn")) as pool:
-        builds = [pool.submit(Kernel.build, kernel) for kernel in kernels]
+        builds = [pool.submit(catalogue.build, kernel) for kernel in kernels]
         for kernel, build in zip(kernels, tqdm(builds, unit=" kernels", leave=False), strict=True):
             if error := build.exception():
                 pool.shutdown(cancel_futures=True)
@@ -66,22 +66,29 @@ def precompile(
 
 def kernels_of(
     config: LayerConfig, gate: Gate | None, dtype: torch.dtype, kv_cache: str, hopper: bool
-) -> Iterator[Kernel]:
+) -> Iterator[Variant]:
     if isinstance(config, SparseGQAConfig):
         attention = dtype if dtype == torch.float16 else torch.bfloat16
         for block_size in (DENSE_BLOCK, *([] if gate is None else [gate.block_size])):
-            yield from catalogue.gqa(config.head_dim, attention, block_size, kv_cache == "fp8", hopper)
+            yield from catalogue.gqa(config.head_dim, attention, block_size, hopper, fp8=kv_cache == "fp8")
     else:
-        yield from catalogue.mla(config.num_attention_heads, dtype, kv_cache == "fp8", hopper)
+        yield from catalogue.mla(config.num_attention_heads, dtype, hopper, packed=kv_cache == "fp8")
         if config.index_topk is not None and config.index_head_dim in INDEX_WIDTHS:
             sizes = config.index_n_heads, config.index_head_dim
-            yield from catalogue.indexer(*sizes, dtype, config.indexer_rope_interleave, hopper)
+            yield from catalogue.indexer(*sizes, dtype, hopper, interleaved=config.indexer_rope_interleave)
     if gate is not None:
         spec, of_indexer = gate.spec, gate.spec.target == "indexer"
         scores = torch.float16 if isinstance(gate, MLPGate) else torch.float32
-        yield from catalogue.gate(of_indexer or spec.heads == spec.groups, of_indexer, scores, hopper)
+        one_head = of_indexer or spec.heads == spec.groups
+        yield from catalogue.gate(scores, hopper, one_head=one_head, of_indexer=of_indexer)
     if isinstance(gate, MLPGate):
-        hidden = gate.query_hidden, gate.key_hidden
         yield from catalogue.codes(
-            spec.head_dim, hidden, gate.width, gate.block_size, dtype, of_indexer, hopper
+            spec.head_dim,
+            gate.width,
+            gate.block_size,
+            dtype,
+            hopper,
+            query_hidden=gate.query_hidden,
+            key_hidden=gate.key_hidden,
+            of_indexer=of_indexer,
         )

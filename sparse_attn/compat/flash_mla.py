@@ -74,7 +74,7 @@ def flash_mla_sparse_fwd(
     check_queries("q", q, ["s_q"], "d_v", d_v)
     keys, lists = one_head("kv", kv, ["s_kv"], q), _shortened(one_list(indices, q)[:, None], topk_length)
     _check_sink(attn_sink, q)
-    out, lse, peaks = marked_sparse_mla(q, keys, lists, sm_scale, d_v, with_peaks=True)
+    out, lse, peaks = marked_sparse_mla(q, keys, lists, sm_scale, d_v, with_max_logits=True)
     return _drained(out, lse, attn_sink), peaks, lse
 
 
@@ -143,7 +143,7 @@ def flash_mla_with_kvcache(
             raise ValueError("causal must be False with indices, got True; leave later keys out of indices")
         check_tensor("indices", indices, [batch, steps, "topk"], [torch.int32], q.device)
         lists = _shortened(indices, topk_length)
-        out, lse, _ = marked_sparse_mla(queries, pages, lists, scale, head_dim_v, with_peaks=False)
+        out, lse, _ = marked_sparse_mla(queries, pages, lists, scale, head_dim_v, with_max_logits=False)
     else:
         if topk_length is not None:
             raise ValueError("topk_length needs indices, got None; in dense decode pass cache_seqlens")

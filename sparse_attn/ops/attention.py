@@ -104,7 +104,7 @@ def _check_kv(kv: Tensor, q: Tensor) -> None:
         raise ValueError(f"q must be as wide as the keys in kv ({width}), got {list(q.shape)}")
 
 
-@kernel_op("tilelang_kernels.sparse_mla")
+@kernel_op("tilelang_kernels.sparse_mla.launch")
 def _sparse_mla_backward(
     q: Tensor,
     kv: Tensor,
@@ -128,13 +128,13 @@ def _sparse_mla_gradients(
     return d_q, None if packed else d_kv
 
 
-@kernel_op("tilelang_kernels.sparse_mla", backward=_sparse_mla_gradients)
+@kernel_op("tilelang_kernels.sparse_mla.launch", backward=_sparse_mla_gradients)
 def _sparse_mla(
     q: Tensor, kv: Tensor, indices: Tensor, scale: float, logit_cap: float, splits: int | None, hopper: bool
 ) -> tuple[Tensor, Tensor]:
     return q.new_empty(*q.shape[:2], LATENT_DIM), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
-@kernel_op("tilelang_kernels.merge_attention")
+@kernel_op("tilelang_kernels.sparse_mla.merge")
 def _merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])

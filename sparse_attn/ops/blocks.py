@@ -6,6 +6,8 @@ defaults to causal, with a sequence's queries as its last columns. Caches are [N
 group ``h // (H / G)``.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,7 @@ from sparse_attn.ops.checks import (
     check_windows,
     count_columns,
 )
-from sparse_attn.ops.dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.dispatch import USE_REFERENCE, kernel_op, resolve_backend
 from sparse_attn.reference.blocks import causal_ends
 
 MAX_HEADS = 1024
@@ -174,7 +176,7 @@ def block_sparse_attention(
     columns = _check_blocks("keys", keys, q, starts, ends, page_table)
     block_size = check_block_size(block_size)
     check_tensor("values", values, keys.shape, [keys.dtype], q.device)
-    scales = _check_scales(keys, key_scale=key_scale, value_scale=value_scale)
+    _check_scales(keys, key_scale=key_scale, value_scale=value_scale)
     check_tensor("blocks", blocks, [q.shape[0], "groups", "n"], [torch.int32], q.device)
     if blocks.shape[1] not in (keys.shape[-2], q.shape[1]):
         raise ValueError(
@@ -206,9 +208,7 @@ def block_sparse_attention(
     check_cache_heads("keys", keys)
     check_cache_heads("values", values)
     ends = causal_ends(q, columns, page_table) if ends is None else ends
-    attend = _fp8_block_sparse_attention if scales else _block_sparse_attention
-    return attend(
-        *scales,
+    return _block_sparse_attention(
         q,
         keys,
         values,
@@ -219,11 +219,13 @@ def block_sparse_attention(
         float(scale),
         page_table,
         backend == "hopper",
+        key_scale,
+        value_scale,
     )
 
 
-def _check_scales(keys: Tensor, **scales: Tensor | None) -> list[Tensor]:
-    """Return the ``scales`` of an FP8 cache, and none for another."""
+def _check_scales(keys: Tensor, **scales: Tensor | None) -> None:
+    """An FP8 cache needs all the ``scales``, and another none."""
     given = {name: scale for name, scale in scales.items() if scale is not None}
     if len(given) != len(scales) * (keys.dtype == FP8):
         raise ValueError(
@@ -232,7 +234,6 @@ def _check_scales(keys: Tensor, **scales: Tensor | None) -> list[Tensor]:
         )
     for name, scale in given.items():
         check_tensor(name, scale, keys.shape[:-1], [torch.float32], keys.device)
-    return list(given.values())
 
 
 def _check_blocks(
@@ -261,12 +262,12 @@ def _padded_rows(like: Tensor, heads: int, blocks: int, dtype: torch.dtype) -> T
     return like.new_empty(like.shape[0], heads, -(-blocks // SECTOR) * SECTOR, dtype=dtype)[..., :blocks]
 
 
-@kernel_op("tilelang_kernels.mlp_codes")
+@kernel_op("tilelang_kernels.gate.mlp_codes")
 def _mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor, weights: Tensor | None) -> Tensor:
     return x.new_empty(x.shape[0], x.shape[1] if weights is None else 1, linear.shape[2], dtype=FP8)
 
 
-@kernel_op("tilelang_kernels.blocks")
+@kernel_op("tilelang_kernels.gate.launch")
 def _block_scores(
     q: Tensor,
     codes: Tensor,
@@ -280,19 +281,19 @@ def _block_scores(
     return _padded_rows(q, q.shape[1], blocks, torch.float16)
 
 
-@kernel_op("tilelang_kernels.blocks")
+@kernel_op("tilelang_kernels.gate.launch")
 def _rank_blocks(scores: Tensor, block_size: int, groups: int, starts: Tensor | None, ends: Tensor) -> Tensor:
     return _padded_rows(scores, groups, scores.shape[2], torch.float32)
 
 
-@kernel_op("tilelang_kernels.blocks")
+@kernel_op("tilelang_kernels.gate.launch")
 def _best_blocks(
     scores: Tensor, count: int, block_size: int, starts: Tensor | None, ends: Tensor, hopper: bool
 ) -> Tensor:
     return ends.new_empty(*scores.shape[:2], count)
 
 
-@kernel_op("tilelang_kernels.block_attention")
+@kernel_op("tilelang_kernels.block_attention.launch")
 def _block_sparse_attention_backward(
     q: Tensor,
     keys: Tensor,
@@ -312,7 +313,14 @@ def _block_sparse_attention_backward(
     return q.new_empty(q.shape), keys.new_zeros(keys.shape), values.new_zeros(values.shape)
 
 
-@kernel_op("tilelang_kernels.block_attention", backward=_block_sparse_attention_backward)
+def _block_sparse_attention_gradients(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *inputs, key_scale, _, out, lse, d_out, d_lse = arguments
+    if key_scale is not None:
+        raise NotImplementedError(f"the kernels have no backward pass over an FP8 cache; {USE_REFERENCE}")
+    return _block_sparse_attention_backward(*inputs, out, lse, d_out, d_lse)
+
+
+@kernel_op("tilelang_kernels.block_attention.launch", backward=_block_sparse_attention_gradients)
 def _block_sparse_attention(
     q: Tensor,
     keys: Tensor,
@@ -324,23 +332,7 @@ def _block_sparse_attention(
     scale: float,
     page_table: Tensor | None,
     hopper: bool,
-) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
-
-
-@kernel_op("tilelang_kernels.block_attention")
-def _fp8_block_sparse_attention(
-    key_scale: Tensor,
-    value_scale: Tensor,
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    blocks: Tensor,
-    block_size: int,
-    starts: Tensor | None,
-    ends: Tensor,
-    scale: float,
-    page_table: Tensor | None,
-    hopper: bool,
+    key_scale: Tensor | None,
+    value_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)

@@ -10,7 +10,7 @@ from sparse_attn.layout import FP8
 from sparse_attn.ops.dispatch import kernel_op
 
 
-@kernel_op("tilelang_kernels.store_latents", mutates=("rotated_q", "pool"))
+@kernel_op("tilelang_kernels.cache.store_latents", mutates=("rotated_q", "buffer"))
 def store_latents(
     projected: Tensor,
     gain: Tensor,
@@ -21,13 +21,13 @@ def store_latents(
     interleaved: bool,
     slots: Tensor,
     rotated_q: Tensor,
-    pool: Tensor,
+    buffer: Tensor,
 ) -> Tensor:
-    """Return the keys, which go to ``slots`` of ``pool`` too."""
+    """Return the keys, which go to ``slots`` of ``buffer`` too."""
     return projected.new_empty(projected.shape, dtype=torch.bfloat16)
 
 
-@kernel_op("tilelang_kernels.store_index_keys", mutates=("pool", "pool_scales"))
+@kernel_op("tilelang_kernels.cache.store_index_keys", mutates=("buffer", "buffer_scales"))
 def store_index_keys(
     keys: Tensor,
     gain: Tensor,
@@ -40,8 +40,8 @@ def store_index_keys(
     interleaved: bool,
     keep_q: bool,
     slots: Tensor,
-    pool: Tensor,
-    pool_scales: Tensor,
+    buffer: Tensor,
+    buffer_scales: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the rotated keys, with ``keep_q`` the rotated queries, the FP8 queries and their weights."""
     tokens, heads, width = q.shape
@@ -49,7 +49,7 @@ def store_index_keys(
     return *rotated, q.new_empty(q.shape, dtype=FP8), q.new_empty(tokens, heads, dtype=torch.float32)
 
 
-@kernel_op("tilelang_kernels.advance")
+@kernel_op("tilelang_kernels.cache.step_metadata")
 def advance(
     marks: Tensor, count: Tensor, table: Tensor, page_size: int, real: Tensor | None, opens: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -16,24 +16,24 @@ from sparse_attn.reference.attention import mark_empty_rows, max_logits
 
 
 def marked_sparse_mla(
-    q: Tensor, kv: Tensor, indices: Tensor, scale: float, value_dim: int, *, with_peaks: bool
+    q: Tensor, kv: Tensor, indices: Tensor, scale: float, value_dim: int, *, with_max_logits: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """``sparse_mla``, but a query without keys has LSE +inf. The third result is the highest logits [T, H].
 
-    It is empty unless ``with_peaks``, which keeps a query's keys from being split over thread blocks.
+    It is empty unless ``with_max_logits``, which keeps a query's keys from being split over thread blocks.
     """
     backend = check_mla(q, kv, scale, value_dim, 0.0, "auto")
     check_indices(indices, q)
     if backend != "reference":
-        return _marked_sparse_mla(q, kv, indices, float(scale), with_peaks, backend == "hopper")
+        return _marked_sparse_mla(q, kv, indices, float(scale), with_max_logits, backend == "hopper")
     out, lse = reference.sparse_mla(q, kv, indices, scale, value_dim=value_dim)
-    return out, mark_empty_rows(lse), max_logits(q, kv, indices, scale) if with_peaks else lse[:0]
+    return out, mark_empty_rows(lse), max_logits(q, kv, indices, scale) if with_max_logits else lse[:0]
 
 
 def mapped_topk(
-    scores: Tensor, k: int, starts: Tensor | None, ends: Tensor, shifts: Tensor | None, table: Tensor | None
+    scores: Tensor, k: int, starts: Tensor | None, ends: Tensor, offsets: Tensor | None, table: Tensor | None
 ) -> Tensor:
-    """``topk``, with int32 ``shifts[t]`` added to each pick, which is then looked up in ``table``.
+    """``topk``, with int32 ``offsets[t]`` added to each index, which is then looked up in ``table``.
 
     ``table`` has one row, or one for each row of ``scores`` and no fewer columns. Callers check the tensors.
     """
@@ -41,34 +41,34 @@ def mapped_topk(
     k = check_count("topk", k, 0, MAX_COLUMNS)
     backend = resolve_backend(scores.device)
     if backend != "reference":
-        return _mapped_topk(scores.detach(), k, starts, ends, shifts, table, backend == "hopper")
-    picks = reference.topk(scores.detach(), k, starts=starts, ends=ends)
-    places = picks if shifts is None else picks + shifts[:, None]
-    found = (picks >= 0) & (places >= 0) & (places < (scores if table is None else table).shape[1])
+        return _mapped_topk(scores.detach(), k, starts, ends, offsets, table, backend == "hopper")
+    selected = reference.topk(scores.detach(), k, starts=starts, ends=ends)
+    places = selected if offsets is None else selected + offsets[:, None]
+    found = (selected >= 0) & (places >= 0) & (places < (scores if table is None else table).shape[1])
     if table is not None and table.numel():
-        places = table.expand(len(picks), -1).gather(1, places.where(found, 0).long()).clamp(min=-1)
+        places = table.expand(len(selected), -1).gather(1, places.where(found, 0).long()).clamp(min=-1)
     return places.where(found, -1)
 
 
-@kernel_op("tilelang_kernels.sparse_mla")
+@kernel_op("tilelang_kernels.sparse_mla.launch")
 def _marked_sparse_mla(
-    q: Tensor, kv: Tensor, indices: Tensor, scale: float, with_peaks: bool, hopper: bool
+    q: Tensor, kv: Tensor, indices: Tensor, scale: float, with_max_logits: bool, hopper: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     return (
         q.new_empty(*q.shape[:2], LATENT_DIM),
         lse,
-        lse.new_empty(q.shape[0] if with_peaks else 0, q.shape[1]),
+        lse.new_empty(q.shape[0] if with_max_logits else 0, q.shape[1]),
     )
 
 
-@kernel_op("tilelang_kernels.selection")
+@kernel_op("tilelang_kernels.topk.launch")
 def _mapped_topk(
     scores: Tensor,
     k: int,
     starts: Tensor | None,
-    ends: Tensor,
-    shifts: Tensor | None,
+    ends: Tensor | None,
+    offsets: Tensor | None,
     table: Tensor | None,
     hopper: bool,
 ) -> Tensor:

@@ -77,7 +77,7 @@ def _check_rope(rope: tuple[Tensor, Tensor], q: Tensor, value_dim: int) -> None:
         check_tensor(name, table, [q.shape[0], pairs], [torch.float32], q.device)
 
 
-@kernel_op("tilelang_kernels.rotate_newest", mutates=("kv",))
+@kernel_op("tilelang_kernels.sparse_mla.rotate_newest", mutates=("kv",))
 def _rotate_newest(
     q: Tensor,
     kv: Tensor,
@@ -91,7 +91,7 @@ def _rotate_newest(
     return q.new_empty(q.shape)
 
 
-@kernel_op("tilelang_kernels.dense_mla")
+@kernel_op("tilelang_kernels.sparse_mla.dense")
 def _dense_mla(
     q: Tensor,
     kv: Tensor,

@@ -4,7 +4,7 @@ import functools
 import importlib
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +16,28 @@ USE_REFERENCE = 'pass backend="reference" for the slow PyTorch path'
 _SWITCH = os.environ.get("SPARSE_ATTN_BACKEND") or "auto"
 
 _LIBRARY = torch.library.Library("sparse_attn", "DEF")
+
+
+class KernelOp(NamedTuple):
+    """What runs an op on a GPU: see ``kernel_op``."""
+
+    name: str
+    module: str
+    allocate: Callable[..., Any]
+
+    def launcher(self) -> Callable[..., None]:
+        return getattr(importlib.import_module(f"sparse_attn.{self.module}"), self.name)
+
+    def run(self, *args: Any) -> Any:
+        results = self.allocate(*args)
+        tensors = results if isinstance(results, tuple) else (results,)
+        if tensors[0].numel():  # an empty grid is a launch error
+            with torch.cuda.device(tensors[0].device):
+                self.launcher()(*args, *tensors)
+        return results
+
+
+KERNEL_OPS: dict[str, KernelOp] = {}
 
 
 def forces_portable() -> bool:
@@ -68,20 +90,13 @@ def kernel_op(
 
     def register(allocate: Callable[..., Any]) -> Callable[..., Any]:
         name = allocate.__name__.lstrip("_")
-
-        def launch(*args: Any) -> Any:
-            results = allocate(*args)
-            tensors = results if isinstance(results, tuple) else (results,)
-            if tensors[0].numel():  # an empty grid is a launch error
-                with torch.cuda.device(tensors[0].device):
-                    getattr(importlib.import_module(f"sparse_attn.{module}"), name)(*args, *tensors)
-            return results
+        KERNEL_OPS[name] = KernelOp(name, module, allocate)
 
         def refuse_backward(*_: Any) -> NoReturn:
             raise NotImplementedError(f"the {name} kernel has no backward pass; {USE_REFERENCE}")
 
         _LIBRARY.define(name + torch.library.infer_schema(allocate, mutates_args=mutates))
-        _LIBRARY.impl(name, launch, "CUDA")
+        _LIBRARY.impl(name, KERNEL_OPS[name].run, "CUDA")
         op = getattr(torch.ops.sparse_attn, name).default
         torch.library.register_fake(op, allocate, lib=_LIBRARY)
         if backward is not None:

@@ -55,17 +55,17 @@ def _check_scale_fmt(scale_fmt: str | None) -> None:
         raise ValueError(f'scale_fmt must be None or "ue8m0", got {scale_fmt!r}')
 
 
-@kernel_op("tilelang_kernels.act_quant")
+@kernel_op("tilelang_kernels.cache.act_quant")
 def _act_quant(x: Tensor, block_size: int, power_of_two: bool) -> tuple[Tensor, Tensor]:
     scales = x.new_empty(*x.shape[:-1], x.shape[-1] // block_size, dtype=torch.float32)
     return x.new_empty(x.shape, dtype=FP8), scales
 
 
-@kernel_op("tilelang_kernels.packed_kv")
+@kernel_op("tilelang_kernels.cache.packed_kv")
 def _pack_kv(kv: Tensor, power_of_two: bool) -> Tensor:
     return kv.new_empty((*kv.shape[:-1], PACKED_BYTES), dtype=torch.uint8)
 
 
-@kernel_op("tilelang_kernels.packed_kv")
+@kernel_op("tilelang_kernels.cache.packed_kv")
 def _unpack_kv(packed: Tensor) -> Tensor:
     return packed.new_empty((*packed.shape[:-1], KEY_DIM), dtype=torch.bfloat16)

@@ -153,7 +153,7 @@ def _check_indexer(
     return backend
 
 
-@kernel_op("tilelang_kernels.selection")
+@kernel_op("tilelang_kernels.indexer.launch")
 def _index_scores(
     q: Tensor,
     keys: Tensor,
@@ -167,12 +167,12 @@ def _index_scores(
     return weights.new_empty(q.shape[0], count_columns(key_scale.shape, page_table))
 
 
-@kernel_op("tilelang_kernels.selection")
+@kernel_op("tilelang_kernels.topk.launch")
 def _topk(scores: Tensor, k: int, starts: Tensor | None, ends: Tensor | None, hopper: bool) -> Tensor:
     return scores.new_empty(scores.shape[0], k, dtype=torch.int32)
 
 
-@kernel_op("tilelang_kernels.selection")
+@kernel_op("tilelang_kernels.topk.select_tokens")
 def _select_tokens(
     q: Tensor,
     keys: Tensor,

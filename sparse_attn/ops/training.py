@@ -1,4 +1,4 @@
-"""The loss that teaches an indexer to pick what attention looks at."""
+"""The loss that teaches an indexer to select what attention looks at."""
 
 from typing import Any
 
@@ -92,7 +92,7 @@ class _WithGradients(torch.autograd.Function):
         return None, *(gradient * d_loss for gradient in ctx.saved_tensors), None, None, None
 
 
-@kernel_op("tilelang_kernels.indexer_loss")
+@kernel_op("tilelang_kernels.indexer.loss")
 def _indexer_loss(
     index_q: Tensor,
     index_keys: Tensor,

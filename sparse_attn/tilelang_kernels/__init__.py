@@ -1,1 +1,1 @@
-"""TileLang kernels, one a file, and the launchers that choose among them."""
+"""TileLang kernels, in folders by what they compute, and the launchers that choose among them."""

@@ -15,7 +15,7 @@ from sparse_attn import sparsify
 from sparse_attn.cli import precompile
 from sparse_attn.hf import load_model, save_indexers
 from sparse_attn.ops import dispatch
-from sparse_attn.tilelang_kernels.catalogue import Kernel
+from sparse_attn.tilelang_kernels.cache.act_quant import act_quant_kernel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MODEL = ["precompile", "--model", str(EXAMPLES / "tiny-dsa")]
@@ -48,16 +48,16 @@ def test_a_built_kernel_loads_silently_and_another_says_so_in_one_line(monkeypat
     monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv(TARGET, "")  # so that the command's change is undone
     listed, kernels_of = [], precompile.kernels_of
-    built, other = (Kernel("act_quant", (torch.float16, size, False)) for size in (16, 32))
+    built, other = (act_quant_kernel(torch.float16, size, False) for size in (16, 32))
     monkeypatch.setattr(precompile, "kernels_of", lambda *a: listed.extend(kernels_of(*a)) or [built])
     assert main([*MODEL, "--gate", str(EXAMPLES / "gates/tiny-dsa"), "--arch", "sm_90a"]) == 0
     assert capfd.readouterr().out.startswith("1 kernels are ready")
     assert {"index_scores_hopper", "sparse_mla_portable", "mlp_codes"} <= {kernel.name for kernel in listed}
 
     with caplog.at_level(logging.WARNING, "sparse_attn"):
-        built.factory(*built.arguments)
+        built.compile()
         assert not caplog.messages
-        other.factory(*other.arguments)
+        other.compile()
     assert len(caplog.messages) == 1 and "compiling the act_quant kernel" in caplog.messages[0]
     assert not capfd.readouterr().out
 
@@ -71,9 +71,9 @@ def test_without_a_gpu_the_card_must_be_named(monkeypatch, capsys):
 @pytest.mark.slow
 def test_a_failed_build_is_named(monkeypatch, capsys):
     monkeypatch.setenv(TARGET, "")
-    monkeypatch.setattr(precompile, "kernels_of", lambda *_: [Kernel("absent")])
+    monkeypatch.setattr(precompile, "kernels_of", lambda *_: [act_quant_kernel(torch.float16, 0, False)])
     assert main([*MODEL, "--arch", "sm_90a"]) == 1
-    assert "error: cannot compile absent" in capsys.readouterr().err
+    assert "error: cannot compile act_quant" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

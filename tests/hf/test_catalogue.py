@@ -26,18 +26,16 @@ from sparse_attn.hf.families import layer_config
     ],
 )
 def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family, kind, kv_cache, fields):
-    from tilelang.jit import JITImpl
-
     from sparse_attn.cli.precompile import kernels_of
+    from sparse_attn.tilelang_kernels.runtime.jit import Variant
 
     model = make_model(family, "cuda", **fields).bfloat16()
     gate = kind and kind(describe(model), budget=256, block_size=16)
     sparsify(model, gate=gate, kv_cache=kv_cache)
     hopper = ops.resolve_backend("cuda") == "hopper"
     listed = kernels_of(layer_config(model.model), gate, torch.bfloat16, kv_cache, hopper)
-    listed = {(id(kernel.factory), kernel.arguments) for kernel in listed}
-    launched, call = {}, JITImpl.__call__
-    monkeypatch.setattr(JITImpl, "__call__", lambda f, *a: launched.update({(id(f), a): f}) or call(f, *a))
+    launched, call = set(), Variant.__call__
+    monkeypatch.setattr(Variant, "__call__", lambda variant, *a: launched.add(variant) or call(variant, *a))
     for batch, length in [(1, 9), (20, 600), (1, 70_000)]:
         model.generate(
             tokens(batch, length, "cuda"),
@@ -45,4 +43,4 @@ def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family
             cache_implementation="static" if batch > 1 else None,
         )
     assert len(launched) > 4
-    assert not [(factory.func.__name__, key[1]) for key, factory in launched.items() if key not in listed]
+    assert not launched - set(listed)

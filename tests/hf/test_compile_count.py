@@ -27,7 +27,7 @@ def test_new_lengths_compile_nothing(monkeypatch):
         generate(prompt, 1)
     assert not compiled
 
-    from sparse_attn.tilelang_kernels.act_quant import act_quant_kernel
+    from sparse_attn.tilelang_kernels.cache.act_quant import act_quant_kernel
 
-    act_quant_kernel(torch.float16, 256, True)  # used nowhere else, so it shows that compiles are counted
+    act_quant_kernel(torch.float16, 256, True).compile()  # used nowhere else, so compiles are counted
     assert len(compiled) == 1

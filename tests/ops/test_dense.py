@@ -115,7 +115,7 @@ def test_empty_inputs(device):
 
 @pytest.mark.gpu
 def test_sequences_whose_lists_outgrow_the_scratch_go_in_turns(monkeypatch):
-    monkeypatch.setattr("sparse_attn.tilelang_kernels._launch.SCRATCH_BYTES", 2 * 4 * 2 * PAGE)
+    monkeypatch.setattr("sparse_attn.tilelang_kernels.runtime.launch.SCRATCH_BYTES", 2 * 4 * 2 * PAGE)
     q, kv = halves(10, 3, 576, device="cuda"), halves(10, PAGE, 576, device="cuda")
     table, ends = ints(range(10), "cuda").view(5, 2), ints(range(31, 41), "cuda")
     found = ops.dense_mla(q, kv, SCALE, ends=ends, page_table=table, splits=1)

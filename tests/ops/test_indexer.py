@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparse_attn import ops, reference
-from sparse_attn.tilelang_kernels import _launch
+from sparse_attn.tilelang_kernels.runtime import launch
 
 FP8 = torch.float8_e4m3fn
 # Hopper's FP8 GEMM cuts each term to about 13 bits of the largest, or of the sum so far. Those errors
@@ -155,7 +155,7 @@ def test_picks_do_not_depend_on_the_chunk_size(kernel, rows_held, monkeypatch):
     table = torch.randperm(80).view(5, 16).int().cuda()
     options = {**random_windows(50, 1024, "cuda"), "page_table": table, "slots": True, "backend": kernel}
     whole = ops.select_tokens(*inputs, 64, **options)
-    monkeypatch.setattr(_launch, "SCRATCH_BYTES", rows_held * 1024 * 4)
+    monkeypatch.setattr(launch, "SCRATCH_BYTES", rows_held * 1024 * 4)
     assert torch.equal(ops.select_tokens(*inputs, 64, **options), whole)
 
 
@@ -187,7 +187,7 @@ def test_only_candidate_blocks_are_picked_from(target, block_size, paged):
 @pytest.mark.parametrize("paged", [False, True])
 def test_filtering_while_scoring_picks_the_same(heads, paged, monkeypatch):
     """Ordinary rows settle from their lists. Rows of ties or NaN cannot, and are scored again."""
-    from sparse_attn.tilelang_kernels import selection
+    from sparse_attn.tilelang_kernels.topk import select_tokens
 
     if ops.resolve_backend("cuda") != "hopper":
         pytest.skip("only the hopper backend filters")
@@ -199,10 +199,12 @@ def test_filtering_while_scoring_picks_the_same(heads, paged, monkeypatch):
     ends[10:20] = torch.tensor([0, 1, 63, 64, 65, 2047, 2048, 2049, 4000, 9000])
     windows = {"starts": torch.randint(2, (tokens,), dtype=torch.int32).cuda() * 777, "ends": ends}
     table = torch.randperm(2200).view(2, -1).int().cuda() if paged else None
-    monkeypatch.setattr(selection, "FILTER_COLUMNS", 1 << 16)
-    rescored, pick_unsettled = [], selection.pick_unsettled
+    monkeypatch.setattr(select_tokens, "FILTER_COLUMNS", 1 << 16)
+    rescored, select_unsettled = [], select_tokens.select_unsettled
     monkeypatch.setattr(
-        selection, "pick_unsettled", lambda *a: rescored.append(a[1].ends.nonzero()) or pick_unsettled(*a)
+        select_tokens,
+        "select_unsettled",
+        lambda *a: rescored.append(a[1].ends.nonzero()) or select_unsettled(*a),
     )
     inputs = q, keys, key_scale, weights
     expected = reference.topk(ops.index_scores(*inputs, **windows, page_table=table), 2047, **windows)

@@ -68,7 +68,7 @@ def test_listed_keys(target, heads, index_heads, width, k):
 def test_windows_in_several_chunks(target, monkeypatch):
     monkeypatch.setattr("sparse_attn.reference.chunks.CHUNK_ELEMENTS", 7 * 2000 * 16)
     if target.device == "cuda":
-        monkeypatch.setattr("sparse_attn.tilelang_kernels.indexer_loss.CHUNK_PAIRS", 7 * 2000)
+        monkeypatch.setattr("sparse_attn.tilelang_kernels.indexer.loss.CHUNK_PAIRS", 7 * 2000)
     inputs = make(20, 2000, target.device)
     starts, ends = integers(-5, 600, 20, device=target.device), integers(300, 2100, 20, device=target.device)
     lists = [

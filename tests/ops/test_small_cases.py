@@ -52,9 +52,9 @@ def test_indexer(kernel, tokens):
 
 
 def test_filtered_selection(monkeypatch):
-    from sparse_attn.tilelang_kernels import selection
+    from sparse_attn.tilelang_kernels.topk import select_tokens
 
-    monkeypatch.setattr(selection, "FILTER_COLUMNS", 1 << 14)
+    monkeypatch.setattr(select_tokens, "FILTER_COLUMNS", 1 << 14)
     q, keys = integers(-2, 3, 259, 13, 128).to(FP8), integers(-2, 3, 16_411, 128).to(FP8)
     inputs = q, keys, integers(1, 3, 16_411).float(), integers(-1, 2, 259, 13).float()
     inputs[3][7] = 0  # all ties, so scored again

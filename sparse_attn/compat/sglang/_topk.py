@@ -56,13 +56,13 @@ def fast_topk_transform_fused(
     ):  # decode, as SGLang tells it, or one request
         return mapped_topk(score[:, : table.shape[1]], topk, None, ends, None, table)
     check_count("the size of page_table_size_1", table.numel(), 0, MAX_ROWS)
-    shifts = requests_of(score.shape[0], cu_seqlens_q) * table.shape[1]
+    offsets = requests_of(score.shape[0], cu_seqlens_q) * table.shape[1]
     return mapped_topk(
         score,
         topk,
         row_starts,
         ends,
-        shifts if row_starts is None else shifts - row_starts,
+        offsets if row_starts is None else offsets - row_starts,
         table.reshape(1, -1),
     )
 

@@ -1,0 +1,1 @@
+"""GQA over selected blocks of keys, forward and backward."""

@@ -1,0 +1,1 @@
+"""Quantising and storing what a layer caches."""

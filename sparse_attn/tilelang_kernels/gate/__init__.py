@@ -1,0 +1,1 @@
+"""A gate's codes, and the scores and ranks of blocks."""

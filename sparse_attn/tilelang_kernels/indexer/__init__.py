@@ -1,0 +1,1 @@
+"""The indexer's scores, and its loss."""

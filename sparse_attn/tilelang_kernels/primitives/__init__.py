@@ -1,0 +1,1 @@
+"""Instructions and small steps that many kernels use."""

@@ -1,0 +1,1 @@
+"""Compiling kernels, preparing their launches, and listing them to build ahead."""

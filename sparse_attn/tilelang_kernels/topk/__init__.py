@@ -1,0 +1,1 @@
+"""Exact top-k, alone and fused with the index scores."""

@@ -1,0 +1,77 @@
+"""The launchers' own lists of variants, for one set of sizes. The compile and launch tests read them."""
+
+import importlib
+import pkgutil
+from itertools import product
+from operator import ne
+
+import torch
+
+from sparse_attn import tilelang_kernels
+from sparse_attn.tilelang_kernels.block_attention import launch as block_attention
+from sparse_attn.tilelang_kernels.cache.packed_kv import pack_kv_kernel
+from sparse_attn.tilelang_kernels.indexer import loss
+from sparse_attn.tilelang_kernels.runtime import precompile
+from sparse_attn.tilelang_kernels.runtime.jit import Factory
+from sparse_attn.tilelang_kernels.sparse_mla import dense
+from sparse_attn.tilelang_kernels.sparse_mla import launch as sparse_mla
+from sparse_attn.tilelang_kernels.sparse_mla.rotate_newest import rotate_newest_kernel
+
+# The sizes that take the most shared memory.
+DTYPE = torch.bfloat16
+HEADS = 128
+INDEX_WIDTH = 128
+CODE_WIDTH = 64
+HIDDEN = 128
+BLOCK_SIZE = 16
+HEAD_WIDTHS = {True: [128], False: [256]}  # with Hopper's kernels, and without
+
+
+def factories():
+    modules = pkgutil.walk_packages(tilelang_kernels.__path__, f"{tilelang_kernels.__name__}.")
+    members = (vars(importlib.import_module(module.name)).values() for module in modules)
+    return {value for values in members for value in values if isinstance(value, Factory)}
+
+
+def inference(hopper):
+    """What ``sparse-attn precompile`` builds."""
+    for fp8 in (False, True):
+        yield from precompile.mla(HEADS, DTYPE, hopper, packed=fp8)
+        for width in HEAD_WIDTHS[hopper]:
+            yield from precompile.gqa(width, DTYPE, BLOCK_SIZE, hopper, fp8=fp8)
+    yield from precompile.indexer(HEADS, INDEX_WIDTH, DTYPE, hopper, interleaved=False)
+    yield from precompile.gate(torch.float16, hopper, one_head=True, of_indexer=True)
+    options = {"query_hidden": HIDDEN, "key_hidden": HIDDEN, "of_indexer": True}
+    yield from precompile.codes(INDEX_WIDTH, CODE_WIDTH, BLOCK_SIZE, DTYPE, hopper, **options)
+
+
+def training(hopper):
+    for capped in (False, True):
+        yield from sparse_mla.backward_variants(HEADS, hopper, capped=capped)
+    for width in HEAD_WIDTHS[hopper]:
+        yield from block_attention.backward_variants(width, DTYPE, BLOCK_SIZE, hopper)
+    yield from loss.variants(HEADS, HEADS, INDEX_WIDTH, hopper)
+
+
+def other_ops(hopper):
+    """What only the ops' own callers and ``sparse_attn.compat`` reach."""
+    for packed, capped in product((False, True), repeat=2):
+        yield from sparse_mla.variants(HEADS, hopper, packed=packed, capped=capped)
+        yield from dense.variants(HEADS, hopper, packed=packed, capped=capped)
+    yield from sparse_mla.variants(HEADS, hopper, packed=False, mark_empty=True)
+    yield pack_kv_kernel(DTYPE, power_of_two=False)
+    yield rotate_newest_kernel()
+
+
+def listed(hopper):
+    return list(dict.fromkeys([*inference(hopper), *training(hopper), *other_ops(hopper)]))
+
+
+def samples(hopper):
+    """Return, for each kernel, its first variant and the one least like it. All would take too long."""
+    chosen = {}
+    for factory in dict.fromkeys(variant.factory for variant in listed(hopper)):
+        own = [variant for variant in listed(hopper) if variant.factory is factory]
+        farthest = max(own, key=lambda variant: sum(map(ne, variant.constants, own[0].constants)))
+        chosen[factory] = list(dict.fromkeys([own[0], farthest]))
+    return chosen
