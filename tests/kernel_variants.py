@@ -24,7 +24,7 @@ INDEX_WIDTH = 128
 CODE_WIDTH = 64
 HIDDEN = 128
 BLOCK_SIZE = 16
-HEAD_WIDTHS = {True: [128], False: [256]}  # with Hopper's kernels, and without
+HEAD_WIDTH = {True: 96, False: 256}  # with Hopper's kernels, whose tiles 96 fills only in part, and without
 
 
 def factories():
@@ -37,8 +37,7 @@ def inference(hopper):
     """What ``sparse-attn precompile`` builds."""
     for fp8 in (False, True):
         yield from precompile.mla(HEADS, DTYPE, hopper, packed=fp8)
-        for width in HEAD_WIDTHS[hopper]:
-            yield from precompile.gqa(width, DTYPE, BLOCK_SIZE, hopper, fp8=fp8)
+        yield from precompile.gqa(HEAD_WIDTH[hopper], DTYPE, BLOCK_SIZE, hopper, fp8=fp8, capped=fp8)
     yield from precompile.indexer(HEADS, INDEX_WIDTH, DTYPE, hopper, interleaved=False)
     yield from precompile.gate(torch.float16, hopper, one_head=True, of_indexer=True)
     options = {"query_hidden": HIDDEN, "key_hidden": HIDDEN, "of_indexer": True}
@@ -48,8 +47,9 @@ def inference(hopper):
 def training(hopper):
     for capped in (False, True):
         yield from sparse_mla.backward_variants(HEADS, hopper, capped=capped)
-    for width in HEAD_WIDTHS[hopper]:
-        yield from block_attention.backward_variants(width, DTYPE, BLOCK_SIZE, hopper)
+        yield from block_attention.backward_variants(
+            HEAD_WIDTH[hopper], DTYPE, BLOCK_SIZE, hopper, capped=capped
+        )
     yield from loss.variants(HEADS, HEADS, INDEX_WIDTH, hopper)
 
 

@@ -32,7 +32,7 @@ from sparse_attn.reference.blocks import causal_ends
 
 MAX_HEADS = 1024
 _CODE_WIDTHS = (16, 32, 64)
-_HEAD_WIDTHS = (32, 64, 128, 256)
+_HEAD_WIDTHS = range(16, 256 + 1, 16)
 
 
 def mlp_codes(
@@ -204,7 +204,6 @@ def block_sparse_attention(
         )
     check_served("q of dtype", q.dtype, [torch.bfloat16, torch.float16])
     check_served("heads of width", q.shape[2], _HEAD_WIDTHS)
-    check_served("logit_cap", logit_cap, [0.0])
     check_cache_heads("keys", keys)
     check_cache_heads("values", values)
     ends = causal_ends(q, columns, page_table) if ends is None else ends
@@ -217,6 +216,7 @@ def block_sparse_attention(
         starts,
         ends,
         float(scale),
+        float(logit_cap),
         page_table,
         backend == "hopper",
         key_scale,
@@ -303,6 +303,7 @@ def _block_sparse_attention_backward(
     starts: Tensor | None,
     ends: Tensor,
     scale: float,
+    logit_cap: float,
     page_table: Tensor | None,
     hopper: bool,
     out: Tensor,
@@ -330,6 +331,7 @@ def _block_sparse_attention(
     starts: Tensor | None,
     ends: Tensor,
     scale: float,
+    logit_cap: float,
     page_table: Tensor | None,
     hopper: bool,
     key_scale: Tensor | None,

@@ -57,9 +57,11 @@ def check_windows(starts: Tensor | None, ends: Tensor | None, rows: Tensor) -> N
 def check_served(name: str, value: object, served: Collection[object]) -> None:
     """Refuse what the reference can do and no kernel can."""
     if value not in served:
-        raise ValueError(
-            f"the kernels serve {name} {' or '.join(map(str, served))}, got {value}; {USE_REFERENCE}"
-        )
+        if isinstance(served, range):
+            choices = f"{served[0]} to {served[-1]} in steps of {served.step}"
+        else:
+            choices = " or ".join(map(str, served))
+        raise ValueError(f"the kernels serve {name} {choices}, got {value}; {USE_REFERENCE}")
 
 
 def check_block_size(block_size: int) -> int:

@@ -10,7 +10,7 @@ from sparse_attn.ops.checks import BYTES, FLOATS, check_served, check_tensor
 from sparse_attn.ops.dispatch import kernel_op, resolve_backend
 
 _KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_KERNEL_BLOCKS = (16, 32, 64, 128, 256, 512)
+_KERNEL_BLOCKS = range(16, 512 + 1, 16)
 
 
 def act_quant(

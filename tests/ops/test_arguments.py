@@ -107,7 +107,7 @@ BAD = [
     ("block_sparse_attention", {"logit_cap": float("inf")}, "logit_cap must be"),
 ]
 UNSERVED = [
-    ("act_quant", {"x": halves(2, 96), "block_size": 96}),
+    ("act_quant", {"x": halves(2, 72), "block_size": 72}),
     ("index_scores", {"q": fp8(4, 2, 48), "keys": fp8(9, 48)}),
     ("indexer_loss", {"q": halves(4, 2, 64), "kv": halves(9, 64)}),
     ("sparse_mla", {"value_dim": 256}),

@@ -155,3 +155,13 @@ def test_merged_parts_equal_attention_over_all_their_keys(device, parts):
     q, kv, indices = make(3, 5, parts * 6, device=device)
     pieces = [ops.sparse_mla(q, kv, piece, SCALE) for piece in indices.chunk(parts, dim=1)]
     assert_attention(ops.merge_attention(*map(torch.stack, zip(*pieces, strict=True))), q, kv, indices)
+
+
+@pytest.mark.parametrize("parts", [2, 37])
+@pytest.mark.parametrize("width", [80, 96], ids="width{}".format)
+def test_merge_serves_the_widths_of_gqa_heads(device, parts, width):
+    outs, lses = torch.randn(parts, 5, 3, width), 3 * torch.randn(parts, 5, 3)
+    out, lse = ops.merge_attention(outs.to(device), lses.to(device))
+    expected = (lses.double().softmax(0)[..., None] * outs).sum(0)
+    torch.testing.assert_close(out.cpu().double(), expected, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(lse.cpu(), lses.logsumexp(0), rtol=1e-5, atol=1e-5)

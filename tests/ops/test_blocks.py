@@ -7,6 +7,13 @@ from sparse_attn import ops
 
 FP8 = torch.float8_e4m3fn
 HEADS = [(8, 8), (14, 2), (24, 4), (32, 1)]
+PARTIAL_TILES = [  # widths of heads that fill only part of a kernel's tile, with a dtype and a block size
+    pytest.param(96, torch.bfloat16, 64, id="width96"),
+    pytest.param(80, torch.float16, 16, id="width80"),
+    pytest.param(48, torch.bfloat16, 16, id="width48"),
+    pytest.param(16, torch.bfloat16, 16, id="width16"),
+    pytest.param(160, torch.bfloat16, 16, id="width160"),
+]
 
 
 def documents(boundaries, device, last=None):
@@ -198,6 +205,7 @@ def test_every_group_size(target, heads, groups, queries):
         (64, torch.float16, 16),
         (32, torch.bfloat16, 16),
         (256, torch.bfloat16, 16),
+        *PARTIAL_TILES,
     ],
 )
 def test_packed_documents_in_every_format(target, width, dtype, block_size):
@@ -257,7 +265,13 @@ def test_paged_attention_ignores_nan_past_the_windows(target, page_size, queries
 
 @pytest.mark.parametrize(
     ("width", "dtype", "block_size"),
-    [(128, torch.bfloat16, 64), (64, torch.float16, 16), (32, torch.bfloat16, 16), (256, torch.bfloat16, 16)],
+    [
+        (128, torch.bfloat16, 64),
+        (64, torch.float16, 16),
+        (32, torch.bfloat16, 16),
+        (256, torch.bfloat16, 16),
+        *PARTIAL_TILES,
+    ],
 )
 @pytest.mark.parametrize("queries", [1, 45])
 def test_an_fp8_cache_is_its_rows_times_their_scales(target, width, dtype, block_size, queries):
@@ -299,6 +313,15 @@ def test_views_with_heads_first_are_read_in_place(target):
     assert_attention(found, *inputs, blocks, 16, **windows)
 
 
+@pytest.mark.parametrize("queries", [1, 70])
+def test_width96_reads_nothing_past_a_head(target, queries):
+    q, *caches = make(queries, 300, 8, 2, target.device, 96)
+    views = [torch.nn.functional.pad(part, (0, 32), value=math.nan)[..., :96] for part in (q, *caches)]
+    blocks = random_blocks(queries, 2, 3, 64, 300, target.device)
+    found = ops.block_sparse_attention(*views, blocks, 64, backend=target.backend)
+    assert_attention(found, q, *caches, blocks, 64, **documents([0, 300], target.device, queries))
+
+
 def test_empty_inputs(target):
     q, keys, values = make(2, 5, 4, 2, target.device)
     blocks = torch.zeros(2, 2, 1, dtype=torch.int32, device=target.device)
@@ -335,6 +358,7 @@ def test_a_full_card_repeats_bitwise(kernel, block_size):
     [
         (128, 32, 32, torch.bfloat16),
         (128, 128, 32, torch.bfloat16),
+        pytest.param(96, 64, 16, torch.bfloat16, id="width96"),
         (576, 200, 16, torch.float16),
         (72, 5, 64, torch.float16),
     ],

@@ -153,7 +153,7 @@ def block_inputs(
     return tensors, *(part.to(device, torch.int32) for part in (blocks, starts, ends))
 
 
-def assert_blocks(target, block_size, tensors, blocks, starts, ends, page_table=None):
+def assert_blocks(target, block_size, tensors, blocks, starts, ends, page_table=None, cap=0.0):
     def oracle(q, keys, values):
         if page_table is not None:
             keys, values = (pool[page_table].flatten(0, 1) for pool in (keys, values))
@@ -164,11 +164,14 @@ def assert_blocks(target, block_size, tensors, blocks, starts, ends, page_table=
         listed = (((column - starts[:, None]) // block_size)[:, None, :, None] == lists[:, :, None]).any(-1)
         seen = listed & ((column >= starts[:, None]) & (column < ends[:, None]))[:, None]
         logits = torch.einsum("thd,shd->ths", q, keys) * q.shape[2] ** -0.5
+        logits = cap * torch.tanh(logits / cap) if cap else logits
         return dense(logits, seen, lambda weights: torch.einsum("ths,shd->thd", weights, values))
 
     def attend(*tensors):
         windows = {"starts": starts, "ends": ends, "page_table": page_table}
-        return ops.block_sparse_attention(*tensors, blocks, block_size, **windows, backend=target.backend)
+        return ops.block_sparse_attention(
+            *tensors, blocks, block_size, **windows, logit_cap=cap, backend=target.backend
+        )
 
     return assert_gradients(attend, oracle, tensors, tensors[0].shape[2])
 
@@ -187,11 +190,26 @@ def test_blocks_every_group_size(target, heads, groups):
         (64, torch.bfloat16, 64),
         (32, torch.bfloat16, 16),
         (256, torch.bfloat16, 16),
+        pytest.param(96, torch.bfloat16, 64, id="width96"),
+        pytest.param(80, torch.float16, 16, id="width80"),
+        pytest.param(48, torch.bfloat16, 16, id="width48"),
+        pytest.param(16, torch.bfloat16, 16, id="width16"),
+        pytest.param(160, torch.bfloat16, 16, id="width160"),
     ],
 )
 def test_blocks_packed_documents_in_every_format(target, width, dtype, block_size):
     inputs = block_inputs([0, 1, 2, 40, 171, 500], 4, 2, 2, block_size, target.device, width, dtype)
     assert_blocks(target, block_size, *inputs)
+
+
+@pytest.mark.parametrize("width", [128, 256])
+def test_blocks_under_a_soft_cap(target, width):
+    assert_blocks(target, 16, *block_inputs([0, 40, 300], 4, 2, 2, 16, target.device, width), cap=1.5)
+
+
+@pytest.mark.usefixtures("deterministic")
+def test_blocks_of_width80_in_repeatable_sums(target):
+    assert_blocks(target, 16, *block_inputs([0, 40, 300], 4, 2, 2, 16, target.device, 80, torch.float16))
 
 
 def test_blocks_in_shuffled_pages_beside_nan(target):

@@ -29,7 +29,7 @@ from sparse_attn.tilelang_kernels.cache.act_quant import act_quant_kernel
 from sparse_attn.tilelang_kernels.runtime import launch
 from sparse_attn.tilelang_kernels.runtime.jit import Variant
 from tests import kernel_variants
-from tests.kernel_variants import BLOCK_SIZE, CODE_WIDTH, DTYPE, HEAD_WIDTHS, HEADS, HIDDEN, INDEX_WIDTH
+from tests.kernel_variants import BLOCK_SIZE, CODE_WIDTH, DTYPE, HEAD_WIDTH, HEADS, HIDDEN, INDEX_WIDTH
 
 H100 = SimpleNamespace(multi_processor_count=132)
 PAGE = 64
@@ -147,14 +147,16 @@ def call_dense_mla(packed, logit_cap):
             ops.dense_mla(empty(tokens, HEADS, KEY_DIM), kv, 0.1, **windows, **options)
 
 
-def call_gqa(width, fp8):
+def call_gqa(width, fp8, logit_cap):
     for tokens, length in [(1, 8192), (1, 128), (2000, 8192), (1, PAGE * 8)]:
         for (leading, options), listed in product(layouts(tokens, length), (1, length // BLOCK_SIZE)):
             rows = empty(*leading, 2, width, dtype=FP8 if fp8 else DTYPE)
             if fp8:
                 options = options | dict.fromkeys(["key_scale", "value_scale"], floats(*leading, 2))
             q, blocks = empty(tokens, 8, width), ints(tokens, 2, listed)
-            ops.block_sparse_attention(q, rows, rows, blocks, np.int64(BLOCK_SIZE), **options)
+            ops.block_sparse_attention(
+                q, rows, rows, blocks, np.int64(BLOCK_SIZE), logit_cap=logit_cap, **options
+            )
     if fp8:
         ops.act_quant(empty(5, 2, width), block_size=np.int64(width))
 
@@ -201,8 +203,7 @@ def call_cache_writes():
 def call_inference(hopper):
     for fp8 in (False, True):
         call_mla(fp8, 0.0)
-        for width in HEAD_WIDTHS[hopper]:
-            call_gqa(width, fp8)
+        call_gqa(HEAD_WIDTH[hopper], fp8, logit_cap=30.0 * fp8)
     call_indexer()
     call_gate()
     call_cache_writes()
@@ -212,14 +213,16 @@ def call_training(hopper):
     def leaf(*shape):
         return empty(*shape).requires_grad_()
 
+    width = HEAD_WIDTH[hopper]
     for repeatable, (leading, windows) in product((False, True), layouts(600, 4096)):
         torch.use_deterministic_algorithms(repeatable)
         q, kv, indices = leaf(600, HEADS, KEY_DIM), leaf(*leading, KEY_DIM), ints(600, 2048)
         for logit_cap in (0.0, 30.0):
             ops.sparse_mla(q, kv, indices, 0.1, logit_cap=logit_cap)[0].sum().backward()
-        for width in HEAD_WIDTHS[hopper]:
             heads = leaf(600, 8, width), leaf(*leading, 2, width), leaf(*leading, 2, width)
-            ops.block_sparse_attention(*heads, ints(600, 2, 9), BLOCK_SIZE, **windows)[0].sum().backward()
+            ops.block_sparse_attention(*heads, ints(600, 2, 9), BLOCK_SIZE, logit_cap=logit_cap, **windows)[
+                0
+            ].sum().backward()
         indexer = leaf(600, HEADS, INDEX_WIDTH), leaf(*leading, INDEX_WIDTH), leaf(600, HEADS)
         for seen in (windows, {"indices": indices, "lse": floats(600, HEADS)}):
             ops.indexer_loss(*indexer, q, kv, 0.1, **seen).backward()
@@ -257,8 +260,15 @@ def test_every_op_launches_just_the_listed_variants_with_the_arguments_that_they
     assert gpu.ops == set(KERNEL_OPS)
 
 
+@pytest.mark.parametrize("width", [72, 272])
+def test_a_head_width_that_no_kernel_serves_is_named(gpu, width):
+    q, rows = empty(1, 8, width), empty(64, 2, width)
+    with pytest.raises(ValueError, match=f"width 16 to 256 in steps of 16, got {width}; pass backend="):
+        ops.block_sparse_attention(q, rows, rows, ints(1, 2, 1), BLOCK_SIZE)
+
+
 def test_a_backward_pass_over_an_fp8_cache_is_refused(gpu):
-    width = HEAD_WIDTHS[gpu.hopper][0]
+    width = HEAD_WIDTH[gpu.hopper]
     q, rows = empty(600, 8, width).requires_grad_(), empty(600, 2, width, dtype=FP8)
     scales = dict.fromkeys(["key_scale", "value_scale"], floats(600, 2))
     out, _ = ops.block_sparse_attention(q, rows, rows, ints(600, 2, 9), BLOCK_SIZE, **scales)

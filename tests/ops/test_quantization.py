@@ -55,6 +55,15 @@ def test_act_quant_is_bit_equal_to_the_reference(dtype, block_size, scale_fmt):
         assert same_bits(found[0], expected[0]) and same_bits(found[1], expected[1])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [48, 80, 96, 160], ids="width{}".format)
+def test_a_whole_head_is_quantised_as_the_reference_does(width):
+    for tokens in (1, 4099):
+        x = wide_range(tokens, 3, width, dtype=torch.bfloat16)
+        found = ops.act_quant(x.cuda(), block_size=width)
+        assert all(map(same_bits, found, reference.act_quant(x, block_size=width)))
+
+
 def test_views_quantise_like_their_copies(device):
     x = torch.randn(5 * 256 + 1, dtype=torch.bfloat16, device=device)
     for view in (x[1:].view(5, 256), x[:-1].view(5, 256)[:, 128:], x[:-1].view(256, 5).T):

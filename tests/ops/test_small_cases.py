@@ -114,6 +114,17 @@ def check_gradients(op, backend, leaves, *arguments, **options):
         assert (actual - expected).float().norm() < 0.05 * expected.float().norm()
 
 
+@pytest.mark.parametrize("tokens", [2, 74])
+def test_blocks_of_width80_under_a_soft_cap(kernel, tokens):
+    options = {"ends": integers(1, 700, tokens), "page_table": integers(-1, 30, 2, 27), "logit_cap": 2.0}
+    q, caches, blocks = normal(tokens, 6, 80), normal(2, 29, 24, 2, 80), integers(-1, 50, tokens, 2, 21)
+    check("block_sparse_attention", kernel, q, *caches, blocks, 16, **options)
+    check_gradients("block_sparse_attention", kernel, (q, *caches), blocks, 16, **options)
+    rows, scales = ops.act_quant(caches, block_size=80)
+    options |= {"key_scale": scales[0, ..., 0], "value_scale": scales[1, ..., 0]}
+    check("block_sparse_attention", kernel, q, *rows, blocks, 16, **options)
+
+
 def test_backward(kernel):
     q, kv, indices = normal(2, 70, 576), normal(50, 576), integers(-9, 59, 2, 270)
     check_gradients("sparse_mla", kernel, (q, kv), indices, 0.07)

@@ -21,6 +21,7 @@ from sparse_attn.tilelang_kernels.primitives.ptx import address, once, when
 from sparse_attn.tilelang_kernels.runtime.jit import read_header
 
 PRELUDE = ptx.PRELUDE + read_header(__file__)
+LINE = 32  # channels that are added together
 
 
 class Sums(NamedTuple):
@@ -48,6 +49,11 @@ class TileScheduler(NamedTuple):
         return once(
             T.Select(step < self.tiles, T.Select(tile < self.tiles, tile, tile - self.tiles), self.tiles)
         )
+
+
+def whole_lines(width: int) -> int:
+    """Return the channels that the sums keep for a gradient of that ``width``, a multiple of 16."""
+    return width + -width % LINE
 
 
 def annotations(rows: T.PrimExpr, width: int, repeatable: bool) -> Sums:
@@ -92,11 +98,14 @@ def own_rows(rows: RowOf, keys: int) -> T.Buffer:
 
 
 @T.macro
-def add(sums: Sums, column: int, terms: T.Buffer, rows: T.Buffer) -> None:
-    """Add the GEMM result ``terms`` to ``own_rows`` of ``sums``, from ``column`` on. Row -1 is skipped."""
+def add(sums: Sums, column: int, terms: T.Buffer, rows: T.Buffer, channels: int) -> None:
+    """Add the first ``channels`` of the GEMM result ``terms`` to ``own_rows``, from ``column`` on.
+
+    Row -1 is skipped.
+    """
     first = column + T.get_thread_binding() % 8 * 4
     for r in T.unroll(2):
-        for at in T.unroll(0, terms.shape[1], 32):
+        for at in T.unroll(0, channels, LINE):
             targets = sums.rows[rows[r, 0], first + at], sums.rows[rows[r, 1], first + at], sums.grid[0]
             own = terms.data, at // 2 + r * 2, rows[r, 0], rows[r, 1]
             T.call_extern("handle", "add_lines", *(address(target, 2) for target in targets), *own)
@@ -108,7 +117,7 @@ def repeatable() -> bool:
 
 def summed(launch: Callable[[Tensor, Tensor], None], *results: Tensor) -> None:
     """Fill ``results``, whose rows lie side by side in the sums that ``launch(sums, grid)`` adds to."""
-    widths = [result.shape[-1] for result in results]
+    widths = [whole_lines(result.shape[-1]) for result in results]
     dtype = torch.float64 if repeatable() else torch.float32
     sums = results[0].new_zeros(results[0].shape[:-1].numel(), sum(widths), dtype=dtype)
     grid = sums.new_zeros(2, dtype=torch.float64)
@@ -118,4 +127,5 @@ def summed(launch: Callable[[Tensor, Tensor], None], *results: Tensor) -> None:
         sums.zero_()
     launch(sums, grid)
     for result, part in zip(results, sums.split(widths, 1), strict=True):
-        result.view(len(sums), -1, 2, 4, 2).copy_(part.unflatten(1, (-1, 4, 2, 2)).transpose(2, 3))
+        pairs = part[:, : result.shape[-1]].unflatten(1, (-1, 4, 2, 2))
+        result.view(len(sums), -1, 2, 4, 2).copy_(pairs.transpose(2, 3))

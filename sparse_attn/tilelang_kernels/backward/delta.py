@@ -3,6 +3,8 @@
 Eight threads share a row. Compiles once per width and dtype.
 """
 
+import math
+
 import tilelang.language as T
 import torch
 from torch import Tensor
@@ -15,7 +17,8 @@ ROWS, LANES = 32, 8
 
 @portable_jit
 def softmax_delta_kernel(width: int, dtype: torch.dtype) -> T.PrimFunc:
-    rows, chunk = T.dynamic("rows"), min(width // LANES, 8)
+    rows = T.dynamic("rows")
+    chunk = math.gcd(width // LANES, 8)  # values in a load
 
     @T.prim_func
     def softmax_delta(

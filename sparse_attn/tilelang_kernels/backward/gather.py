@@ -58,7 +58,10 @@ def gather(
     first: int = 0,
     stage: tuple[T.PrimExpr, ...] = (),
 ) -> None:
-    """Start copying rows of ``source``, from channel ``first`` on, into a ``stage``. Row -1 gives zeros."""
+    """Start copying rows of ``source``, from channel ``first`` on, into a ``stage``.
+
+    Row -1, and channels that ``source`` does not have, become zeros.
+    """
     lanes = min(int(tile.shape[-1]) // CHUNK, 8)  # that share a row, and read whole lines where they can
     column = T.get_thread_binding() % lanes * CHUNK
     for turn in T.unroll(tile.shape[-2] * lanes // warps.threads):
@@ -66,7 +69,8 @@ def gather(
         row = once(row_of(own))
         start = once(T.cast(T.max(row, 0), T.int64) * source.shape[-1] + first + column)
         for at in T.unroll(0, tile.shape[-1], lanes * CHUNK):
-            copy_async(tile[(*stage, own, at + column)], element(source, start + at), CHUNK, row >= 0)
+            stored = T.And(row >= 0, first + at + column < source.shape[-1])
+            copy_async(tile[(*stage, own, at + column)], element(source, start + at), CHUNK, stored)
 
 
 @T.macro
@@ -82,7 +86,7 @@ def store(
     for turn in T.serial(tile.shape[0] * lanes // warps.threads):
         own = (turn * warps.threads + T.get_thread_binding()) // lanes
         row = once(row_of(own))
-        if row >= 0:
+        if row >= 0 and first + column < target.shape[1]:
             for i in T.vectorized(CHUNK):
                 target[row, first + column + i] = tile[own, column + i]
 

@@ -34,13 +34,18 @@ class Piece(NamedTuple):
     """Some channels of the keys' gradient: the sum of ``left.T @ right[:, span]`` over ``factors``."""
 
     column: int
+    channels: int  # of ``span``, that are added to the sums
     span: slice
     factors: tuple[tuple[T.Buffer, T.Buffer], ...]
 
 
-def pieces(column: int, *factors: tuple[T.Buffer, T.Buffer]) -> list[Piece]:
-    width = int(factors[0][1].shape[1])
-    return [Piece(column + at, slice(at, min(at + PIECE, width)), factors) for at in range(0, width, PIECE)]
+def pieces(column: int, channels: int, *factors: tuple[T.Buffer, T.Buffer]) -> list[Piece]:
+    """Cut a gradient that takes ``channels`` of the sums, from ``column`` on. The tiles may be wider."""
+    step = min(int(factors[0][1].shape[1]), PIECE)
+    return [
+        Piece(column + at, min(step, channels - at), slice(at, at + step), factors)
+        for at in range(0, channels, step)
+    ]
 
 
 @T.macro
@@ -89,7 +94,7 @@ def consume(
             warps.wait(terms[number % len(terms)], pending=0 if piece is work[-1] else pipeline.ahead)
             if piece is work[-1]:
                 T.named_barrier_arrive(FREE_BARRIER, pipeline.threads)
-            scatter.add(sums, piece.column, terms[number % len(terms)], rows)
+            scatter.add(sums, piece.column, terms[number % len(terms)], rows, piece.channels)
     scatter.leave(sums, scheduler)
 
 

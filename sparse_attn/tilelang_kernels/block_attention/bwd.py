@@ -1,7 +1,8 @@
 """The gradients of block-sparse attention, over the same kind of plan as its forward pass.
 
 A thread block has some (query, head) rows, whose gradient stays in registers. Its warps split the work as
-``pipeline`` says. Compiles once per head width, dtype and block size, for Hopper and for other GPUs.
+``pipeline`` says. Compiles once per head width, dtype and block size, for Hopper and for other GPUs, with
+or without a soft cap.
 """
 
 import tilelang.language as T
@@ -19,7 +20,7 @@ from sparse_attn.tilelang_kernels.backward.pipeline import (
     take_registers,
 )
 from sparse_attn.tilelang_kernels.block_attention import common
-from sparse_attn.tilelang_kernels.primitives.online_softmax import LOG2_E
+from sparse_attn.tilelang_kernels.primitives.online_softmax import LOG2_E, remaining_scale
 from sparse_attn.tilelang_kernels.primitives.ptx import element, exp2, once, when
 from sparse_attn.tilelang_kernels.runtime.jit import allow_wgmma, hopper_jit
 
@@ -64,15 +65,17 @@ def _look_up(
 
 @hopper_jit
 def block_attention_backward_kernel(
-    width: int, dtype: torch.dtype, block_size: int, hopper: bool, repeatable: bool
+    width: int, dtype: torch.dtype, block_size: int, hopper: bool, repeatable: bool, capped: bool = False
 ) -> T.PrimFunc:
-    """All tensors are contiguous. ``d_cache`` has each key's gradient, then its value's."""
+    """All tensors are contiguous. ``d_cache`` has each key's gradient, then its value's, in whole lines."""
     args = common.signature(width, dtype, partial=False)
+    channels = common.tile_width(width)
+    summed = scatter.whole_lines(width)
     block_rows, tile_keys = tile_shape(width, hopper)
     warps = Warps(2 * block_rows, hopper and width <= 128)
     pipeline = Pipeline(warps, tile_keys, ahead=int(warps.hopper))
     lists, (rows, cache_rows) = args.counts.shape[1], T.dynamic("rows, cache_rows")
-    Sums, Grid = scatter.annotations(cache_rows, 2 * width, repeatable)
+    Sums, Grid = scatter.annotations(cache_rows, 2 * summed, repeatable)
 
     @T.prim_func
     def block_attention_backward(
@@ -90,16 +93,17 @@ def block_attention_backward_kernel(
         d_cache: Sums,
         grid: Grid,
         scale: T.float32,
+        cap: T.float32,
         per_sequence: T.int32,
         thread_blocks: T.int32,
     ) -> None:
         allow_wgmma(warps.hopper)
         with T.Kernel(thread_blocks, lists, threads=pipeline.threads, prelude=scatter.PRELUDE) as at:
             block, own_list = _in_turn(at[0], at[1], thread_blocks, once(T.truncdiv(lists, keys.shape[2])))
-            queries = T.alloc_shared((block_rows, width), T.dtype(dtype))
-            d_mixed = T.alloc_shared((block_rows, width), T.dtype(dtype))
-            key_tiles = T.alloc_shared((2, tile_keys, width), T.dtype(dtype))
-            value_tile = T.alloc_shared((tile_keys, width), T.dtype(dtype))
+            queries = T.alloc_shared((block_rows, channels), T.dtype(dtype))
+            d_mixed = T.alloc_shared((block_rows, channels), T.dtype(dtype))
+            key_tiles = T.alloc_shared((2, tile_keys, channels), T.dtype(dtype))
+            value_tile = T.alloc_shared((tile_keys, channels), T.dtype(dtype))
             weights = T.alloc_shared((block_rows, tile_keys), T.dtype(dtype))
             d_logits = T.alloc_shared((block_rows, tile_keys), T.dtype(dtype))
             tiles = queries, d_mixed, key_tiles, value_tile, weights, d_logits
@@ -117,15 +121,15 @@ def block_attention_backward_kernel(
             scheduler = scatter.join(sums, loop.tiles, pipeline.threads)
 
             if thread >= warps.threads:
-                work = pieces(0, (d_logits, queries)) + pieces(width, (weights, d_mixed))
-                consume(pipeline, sums, scheduler, slots, work, width)
+                work = pieces(0, summed, (d_logits, queries)) + pieces(summed, summed, (weights, d_mixed))
+                consume(pipeline, sums, scheduler, slots, work, channels)
             else:
                 take_registers(pipeline)
                 dots = T.alloc_fragment((block_rows, tile_keys), T.float32)
                 d_dots = T.alloc_fragment((block_rows, tile_keys), T.float32)
                 own_lse = T.alloc_fragment((block_rows,), T.float32)
                 own_delta = T.alloc_fragment((block_rows,), T.float32)
-                d_queries = T.alloc_fragment((block_rows, width), T.float32)
+                d_queries = T.alloc_fragment((block_rows, channels), T.float32)
                 with when(scheduler.tiles > 0):
                     gather(queries, q, row_of, warps)
                     gather(d_mixed, d_out, row_of, warps)
@@ -147,10 +151,12 @@ def block_attention_backward_kernel(
                     gather(key_tiles, keys, staged(slots, later), warps, stage=((step + 1) % 2,))
                     warps.wait(dots, d_dots)
                     for row, key in T.Parallel(block_rows, tile_keys):
-                        weight = exp2(dots[row, key] * (scale * LOG2_E) - own_lse[row])
+                        logit = T.tanh(dots[row, key] * (scale / cap)) if capped else dots[row, key]
+                        slope = scale * (1 - logit * logit) if capped else scale
+                        weight = exp2(logit * remaining_scale(scale, cap, capped) - own_lse[row])
                         visible = key % block_size < T.cast(seen[stage, row, key // block_size], T.int32)
                         dots[row, key] = T.Select(visible, weight, T.float32(0))
-                        d_dots[row, key] = dots[row, key] * (d_dots[row, key] - own_delta[row]) * scale
+                        d_dots[row, key] = dots[row, key] * (d_dots[row, key] - own_delta[row]) * slope
                     await_room(pipeline)
                     T.copy(dots, weights)
                     T.copy(d_dots, d_logits)

@@ -17,6 +17,8 @@ from sparse_attn.tilelang_kernels.primitives.ptx import element, offset_of, once
 from sparse_attn.tilelang_kernels.primitives.query_rows import Rows, locate
 from sparse_attn.tilelang_kernels.primitives.windows import split_of
 
+NARROWEST_TILE = 32
+
 
 class Signature(NamedTuple):
     """The tensor arguments of a block-sparse attention kernel."""
@@ -67,6 +69,11 @@ class Mainloop(NamedTuple):
         )
         column = once(element(self.args.entries, entry + FIRST) + position % self.block_size)
         return entry, column, number < self.entries
+
+
+def tile_width(width: int) -> int:
+    """Return the channels of a shared tile, whose swizzle needs a power of two. Loads zero the spare ones."""
+    return max(NARROWEST_TILE, 1 << (width - 1).bit_length())
 
 
 def signature(width: int, dtype: torch.dtype, partial: bool, fp8: bool = False) -> Signature:
@@ -151,7 +158,7 @@ def store(loop: Mainloop, state: softmax.Softmax, result: T.Buffer, split: T.Pri
         query, head, real = loop.rows.at(own_row(r))
         token = once(loop.rows.first_query + query)
         if real:
-            for j in T.unroll(result.shape[0] // 4):
+            for j in T.unroll(out.shape[3] // 8):
                 for i in T.vectorized(2):
                     out[split, token, head, j * 8 + lane % 4 * 2 + i] = result[4 * j + 2 * r + i]
             if lane % 4 == 0:

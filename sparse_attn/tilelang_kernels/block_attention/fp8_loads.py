@@ -47,12 +47,13 @@ def dequantize_rows(
             shared = once(T.shfl_sync(own, turn * (32 // lanes) + lane // lanes))
             source = once(T.cast(shared, T.int64) * CHUNK_BYTES + first + column)
             for piece in T.unroll(pieces):
+                skipped = piece * lanes * CHUNK_BYTES
                 T.call_extern(
                     "handle",
                     "load_chunk",
                     T.access_ptr(held[turn, piece, 0], "w", 4),
-                    address(element(cache, source + piece * lanes * CHUNK_BYTES), CHUNK_BYTES),
-                    shared != T.uint32(NOWHERE),
+                    address(element(cache, source + skipped), CHUNK_BYTES),
+                    T.And(shared != T.uint32(NOWHERE), first + skipped + column < cache.shape[-1]),
                 )
         for turn in T.unroll(lanes):
             row = turn * (32 // lanes) + lane // lanes

@@ -1,7 +1,8 @@
 """Block-sparse attention on ``mma.sync``: split decode on any GPU, and prefill without Hopper.
 
 Each warp of a thread block has 16 (query, head) rows, and all share a ring of 32-key tiles. For decode a
-block is one warp. Compiles once per head width, dtype, block size, warp count and cache format.
+block is one warp. Compiles once per head width, dtype, block size, warp count and cache format, with or
+without a soft cap.
 """
 
 import tilelang.language as T
@@ -43,7 +44,13 @@ def _refill(
 
 @portable_jit
 def block_attention_portable_kernel(
-    width: int, dtype: torch.dtype, block_size: int, warps: int, partial: bool, fp8: bool
+    width: int,
+    dtype: torch.dtype,
+    block_size: int,
+    warps: int,
+    partial: bool,
+    fp8: bool,
+    capped: bool = False,
 ) -> T.PrimFunc:
     args = common.signature(width, dtype, partial, fp8)
     lists, splits = args.counts.shape[1], args.lse.shape[0]
@@ -61,6 +68,7 @@ def block_attention_portable_kernel(
         out: args.out,
         lse: args.lse,
         scale: T.float32,
+        cap: T.float32,
         per_sequence: T.int32,
         thread_blocks: T.int32,
         key_scale: fp8_loads.scales(args.keys),
@@ -71,8 +79,8 @@ def block_attention_portable_kernel(
             own_list,
             split,
         ):
-            key_ring = T.alloc_shared((stages, KEYS, width), T.dtype(dtype))
-            value_ring = T.alloc_shared((stages, KEYS, width), T.dtype(dtype))
+            key_ring = T.alloc_shared((stages, KEYS, common.tile_width(width)), T.dtype(dtype))
+            value_ring = T.alloc_shared((stages, KEYS, common.tile_width(width)), T.dtype(dtype))
             T.annotate_layout({ring: make_swizzled_layout(ring) for ring in (key_ring, value_ring)})
             q_held = T.alloc_local((width // 2,), T.dtype(dtype))
             logits, result = T.alloc_local((KEYS // 2,), T.float32), T.alloc_local((width // 2,), T.float32)
@@ -103,8 +111,9 @@ def block_attention_portable_kernel(
                 T.clear(logits)
                 for step in T.unroll(width // 16):
                     mma.add_dots(logits, q_held, step * 8, key_ring, stage, step * 16, lane)
+                softmax.apply_cap(logits, scale, cap, capped)
                 common.mask(logits, visible)
-                softmax.step(state, logits, scale * softmax.LOG2_E)
+                softmax.step(state, logits, softmax.remaining_scale(scale, cap, capped))
                 if softmax.any_rescaled(state.rescale[0], state.rescale[1]):
                     softmax.rescale_rows(state, result)
                 mma.add_values(result, logits, value_ring, stage, 0, lane)

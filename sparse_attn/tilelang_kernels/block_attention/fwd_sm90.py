@@ -5,7 +5,9 @@ warpgroup gathers tiles of 128 keys into a ring, and works out how much of each 
 warpgroup starts a tile's logits and the previous tile's values together, and one's softmax runs under the
 other's GEMMs. Making them take strict turns gains nothing.
 
-Compiles once per head width (64 or 128), dtype, block size and cache format.
+Heads of 48 to 128 lie in tiles of 64 or 128 channels. The logits' GEMM stops at the head's width, and the
+values' covers the whole tile. Compiles once per head width, dtype, block size and cache format, with or
+without a soft cap.
 """
 
 from typing import NamedTuple
@@ -20,7 +22,7 @@ from sparse_attn.tilelang_kernels.primitives import paging, wgmma
 from sparse_attn.tilelang_kernels.primitives.ptx import once
 from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit
 
-WIDTHS = (64, 128)
+TILE_WIDTHS = (64, 128)
 ROWS = 128
 KEYS = 128
 STAGES = 3
@@ -114,6 +116,8 @@ def _weigh(
     logits: T.Buffer,
     state: softmax.Softmax,
     scale: T.PrimExpr,
+    cap: T.PrimExpr,
+    capped: bool,
     keys: Ring,
     seen: T.Buffer,
     queries: T.Buffer,
@@ -126,8 +130,9 @@ def _weigh(
             visible[r, part] = seen[tile % STAGES, queries[r], part]
     wgmma.wait(logits, pending)
     _release(keys, tile)
+    softmax.apply_cap(logits, scale, cap, capped)
     common.mask(logits, visible)
-    softmax.step(state, logits, scale * softmax.LOG2_E)
+    softmax.step(state, logits, softmax.remaining_scale(scale, cap, capped))
 
 
 @T.macro
@@ -138,9 +143,12 @@ def _narrow(weights: T.Buffer, logits: T.Buffer) -> None:
 
 
 @hopper_jit
-def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: int, fp8: bool) -> T.PrimFunc:
+def block_attention_hopper_kernel(
+    width: int, dtype: torch.dtype, block_size: int, fp8: bool, capped: bool = False
+) -> T.PrimFunc:
     args = common.signature(width, dtype, partial=False, fp8=fp8)
     lists = args.counts.shape[1]
+    channels = common.tile_width(width)
 
     @T.prim_func
     def block_attention_hopper(
@@ -154,6 +162,7 @@ def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: in
         out: args.out,
         lse: args.lse,
         scale: T.float32,
+        cap: T.float32,
         per_sequence: T.int32,
         thread_blocks: T.int32,
         key_scale: fp8_loads.scales(args.keys),
@@ -163,8 +172,8 @@ def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: in
             block,
             own_list,
         ):
-            key_tiles = T.alloc_shared((STAGES, KEYS, width), T.dtype(dtype))
-            value_tiles = T.alloc_shared((STAGES, KEYS, width), T.dtype(dtype))
+            key_tiles = T.alloc_shared((STAGES, KEYS, channels), T.dtype(dtype))
+            value_tiles = T.alloc_shared((STAGES, KEYS, channels), T.dtype(dtype))
             seen = T.alloc_shared((STAGES, ROWS, KEYS // block_size), T.uint8)
             T.annotate_layout({tiles: make_swizzled_layout(tiles) for tiles in (key_tiles, value_tiles)})
             keys_full = T.alloc_barrier([2 * LOADERS] * STAGES)  # for the copies, and for ``seen``
@@ -183,7 +192,7 @@ def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: in
                 q_held = T.alloc_local((width // 2,), T.dtype(dtype))
                 weights = T.alloc_local((KEYS // 2,), T.dtype(dtype))
                 logits = T.alloc_local((KEYS // 2,), T.float32)
-                result = T.alloc_local((width // 2,), T.float32)
+                result = T.alloc_local((channels // 2,), T.float32)
                 queries = T.alloc_local((2,), T.int32)
                 key_descriptor, value_descriptor = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
                 wgmma.describe(key_descriptor, key_tiles, 128, 0)
@@ -194,12 +203,12 @@ def block_attention_hopper_kernel(width: int, dtype: torch.dtype, block_size: in
                 T.clear(result)
                 if loop.tiles > 0:
                     _start_dots(logits, q_held, key_ring, key_descriptor, 0)
-                    _weigh(logits, state, scale, key_ring, seen, queries, 0, 0)
+                    _weigh(logits, state, scale, cap, capped, key_ring, seen, queries, 0, 0)
                     _narrow(weights, logits)
                     for tile in T.serial(1, loop.tiles):
                         _start_dots(logits, q_held, key_ring, key_descriptor, tile)
                         _start_values(result, weights, value_ring, value_descriptor, tile - 1)
-                        _weigh(logits, state, scale, key_ring, seen, queries, tile, 1)
+                        _weigh(logits, state, scale, cap, capped, key_ring, seen, queries, tile, 1)
                         wgmma.wait(result)
                         _release(value_ring, tile - 1)
                         if softmax.any_rescaled(state.rescale[0], state.rescale[1]):

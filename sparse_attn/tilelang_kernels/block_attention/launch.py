@@ -11,6 +11,7 @@ from sparse_attn.tilelang_kernels.backward import atomic_scatter as scatter
 from sparse_attn.tilelang_kernels.backward.delta import softmax_delta, softmax_delta_kernel
 from sparse_attn.tilelang_kernels.block_attention import block_union, fwd_sm90
 from sparse_attn.tilelang_kernels.block_attention.bwd import block_attention_backward_kernel, tile_shape
+from sparse_attn.tilelang_kernels.block_attention.common import tile_width
 from sparse_attn.tilelang_kernels.block_attention.fwd_sm80 import KEYS as PORTABLE_KEYS
 from sparse_attn.tilelang_kernels.block_attention.fwd_sm80 import block_attention_portable_kernel
 from sparse_attn.tilelang_kernels.runtime import launch
@@ -102,20 +103,22 @@ class Call(NamedTuple):
 
 
 def variants(
-    width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, fp8: bool
+    width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, fp8: bool, capped: bool = False
 ) -> Iterator[Variant]:
     """Yield what ``block_sparse_attention`` can launch, at any batch and length."""
-    yield _prefill_variant(width, dtype, block_size, hopper, fp8=fp8)[1]
+    yield _prefill_variant(width, dtype, block_size, hopper, fp8=fp8, capped=capped)[1]
     for partial in (False, True):
-        yield _decode_variant(width, dtype, block_size, partial=partial, fp8=fp8)
+        yield _decode_variant(width, dtype, block_size, partial=partial, fp8=fp8, capped=capped)
     yield block_union.block_union_kernel()
     yield from merge.variants(width, dtype)
 
 
-def backward_variants(width: int, dtype: torch.dtype, block_size: int, hopper: bool) -> Iterator[Variant]:
+def backward_variants(
+    width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, capped: bool = False
+) -> Iterator[Variant]:
     """Yield what ``block_sparse_attention_backward`` can launch."""
     for repeatable in (False, True):
-        yield block_attention_backward_kernel(width, dtype, block_size, hopper, repeatable)
+        yield block_attention_backward_kernel(width, dtype, block_size, hopper, repeatable, capped)
     yield block_union.block_union_kernel()
     yield softmax_delta_kernel(width, dtype)
 
@@ -129,6 +132,7 @@ def block_sparse_attention(
     starts: Tensor | None,
     ends: Tensor,
     scale: float,
+    logit_cap: float,
     page_table: Tensor | None,
     hopper: bool,
     key_scale: Tensor | None,
@@ -145,6 +149,7 @@ def block_sparse_attention(
     (tokens, sequences, list_heads), (_, lists, listed), width = call.sizes, blocks.shape, q.shape[2]
     scales = _as_paged_scales(key_scale), _as_paged_scales(value_scale)
     fp8 = key_scale is not None
+    capped = logit_cap > 0
     splits = 1
     if tokens // sequences * list_heads <= DECODE_ROWS:
         rows, resident = WARP_ROWS, (FP8_RESIDENT if fp8 else DECODE_RESIDENT) * sm_count(q.device)
@@ -152,12 +157,12 @@ def block_sparse_attention(
         if thread_blocks < 2 * resident:
             tiles = math.ceil(min(listed * block_size, call.columns) / PORTABLE_KEYS)
             splits = choose_splits(thread_blocks, tiles, resident, DECODE_OVERHEAD)
-        kernel = _decode_variant(width, q.dtype, block_size, partial=splits > 1, fp8=fp8)
+        kernel = _decode_variant(width, q.dtype, block_size, partial=splits > 1, fp8=fp8, capped=capped)
     else:
-        rows, kernel = _prefill_variant(width, q.dtype, block_size, hopper, fp8=fp8)
+        rows, kernel = _prefill_variant(width, q.dtype, block_size, hopper, fp8=fp8, capped=capped)
     for part, inputs, *sizes in call.plans(rows, whole=splits > 1):
         with merge.split_results(out[part], lse[part], splits) as results:
-            kernel(*inputs, *results, scale, *sizes, *scales)
+            kernel(*inputs, *results, scale, logit_cap, *sizes, *scales)
 
 
 def block_sparse_attention_backward(
@@ -169,6 +174,7 @@ def block_sparse_attention_backward(
     starts: Tensor | None,
     ends: Tensor,
     scale: float,
+    logit_cap: float,
     page_table: Tensor | None,
     hopper: bool,
     out: Tensor,
@@ -185,12 +191,14 @@ def block_sparse_attention_backward(
         return
     d_out, lse, rows = aligned(d_out), aligned(lse), tile_shape(q.shape[2], hopper)[0]
     delta = softmax_delta(out, d_out, lse, d_lse)
-    kernel = block_attention_backward_kernel(q.shape[2], q.dtype, block_size, hopper, scatter.repeatable())
+    kernel = block_attention_backward_kernel(
+        q.shape[2], q.dtype, block_size, hopper, scatter.repeatable(), capped=logit_cap > 0
+    )
 
     def launch(sums: Tensor, grid: Tensor) -> None:
         for part, inputs, *sizes in call.plans(rows):
             per_row = d_out[part][None], lse[part][None], delta[part].flatten(), as_rows(d_q[part])
-            kernel(*inputs, *per_row, sums, grid, scale, *sizes)
+            kernel(*inputs, *per_row, sums, grid, scale, logit_cap, *sizes)
 
     scatter.summed(launch, d_keys, d_values)
 
@@ -204,16 +212,20 @@ def _as_paged_scales(scales: Tensor | None) -> Tensor | int:
 
 
 def _prefill_variant(
-    width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, fp8: bool
+    width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, fp8: bool, capped: bool
 ) -> tuple[int, Variant]:
     """Return the (query, head) pairs of a thread block, and the kernel."""
-    if hopper and width in fwd_sm90.WIDTHS:
-        return fwd_sm90.ROWS, fwd_sm90.block_attention_hopper_kernel(width, dtype, block_size, fp8)
+    if hopper and tile_width(width) in fwd_sm90.TILE_WIDTHS:
+        return fwd_sm90.ROWS, fwd_sm90.block_attention_hopper_kernel(width, dtype, block_size, fp8, capped)
     kernel = block_attention_portable_kernel(
-        width, dtype, block_size, warps=PREFILL_WARPS, partial=False, fp8=fp8
+        width, dtype, block_size, warps=PREFILL_WARPS, partial=False, fp8=fp8, capped=capped
     )
     return PREFILL_WARPS * WARP_ROWS, kernel
 
 
-def _decode_variant(width: int, dtype: torch.dtype, block_size: int, *, partial: bool, fp8: bool) -> Variant:
-    return block_attention_portable_kernel(width, dtype, block_size, warps=1, partial=partial, fp8=fp8)
+def _decode_variant(
+    width: int, dtype: torch.dtype, block_size: int, *, partial: bool, fp8: bool, capped: bool
+) -> Variant:
+    return block_attention_portable_kernel(
+        width, dtype, block_size, warps=1, partial=partial, fp8=fp8, capped=capped
+    )

@@ -39,7 +39,8 @@ def scale_to_fp8_range(values: T.Buffer, scale: T.Ref, lanes: int, power_of_two:
 def act_quant_kernel(dtype: torch.dtype, block_size: int, power_of_two: bool) -> T.PrimFunc:
     blocks = T.dynamic("blocks")
     shape = (blocks, block_size)
-    lanes = block_size // PER_THREAD
+    chunks = block_size // PER_THREAD
+    lanes = 1 << (chunks - 1).bit_length()  # shuffles need a power of two; spare lanes repeat the last chunk
 
     @T.prim_func
     def act_quant(
@@ -50,7 +51,7 @@ def act_quant_kernel(dtype: torch.dtype, block_size: int, power_of_two: bool) ->
         with T.Kernel(T.ceildiv(blocks, THREADS // lanes), threads=THREADS, prelude=PRELUDE) as cta:
             thread = T.get_thread_binding()
             block = cta * (THREADS // lanes) + thread // lanes
-            first = thread % lanes * PER_THREAD
+            first = T.min(thread % lanes, chunks - 1) * PER_THREAD
             values = T.alloc_local((PER_THREAD,), T.float32)
             scale = T.alloc_var(T.float32)
 

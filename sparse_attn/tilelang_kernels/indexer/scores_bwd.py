@@ -86,7 +86,7 @@ def index_scores_backward_kernel(width: int, wide: bool, repeatable: bool) -> T.
                 warps.sync()
                 gather(key_tile, keys, staged(slots, (tile + 1) % 2), warps)
                 T.gemm(d_dots, weighted, terms, policy=BY_ROW, clear_accum=True)
-                scatter.add(sums, 0, terms, scatter.own_rows(staged(slots, tile % 2), tile_keys))
+                scatter.add(sums, 0, terms, scatter.own_rows(staged(slots, tile % 2), tile_keys), width)
 
             warps.settle()
             for h, d in T.Parallel(block_heads, width):

@@ -39,6 +39,19 @@ def begin(state: Softmax) -> None:
 
 
 @T.macro
+def apply_cap(logits: T.Buffer, scale: T.PrimExpr, cap: T.PrimExpr, capped: bool) -> None:
+    """The tanh of a soft cap. Mask the logits afterwards, since it turns -inf into -1."""
+    if capped:
+        for i in T.unroll(logits.shape[0]):
+            logits[i] = T.tanh(logits[i] * (scale / cap))
+
+
+def remaining_scale(scale: T.PrimExpr, cap: T.PrimExpr, capped: bool) -> T.PrimExpr:
+    """What ``step`` must multiply the logits by, after ``apply_cap``."""
+    return (cap if capped else scale) * LOG2_E
+
+
+@T.macro
 def keep_columns(logits: T.Buffer, word: int, bits: T.PrimExpr, lane: T.PrimExpr) -> None:
     """Of the 32 columns from ``32 * word``, hide those whose bit is clear."""
     own = once(bits >> T.cast(lane % 4 * 2, T.uint32))

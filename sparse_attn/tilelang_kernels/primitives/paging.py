@@ -63,10 +63,11 @@ def copy_rows(
     for turn in T.unroll(lanes):
         row = turn * (32 // lanes) + lane // lanes
         shared = once(T.shfl_sync(address, row))
-        valid = once(shared != T.uint32(NOWHERE) and column < cache.shape[-1])
+        valid = once(shared != T.uint32(NOWHERE))
         source = once(T.cast(shared, T.int64) * chunk + column)
         for at in T.unroll(0, tile.shape[2], lanes * chunk):
-            copy_async(tile[stage, first_row + row, at + column], element(cache, source + at), chunk, valid)
+            stored = T.And(valid, at + column < cache.shape[-1])
+            copy_async(tile[stage, first_row + row, at + column], element(cache, source + at), chunk, stored)
 
 
 def _chunk(cache: T.Buffer) -> int:

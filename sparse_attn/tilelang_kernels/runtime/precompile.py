@@ -39,9 +39,11 @@ def mla(heads: int, dtype: torch.dtype, hopper: bool, *, packed: bool) -> Iterat
         yield unpack_kv_kernel()
 
 
-def gqa(width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, fp8: bool) -> Iterator[Variant]:
-    """Yield the kernels of GQA over selected blocks, with its cache writes."""
-    yield from block_attention.variants(width, dtype, block_size, hopper, fp8=fp8)
+def gqa(
+    width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, fp8: bool, capped: bool = False
+) -> Iterator[Variant]:
+    """Yield the kernels of GQA over selected blocks, with its cache writes. ``capped``: with a soft cap."""
+    yield from block_attention.variants(width, dtype, block_size, hopper, fp8=fp8, capped=capped)
     yield advance_kernel()
     if fp8:
         yield act_quant_kernel(dtype, width, power_of_two=False)

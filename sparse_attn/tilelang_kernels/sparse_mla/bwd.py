@@ -28,7 +28,7 @@ from sparse_attn.tilelang_kernels.backward.pipeline import (
     pieces,
     take_registers,
 )
-from sparse_attn.tilelang_kernels.primitives.online_softmax import LOG2_E
+from sparse_attn.tilelang_kernels.primitives.online_softmax import LOG2_E, remaining_scale
 from sparse_attn.tilelang_kernels.primitives.ptx import exp2, once
 from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit
 
@@ -89,15 +89,9 @@ def sparse_mla_backward_kernel(wide: bool, capped: bool, repeatable: bool) -> T.
             scheduler = scatter.join(sums, T.ceildiv(count, keys), pipeline.threads)
 
             if thread >= threads:
-                of_latent = pieces(0, (d_logits, q_latent), (weights, d_mixed))
-                consume(
-                    pipeline,
-                    sums,
-                    scheduler,
-                    slots,
-                    of_latent + pieces(LATENT_DIM, (d_logits, q_rope)),
-                    ROPE_DIM,
-                )
+                of_latent = pieces(0, LATENT_DIM, (d_logits, q_latent), (weights, d_mixed))
+                of_rope = pieces(LATENT_DIM, ROPE_DIM, (d_logits, q_rope))
+                consume(pipeline, sums, scheduler, slots, of_latent + of_rope, ROPE_DIM)
             else:
                 take_registers(pipeline)
                 dots = T.alloc_fragment((block_heads, keys), T.float32)
@@ -134,7 +128,7 @@ def sparse_mla_backward_kernel(wide: bool, capped: bool, repeatable: bool) -> T.
                     for h, key in T.Parallel(block_heads, keys):
                         logit = T.tanh(dots[h, key] * (scale / cap)) if capped else dots[h, key]
                         slope = scale * (1 - logit * logit) if capped else scale
-                        weight = exp2(logit * ((cap if capped else scale) * LOG2_E) - own_lse[h])
+                        weight = exp2(logit * remaining_scale(scale, cap, capped) - own_lse[h])
                         dots[h, key] = T.Select(key < left, weight, T.float32(0))
                         d_dots[h, key] = dots[h, key] * (d_dots[h, key] - own_delta[h]) * slope
                     await_room(pipeline)

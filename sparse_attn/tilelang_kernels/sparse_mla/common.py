@@ -17,7 +17,6 @@ from typing import NamedTuple
 import tilelang.language as T
 
 from sparse_attn.layout import KEY_DIM, LATENT_DIM, PACKED_BYTES, ROPE_AT, SCALE_BLOCK, SCALES_AT
-from sparse_attn.tilelang_kernels.primitives.online_softmax import LOG2_E
 from sparse_attn.tilelang_kernels.primitives.ptx import copy_async, dequantize_fp8, element, offset_of, once
 from sparse_attn.tilelang_kernels.primitives.windows import Windows, bounds, split_of
 
@@ -208,15 +207,3 @@ def dequantize_keys(loop: Mainloop, stage: T.PrimExpr) -> None:
         for half in T.unroll(2):
             column = piece // 2 * SCALE_BLOCK + half * LINE + loop.thread % LANES * CHUNK
             dequantize_fp8(loop.latent[stage, loop.row(turn), column], raw[turn, 4 * half], raw[turn, 8])
-
-
-@T.macro
-def apply_cap(logits: T.Buffer, scale: T.PrimExpr, cap: T.PrimExpr, capped: bool) -> None:
-    if capped:
-        for i in T.unroll(logits.shape[0]):
-            logits[i] = T.tanh(logits[i] * (scale / cap))
-
-
-def softmax_scale(scale: T.PrimExpr, cap: T.PrimExpr, capped: bool) -> T.PrimExpr:
-    """What remains to multiply the logits by, after ``apply_cap``, for a softmax in base 2."""
-    return (cap if capped else scale) * LOG2_E

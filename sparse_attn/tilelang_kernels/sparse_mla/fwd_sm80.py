@@ -134,11 +134,11 @@ def sparse_mla_portable_kernel(
                 for j in T.unroll(KEYS // 8):
                     for i in T.vectorized(4):
                         logits[4 * j + i] = partials[0, j, lane, i] + partials[1, j, lane, i]
-                common.apply_cap(logits, scale, cap, capped)
+                softmax.apply_cap(logits, scale, cap, capped)
                 valid = ballot(loop.in_cache(slot))
                 if once(~valid != 0):
                     softmax.keep_columns(logits, 0, valid, lane)
-                softmax.step(state, logits, common.softmax_scale(scale, cap, capped), highest)
+                softmax.step(state, logits, softmax.remaining_scale(scale, cap, capped), highest)
                 if softmax.any_rescaled(state.rescale[0], state.rescale[1]):
                     softmax.rescale_rows(state, result)
                 mma.add_values(result, logits, latent, stage, warp * CHANNELS, lane)

@@ -274,11 +274,11 @@ def sparse_mla_hopper_kernel(
                         low = ballot(loop.in_cache(slots[0]))
                         high = ballot(loop.in_cache(slots[1]))
                         wgmma.wait(logits)
-                        common.apply_cap(logits, scale, cap, capped)
+                        softmax.apply_cap(logits, scale, cap, capped)
                         if once(~(low & high) != 0):
                             softmax.keep_columns(logits, 0, low, thread)
                             softmax.keep_columns(logits, 1, high, thread)
-                        softmax.step(state, logits, common.softmax_scale(scale, cap, capped), highest)
+                        softmax.step(state, logits, softmax.remaining_scale(scale, cap, capped), highest)
                         _share_weights(loop, stage, logits)
                         _share_rows(state.rescale, factors, stage, thread)
                         if packed or tile == tiles - 1:
