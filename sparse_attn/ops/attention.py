@@ -36,14 +36,20 @@ def sparse_mla(
     splits: int | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Attend ``q`` [T, H, 576] to the rows of ``kv`` that int32 ``indices`` [T, k] list.
+    """Attend each query to the latents that it lists.
 
-    ``kv`` is [N, 576], or [N, 656] from ``pack_kv``, or either in pages. A row is a key, and its first
-    ``value_dim`` channels are the value. An index outside [0, N) is skipped. A positive ``logit_cap``
-    bounds the scaled logits with tanh. ``splits`` spreads each query's keys over that many thread
-    blocks; the default suits the batch.
+    Args:
+        q: [T, H, 576], the absorbed queries and their RoPE part.
+        kv: [N, 576], or [N, 656] from ``pack_kv``, or either in pages.
+        indices: int32 [T, k], rows of ``kv``. One outside [0, N), such as -1, is skipped.
+        scale: The factor on the logits.
+        value_dim: How many leading channels of a key are its value.
+        logit_cap: If positive, each scaled logit ``x`` becomes ``logit_cap * tanh(x / logit_cap)``.
+        splits: Over how many thread blocks to spread each query's keys. The default suits the batch.
+        backend: See ``resolve_backend``.
 
-    Returns the output [T, H, value_dim] and the natural-log LSE [T, H]: 0 and -inf with no valid index.
+    Returns:
+        The output [T, H, value_dim] and the natural-log LSE [T, H]: 0 and -inf for a query without keys.
     """
     backend = check_mla(q, kv, scale, value_dim, logit_cap, backend)
     splits = check_splits(splits)
@@ -54,7 +60,16 @@ def sparse_mla(
 
 
 def merge_attention(outs: Tensor, lses: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
-    """Merge ``outs`` [P, T, H, D] and ``lses`` [P, T, H], from P disjoint sets of keys, into one of each."""
+    """Merge attention over P disjoint sets of keys into attention over their union.
+
+    Args:
+        outs: [P, T, H, D]. A part whose LSE is -inf may hold anything.
+        lses: float32 [P, T, H], in natural logs.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        The output [T, H, D] and the LSE [T, H].
+    """
     check_tensor("outs", outs, ["parts", "tokens", "heads", "width"], FLOATS)
     check_tensor("lses", lses, outs.shape[:-1], [torch.float32, torch.float64], outs.device)
     check_count("the number of parts", outs.shape[0], 1, MAX_SPLITS)

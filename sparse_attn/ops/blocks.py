@@ -44,11 +44,18 @@ def mlp_codes(
     weights: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Return ``x @ linear + silu(x @ up) @ down`` as FP8 [T, H, C], saturated and with no scale.
+    """Encode each head as a gate's FP8 code: ``x @ linear + silu(x @ up) @ down``, saturated and unscaled.
 
-    ``x`` is [T, H, D], and each head has its own ``linear`` [H, D, C], ``up`` [H, D, M] and
-    ``down`` [H, M, C], in the dtype of ``x``. With float32 ``weights`` [T, H] the result is [T, 1, C]:
-    the weighted sum over the heads, rounded once.
+    Args:
+        x: [T, H, D].
+        linear: [H, D, C], in the dtype of ``x``, as the next two are.
+        up: [H, D, M].
+        down: [H, M, C].
+        weights: float32 [T, H], to sum the heads with before the one rounding.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        FP8 [T, H, C], or with ``weights`` [T, 1, C].
     """
     check_tensor("x", x, ["tokens", "heads", "width"], FLOATS)
     check_tensor("linear", linear, [*x.shape[1:], "code_width"], [x.dtype], x.device)
@@ -78,9 +85,22 @@ def block_scores(
     page_table: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Return float16 [T, H, blocks]: the best product of FP8 ``q`` [T, H, C] with a block's FP8 ``codes``.
+    """Score each block by the best product of a query's code with its keys' codes.
 
-    Only the blocks before a query's own are scored, so no later key has a say; the rest are -inf.
+    Only the blocks before a query's own are scored, so no later key has a say.
+
+    Args:
+        q: FP8 [T, H, C].
+        codes: FP8 [N, G, C], or in pages.
+        block_size: The columns in a block: 16, 32, 64 or 128.
+        starts: int32 [T], the column from which each query counts its blocks. The default is 0.
+        ends: int32 [T], one past the last column that each query sees. The default is causal, with a
+            sequence's queries as its last columns.
+        page_table: int32 [B, P] or [P], for a cache in pages. Each run of T / B queries reads one row.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        float16 [T, H, blocks], with -inf from the query's own block on.
     """
     check_tensor("q", q, ["tokens", "heads", "width"], [FP8])
     columns = _check_blocks("codes", codes, q, starts, ends, page_table)
@@ -105,10 +125,20 @@ def rank_blocks(
     starts: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Turn each head's block ``scores`` [T, H, blocks] into float32 [T, groups, blocks], ready for ``topk``.
+    """Turn each head's block scores into its group's ranks, ready for ``topk``.
 
-    A block before the query's own gets the mean of the group's softmaxes. Forced blocks get 2 or more:
-    highest the query's own span of 64 tokens, then the first, then the previous. Later blocks get -inf.
+    Args:
+        scores: float16 or float32 [T, H, blocks].
+        block_size: The columns in a block: 16, 32, 64 or 128.
+        groups: Into how many groups the heads divide.
+        ends: int32 [T], one past the last column that each query sees.
+        starts: int32 [T], the column from which each query counts its blocks. The default is 0.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        float32 [T, groups, blocks]. A block before the query's own gets the mean of the group's softmaxes.
+        Forced blocks get 2 or more: highest the query's own span of 64 tokens, then the first, then the
+        previous. Later blocks get -inf.
     """
     check_tensor("scores", scores, ["tokens", "heads", "blocks"], [torch.float16, torch.float32])
     check_count("the number of blocks", scores.shape[2], 0, MAX_COLUMNS)
@@ -131,10 +161,20 @@ def best_blocks(
     starts: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Return int32 [T, H, count]: each head's forced and then best blocks by its float16 ``scores``.
+    """Select each head's forced and then best blocks.
 
-    That is ``topk(rank_blocks(...))`` for heads that are each a group, in one launch. Blocks ascend, and
-    -1 pads the list of a query that sees fewer.
+    That is ``topk(rank_blocks(...))`` for heads that are each a group, in one launch.
+
+    Args:
+        scores: float16 [T, H, blocks].
+        count: How many blocks to keep.
+        block_size: The columns in a block: 16, 32, 64 or 128.
+        ends: int32 [T], one past the last column that each query sees.
+        starts: int32 [T], the column from which each query counts its blocks. The default is 0.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        int32 [T, H, count]: the blocks in ascending order, then -1 if the query sees fewer.
     """
     check_tensor("scores", scores, ["tokens", "heads", "blocks"], [torch.float16])
     check_count("the number of blocks", scores.shape[2], 1, MAX_COLUMNS)
@@ -164,13 +204,27 @@ def block_sparse_attention(
     value_scale: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Attend ``q`` [T, H, D] to what its window holds of int32 ``blocks`` [T, G, n] or [T, H, n].
+    """Attend each query to the columns of its window that lie in the blocks that it lists.
 
-    A block outside the window, such as -1, is skipped, and one listed twice counts once. ``scale``
-    defaults to ``D ** -0.5``. A positive ``logit_cap`` bounds the scaled logits with tanh.
-    Returns the output [T, H, D] and the natural-log LSE [T, H]: 0 and -inf for a query that sees nothing.
+    Args:
+        q: [T, H, D].
+        keys: [N, G, D] or [pages, page_size, G, D], in the dtype of ``q`` or in FP8.
+        values: Like ``keys``.
+        blocks: int32 [T, G, n] or [T, H, n], in any order. A block outside the window, such as -1, is
+            skipped, and one listed twice counts once.
+        block_size: The columns in a block: 16, 32, 64 or 128.
+        starts: int32 [T], the first column that each query sees, where its block 0 begins. The default is 0.
+        ends: int32 [T], one past the last column that each query sees. The default is causal, with a
+            sequence's queries as its last columns.
+        scale: The factor on the logits. The default is ``D ** -0.5``.
+        logit_cap: If positive, each scaled logit ``x`` becomes ``logit_cap * tanh(x / logit_cap)``.
+        page_table: int32 [B, P] or [P], for a cache in pages. Each run of T / B queries reads one row.
+        key_scale: For FP8 keys: float32, one for each token and group, from ``act_quant``.
+        value_scale: Likewise for FP8 values.
+        backend: See ``resolve_backend``.
 
-    FP8 ``keys`` and ``values`` need ``key_scale`` and ``value_scale``: float32, one for each token and group.
+    Returns:
+        The output [T, H, D] and the natural-log LSE [T, H]: 0 and -inf for a query that sees nothing.
     """
     check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
     columns = _check_blocks("keys", keys, q, starts, ends, page_table)

@@ -26,14 +26,28 @@ def dense_mla(
     splits: int | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Attend query ``t`` of ``q`` [T, H, 576] to the columns ``starts[t] <= s < ends[t]`` of ``kv``.
+    """Attend each query to all the latents in its window.
 
-    The other arguments and the results are those of ``sparse_mla``. A list of slots is the ``page_table`` of
-    ``kv[:, None]``, whose pages hold one token. A page that does not exist is skipped.
+    Args:
+        q: [T, H, 576], the absorbed queries and their RoPE part.
+        kv: [N, 576], or [N, 656] from ``pack_kv``, or either in pages.
+        scale: The factor on the logits.
+        starts: int32 [T], the first column that each query sees. The default is 0.
+        ends: int32 [T], one past the last column that each query sees. The default is all columns.
+        page_table: int32 [B, P] or [P], for a cache in pages. Each run of T / B queries reads one row. A page
+            that does not exist is skipped. A list of slots is the table of ``kv[:, None]``, whose pages hold
+            one token.
+        rope: float32 cosines and sines, each [T, 32], for the last 64 channels. Each query is rotated, and so
+            is the last key of its window. That is done in ``kv``, where later steps find the key rotated. No
+            two windows may end on the same key.
+        interleaved: Whether the pairs of ``rope`` are (2i, 2i + 1), and not (i, i + 32).
+        value_dim: How many leading channels of a key are its value.
+        logit_cap: If positive, each scaled logit ``x`` becomes ``logit_cap * tanh(x / logit_cap)``.
+        splits: Over how many thread blocks to spread each query's keys. The default suits the batch.
+        backend: See ``resolve_backend``.
 
-    ``rope`` is float32 cosines and sines [T, 32] for the last 64 channels, whose pairs are (i, i + 32), or
-    (2i, 2i + 1) if ``interleaved``. Each query is rotated, and so is the last key of its window. That is done
-    in ``kv``, where later steps find the key rotated. No two windows may end on the same key.
+    Returns:
+        The output [T, H, value_dim] and the natural-log LSE [T, H]: 0 and -inf for a query without keys.
     """
     backend = check_mla(q, kv, scale, value_dim, logit_cap, backend)
     splits = check_splits(splits)

@@ -51,7 +51,17 @@ def forces_portable() -> bool:
 
 
 def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
-    """Return what runs on ``device``: ``"hopper"``, ``"portable"`` or ``"reference"``."""
+    """Say which backend runs an op on a device.
+
+    Args:
+        device: Where the tensors are.
+        backend: ``"auto"`` takes the reference on a CPU and the fastest kernels on a GPU. ``"hopper"`` and
+            ``"portable"`` name those for an H100 or H200 and for any NVIDIA GPU from Ampere on.
+            ``"reference"`` is plain PyTorch, on any device.
+
+    Returns:
+        ``"hopper"``, ``"portable"`` or ``"reference"``.
+    """
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
     device = torch.device(device)

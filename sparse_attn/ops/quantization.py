@@ -16,9 +16,16 @@ _KERNEL_BLOCKS = range(16, 512 + 1, 16)
 def act_quant(
     x: Tensor, *, block_size: int = 128, scale_fmt: str | None = None, backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
-    """Quantise each block of ``x`` [..., n] to FP8; return it and float32 scales [..., n / block_size].
+    """Quantise each block of the last axis to FP8. Every backend gives the same bits.
 
-    ``scale_fmt="ue8m0"`` rounds each scale up to a power of two. Every backend gives the same bits.
+    Args:
+        x: Floats [..., n].
+        block_size: How many values share a scale. It must divide n.
+        scale_fmt: ``"ue8m0"`` rounds each scale up to a power of two.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        FP8 [..., n] and float32 scales [..., n / block_size], whose product is about ``x``.
     """
     check_tensor("x", x, ["...", "n"], FLOATS)
     block_size = check_count("block_size", block_size)
@@ -33,7 +40,16 @@ def act_quant(
 
 
 def pack_kv(kv: Tensor, *, scale_fmt: str | None = None, backend: str = "auto") -> Tensor:
-    """Pack ``kv`` [..., 576] into uint8 [..., 656]: FP8 latents, their four scales, bfloat16 RoPE values."""
+    """Pack latents into the rows of FlashMLA's FP8 cache.
+
+    Args:
+        kv: Floats [..., 576]: a latent of 512, then 64 RoPE values.
+        scale_fmt: ``"ue8m0"`` rounds each scale up to a power of two.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        uint8 [..., 656]: 512 FP8 values, a float32 scale for each 128 of them, 64 bfloat16 RoPE values.
+    """
     check_tensor("kv", kv, ["...", KEY_DIM], FLOATS)
     _check_scale_fmt(scale_fmt)
     if resolve_backend(kv.device, backend) == "reference":
@@ -43,7 +59,15 @@ def pack_kv(kv: Tensor, *, scale_fmt: str | None = None, backend: str = "auto") 
 
 
 def unpack_kv(packed: Tensor, *, backend: str = "auto") -> Tensor:
-    """Unpack ``packed`` [..., 656], whichever library wrote it, into bfloat16 [..., 576]."""
+    """Dequantize the rows of an FP8 latent cache, whichever library wrote them.
+
+    Args:
+        packed: [..., 656] of a one-byte dtype, laid out as ``pack_kv`` says.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        bfloat16 [..., 576].
+    """
     check_tensor("packed", packed, ["...", PACKED_BYTES], BYTES)
     if resolve_backend(packed.device, backend) == "reference":
         return reference.unpack_kv(packed)

@@ -38,10 +38,20 @@ def index_scores(
     page_table: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Return float32 [T, N]: ``key_scale[s] * sum_h weights[t, h] * relu(q[t, h] . keys[s])``.
+    """Score each key for each query: ``key_scale[s] * sum_h weights[t, h] * relu(q[t, h] . keys[s])``.
 
-    ``q`` [T, H, D] and ``keys`` [N, D] are FP8; ``key_scale`` [N] and ``weights`` [T, H] are float32.
-    Columns outside a query's window are -inf.
+    Args:
+        q: FP8 [T, H, D].
+        keys: FP8 [N, D], or [pages, page_size, D].
+        key_scale: float32, one for each key.
+        weights: float32 [T, H], which include the scales of ``q``.
+        starts: int32 [T], the first column that each query sees. The default is 0.
+        ends: int32 [T], one past the last column that each query sees. The default is all columns.
+        page_table: int32 [B, P] or [P], for a cache in pages. Each run of T / B queries reads one row.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        float32 [T, columns], with -inf outside a query's window.
     """
     backend = _check_indexer(q, keys, key_scale, weights, starts, ends, page_table, backend)
     if backend == "reference":
@@ -54,10 +64,19 @@ def index_scores(
 def topk(
     scores: Tensor, k: int, *, starts: Tensor | None = None, ends: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
-    """Return int32 [T, k]: the columns of the ``k`` best float32 ``scores`` [T, N] in each row's window.
+    """Find the ``k`` best scores in each row's window.
 
-    The result is exact and the same on every run. The lowest column wins a tie, NaN ranks below -inf,
-    and -1 pads the row of a window with fewer than ``k`` columns.
+    The result is exact and the same on every run. The lowest column wins a tie, and NaN ranks below -inf.
+
+    Args:
+        scores: float32 [T, N].
+        k: How many to keep.
+        starts: int32 [T], the first column that each query sees. The default is 0.
+        ends: int32 [T], one past the last column that each query sees. The default is all columns.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        int32 [T, k]: the columns in ascending order, then -1 if the window has fewer than ``k``.
     """
     check_tensor("scores", scores, ["rows", "columns"], [torch.float32])
     check_count("the number of columns", scores.shape[1], 0, MAX_COLUMNS)
@@ -86,9 +105,23 @@ def select_tokens(
 ) -> Tensor:
     """Return ``topk(index_scores(...), k)`` without ever holding the whole score matrix.
 
-    With ``slots``, each column is looked up in ``page_table`` and returned as
-    ``page * page_size + offset``, which is what ``sparse_mla`` takes. With int32 ``blocks`` [T, n],
-    ascending and then -1, only those blocks of ``block_size`` columns, counted from ``starts``, are scored.
+    Args:
+        q: FP8 [T, H, D].
+        keys: FP8 [N, D], or [pages, page_size, D].
+        key_scale: float32, one for each key.
+        weights: float32 [T, H], which include the scales of ``q``.
+        k: How many tokens to keep.
+        starts: int32 [T], the first column that each query sees. The default is 0.
+        ends: int32 [T], one past the last column that each query sees. The default is all columns.
+        page_table: int32 [B, P] or [P], for a cache in pages. Each run of T / B queries reads one row.
+        slots: Whether to look each column up in ``page_table`` and return ``page * page_size + offset``,
+            which is what ``sparse_mla`` takes.
+        blocks: int32 [T, n], ascending and then -1. Only those blocks, counted from ``starts``, are scored.
+        block_size: The columns in a block: 16, 32, 64 or 128.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        int32 [T, k]: the selected columns or slots, in the order of their columns, then -1.
     """
     backend = _check_indexer(q, keys, key_scale, weights, starts, ends, page_table, backend)
     k = check_count("k", k, 0, MAX_COLUMNS)

@@ -39,12 +39,26 @@ def indexer_loss(
 ) -> Tensor:
     """Return the sum over queries of ``KL(attention averaged over heads, softmax(index scores))``.
 
-    The scores are ``sum_h weights[t, h] * relu(index_q[t, h] . index_keys[s])``, from unquantised
-    ``index_q`` [T, I, D], ``index_keys`` [N, D] and ``weights`` [T, I]. Only those three get a gradient.
-    The attention is that of ``sparse_mla(q, kv, ..., scale)``; pass its ``lse`` if you have it.
+    The scores are ``sum_h weights[t, h] * relu(index_q[t, h] . index_keys[s])``. Both sides are over a
+    query's ``indices``, or without them over its whole window. Memory grows linearly with T and N either way.
 
-    Both sides are over a query's int32 ``indices`` [T, k], or without them over its whole window. A query
-    that sees no key adds 0. Memory grows linearly with T and N either way.
+    Args:
+        index_q: Unquantised [T, I, D].
+        index_keys: Unquantised [N, D], or in pages like ``kv``.
+        weights: [T, I].
+        q: [T, H, 576], the absorbed queries and their RoPE part.
+        kv: [N, 576], or in pages.
+        scale: The factor on the attention's logits.
+        indices: int32 [T, k], rows of ``kv``, in the place of a window and a table.
+        starts: int32 [T], the first column that each query sees. The default is 0.
+        ends: int32 [T], one past the last column that each query sees. The default is all columns.
+        page_table: int32 [B, P] or [P], for a cache in pages. Each run of T / B queries reads one row.
+        lse: [T, H] from the attention over the same keys, which saves a pass.
+        backend: See ``resolve_backend``.
+
+    Returns:
+        A scalar, to which a query without keys adds 0. Only ``index_q``, ``index_keys`` and ``weights`` get a
+        gradient.
     """
     check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
     check_count("the number of heads", q.shape[1])

@@ -59,10 +59,10 @@ def dense_mla(
 
 
 def _rotate_in_cache(kv: Tensor, slots: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
-    pool, stored = kv if kv.ndim == 3 else kv[None], slots >= 0
-    pool = pool.view(torch.bfloat16) if pool.element_size() == 1 else pool
-    places = slots[stored] // pool.shape[1], slots[stored] % pool.shape[1], slice(-2 * cos.shape[1], None)
-    pool[places] = _rotated(pool[places][:, None], cos[stored], sin[stored], interleaved)[:, 0]
+    buffer, stored = kv if kv.ndim == 3 else kv[None], slots >= 0
+    buffer = buffer.view(torch.bfloat16) if buffer.element_size() == 1 else buffer
+    places = slots[stored] // buffer.shape[1], slots[stored] % buffer.shape[1], slice(-2 * cos.shape[1], None)
+    buffer[places] = _rotated(buffer[places][:, None], cos[stored], sin[stored], interleaved)[:, 0]
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -29,10 +29,10 @@ def index_scores(
 
 def topk(scores: Tensor, k: int, *, starts: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
     """Return the columns of each window's ``k`` best scores in ascending order, then -1."""
-    picks = torch.empty(len(scores), k, dtype=torch.int32, device=scores.device)
+    indices = torch.empty(len(scores), k, dtype=torch.int32, device=scores.device)
     for rows in row_chunks(0, len(scores), scores.shape[1]):
-        picks[rows] = _best(scores[rows], in_window(rows, scores.shape[1], starts, ends, scores.device), k)
-    return picks
+        indices[rows] = _best(scores[rows], in_window(rows, scores.shape[1], starts, ends, scores.device), k)
+    return indices
 
 
 def select_tokens(
@@ -53,15 +53,15 @@ def select_tokens(
 
     With ``blocks``, only the columns in a query's listed blocks take part.
     """
-    picks = torch.full((len(q), k), -1, dtype=torch.int32, device=q.device)
+    indices = torch.full((len(q), k), -1, dtype=torch.int32, device=q.device)
     for rows, slot_of, chunk, visible in _score_chunks(q, keys, key_scale, weights, starts, ends, page_table):
         if blocks is not None:
             visible = visible & in_blocks(
                 blocks[rows], block_size, None if starts is None else starts[rows], chunk.shape[1]
             )
         best = _best(chunk.detach(), visible, k)
-        picks[rows] = slot_of[best].masked_fill(best < 0, -1) if slots else best
-    return picks
+        indices[rows] = slot_of[best].masked_fill(best < 0, -1) if slots else best
+    return indices
 
 
 def _score_chunks(

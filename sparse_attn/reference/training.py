@@ -35,11 +35,13 @@ def indexer_loss(
 
     def of_rows(rows: slice) -> Tensor:
         if indices is not None:
-            (latents, valid), (keys, _) = (gather(pool, indices[rows].long()) for pool in (kv, index_keys))
+            (latents, valid), (keys, _) = (
+                gather(buffer, indices[rows].long()) for buffer in (kv, index_keys)
+            )
             return _divergence(index_q[rows], keys, weights[rows], q[rows], latents, valid)
         slots = window_slots(rows, len(q), kv, starts, ends, page_table)
         needed, at = slots.unique(return_inverse=True)  # neighbouring windows share nearly all their keys
-        (latents, exists), (keys, _) = (gather(pool, needed[None].long()) for pool in (kv, index_keys))
+        (latents, exists), (keys, _) = (gather(buffer, needed[None].long()) for buffer in (kv, index_keys))
         valid = exists.new_zeros(len(slots), len(needed)).scatter_(1, at, True) & exists
         return _divergence(index_q[rows], keys, weights[rows], q[rows], latents, valid)
 
