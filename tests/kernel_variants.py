@@ -34,7 +34,7 @@ def factories():
 
 
 def inference(hopper):
-    """What ``sparse-attn precompile`` builds."""
+    """What ``sparse-attn precompile`` builds. The GQA model with an FP8 cache has a soft cap too."""
     for fp8 in (False, True):
         yield from precompile.mla(HEADS, DTYPE, hopper, packed=fp8)
         yield from precompile.gqa(HEAD_WIDTH[hopper], DTYPE, BLOCK_SIZE, hopper, fp8=fp8, capped=fp8)
@@ -45,11 +45,11 @@ def inference(hopper):
 
 
 def training(hopper):
+    sizes = HEAD_WIDTH[hopper], DTYPE, BLOCK_SIZE, hopper
     for capped in (False, True):
         yield from sparse_mla.backward_variants(HEADS, hopper, capped=capped)
-        yield from block_attention.backward_variants(
-            HEAD_WIDTH[hopper], DTYPE, BLOCK_SIZE, hopper, capped=capped
-        )
+        yield next(block_attention.variants(*sizes, fp8=False, capped=capped))  # the prefill kernel
+        yield from block_attention.backward_variants(*sizes, capped=capped)
     yield from loss.variants(HEADS, HEADS, INDEX_WIDTH, hopper)
 
 
@@ -69,9 +69,9 @@ def listed(hopper):
 
 def samples(hopper):
     """Return, for each kernel, its first variant and the one least like it. All would take too long."""
-    chosen = {}
-    for factory in dict.fromkeys(variant.factory for variant in listed(hopper)):
-        own = [variant for variant in listed(hopper) if variant.factory is factory]
+    chosen, variants = {}, listed(hopper)
+    for factory in dict.fromkeys(variant.factory for variant in variants):
+        own = [variant for variant in variants if variant.factory is factory]
         farthest = max(own, key=lambda variant: sum(map(ne, variant.constants, own[0].constants)))
         chosen[factory] = list(dict.fromkeys([own[0], farthest]))
     return chosen

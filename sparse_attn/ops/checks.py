@@ -56,7 +56,7 @@ def check_windows(starts: Tensor | None, ends: Tensor | None, rows: Tensor) -> N
 
 def check_served(name: str, value: object, served: Collection[object]) -> None:
     """Refuse what the reference can do and no kernel can."""
-    if value not in served:
+    if not any(value == choice for choice in served):  # torch.compile cannot look a size up in a range
         if isinstance(served, range):
             choices = f"{served[0]} to {served[-1]} in steps of {served.step}"
         else:

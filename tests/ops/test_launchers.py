@@ -220,9 +220,8 @@ def call_training(hopper):
         for logit_cap in (0.0, 30.0):
             ops.sparse_mla(q, kv, indices, 0.1, logit_cap=logit_cap)[0].sum().backward()
             heads = leaf(600, 8, width), leaf(*leading, 2, width), leaf(*leading, 2, width)
-            ops.block_sparse_attention(*heads, ints(600, 2, 9), BLOCK_SIZE, logit_cap=logit_cap, **windows)[
-                0
-            ].sum().backward()
+            options = windows | {"logit_cap": logit_cap}
+            ops.block_sparse_attention(*heads, ints(600, 2, 9), BLOCK_SIZE, **options)[0].sum().backward()
         indexer = leaf(600, HEADS, INDEX_WIDTH), leaf(*leading, INDEX_WIDTH), leaf(600, HEADS)
         for seen in (windows, {"indices": indices, "lse": floats(600, HEADS)}):
             ops.indexer_loss(*indexer, q, kv, 0.1, **seen).backward()
