@@ -13,7 +13,7 @@ from sparse_attn import ops
 from sparse_attn.compat._latents import check_queries, one_head
 from sparse_attn.compat._ragged import count_to, requests_of
 from sparse_attn.config import check_count
-from sparse_attn.ops.checks import FLOATS, check_tensor
+from sparse_attn.ops.checks import FLOATS, MAX_ROWS, check_tensor
 
 INTEGERS = (torch.int32, torch.int64)
 LISTED_AT_ONCE = 1 << 24  # slots, under a custom mask
@@ -153,7 +153,7 @@ def extend_attention_fwd(
     cached = _keys(("q_extend", "o_extend"), q, o, k_buffer, v_buffer)
     check_tensor("k_extend", k_extend, [q.shape[0], 1, q.shape[2]], [q.dtype], q.device)
     check_tensor("v_extend", v_extend, [q.shape[0], 1, o.shape[2]], [q.dtype], q.device)
-    check_count("max_len_extend", max_len_extend, 0)
+    check_count("max_len_extend", max_len_extend, 0, MAX_ROWS)
     rows, slots = _integers("qo_indptr", qo_indptr, q, 1), _integers("kv_indices", kv_indices, q, 0)
     bounds = _integers("kv_indptr", kv_indptr, q, rows.shape[0])
     spoiled = _spoiled(k_extend, v_extend)
@@ -216,7 +216,8 @@ def _decode_inputs(
     num_kv_splits: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     keys = _keys(("q", "o"), q, o, k_buffer, v_buffer)
-    check_count("num_kv_splits", num_kv_splits)  # a tensor here is a later release's order of arguments
+    # A tensor here is a later release's order of arguments.
+    check_count("num_kv_splits", num_kv_splits, 1, MAX_ROWS)
     bounds = _integers("kv_indptr", kv_indptr, q, q.shape[0] + 1)[: q.shape[0] + 1]
     return keys, _integers("kv_indices", kv_indices, q, 0), bounds
 
