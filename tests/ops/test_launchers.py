@@ -249,6 +249,7 @@ def test_a_launcher_takes_its_ops_arguments_and_then_its_results(name):
     assert [result.annotation for result in results] == [torch.Tensor] * len(schema.returns)
 
 
+@pytest.mark.slow
 def test_every_op_launches_just_the_listed_variants_with_the_arguments_that_they_declare(gpu):
     call_inference(gpu.hopper)
     assert gpu.variants == set(kernel_variants.inference(gpu.hopper))
