@@ -99,6 +99,8 @@ class _LoadedSource(ModelSource):
         describe(model)
         if any(type(module).__module__.startswith("sparse_attn.") for module in model.modules()):
             raise ValueError("model must be a stock model, got a sparsified one; load it again")
+        if any(weight.is_meta for weight in model.parameters()):
+            raise ValueError("model must hold its weights on one device, got some offloaded or on meta")
         self._model = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
         name = self._model.config.name_or_path
         if tokenizer is None and not name:

@@ -47,6 +47,17 @@ def test_a_gate_comes_back_with_its_provenance_and_the_model_stays_as_it_was(
         evaluate(unrelated, text=text, tokenizer=tokenizer, gates=[done.file], lengths=[512])
 
 
+def test_a_gate_for_an_indexer_is_compared_with_dense_attention_and_the_indexer(
+    make_model, tokenizer, text, tmp_path
+):
+    sizes = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "index_head_dim": 32, "index_n_heads": 4}
+    model = make_model("deepseek_v32", **sizes)
+    done = distill_gate(model, tmp_path, text=text, tokenizer=tokenizer, length=512, steps=1)
+    rows = [(row.attention, row.budget, row.candidates) for row in done.evaluation.results]
+    assert rows == [("dense", None, None), ("indexer", 64, None), ("gate.safetensors", 64, 256)]
+    assert load_gate(done.file).provenance.fingerprint["indexers"]
+
+
 def test_a_loaded_model_is_converted_and_exported_and_stays_as_it_was(mla_folder, text, tmp_path):
     model = load_model(mla_folder, device="cpu")
     before = state_of(model)[:-1]
@@ -86,6 +97,8 @@ def test_bad_arguments_leave_nothing_behind(make_model, tokenizer, tmp_path, fun
     assert not any(tmp_path.iterdir())
 
 
-def test_a_sparsified_model_is_not_taken_for_dense(make_model, tokenizer):
+def test_a_sparsified_model_and_one_without_weights_are_refused(make_model, tokenizer):
+    with pytest.raises(ValueError, match="on meta"):
+        evaluate(make_model().to("meta"), tokenizer=tokenizer, gates=["mean"])
     with pytest.raises(ValueError, match="got a sparsified one"):
         evaluate(sparsify(make_model(), gate="mean"), tokenizer=tokenizer, gates=["mean"])
