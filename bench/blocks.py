@@ -17,8 +17,8 @@ from bench.kernels import ATTENTION_GAP
 from bench.sources import normal
 from bench.timing import Run
 from sparse_attn import ops, reference
-from sparse_attn.cache.pages import write_by_group
 from sparse_attn.gates import FixedBudget, GateLayer, GateSpec, MLPGate, select_blocks
+from sparse_attn.ops.cache import store_rows
 
 HEADS, GROUPS, WIDTH = 32, 8, 128
 TILE = 128  # queries that share a selection
@@ -119,13 +119,11 @@ def _gated(
     k, v = k.unflatten(0, (batch, -1)), v.unflatten(0, (batch, -1))
     key_pages, value_pages = (t.view(-1, PAGE_SIZE, GROUPS, WIDTH) for t in (k, v))
     codes, slots = gate.encode_keys(k.flatten(0, 1), backend), torch.arange(batch * length)
-    pool = codes.new_empty(len(key_pages), GROUPS * PAGE_SIZE, codes.shape[2])
-    write_by_group(pool, slots // PAGE_SIZE, slots % PAGE_SIZE, codes)
+    code_pages = codes.view(-1, PAGE_SIZE, *codes.shape[1:]).transpose(1, 2).contiguous().transpose(1, 2)
     new_keys, new_slots = k[:, -queries:].flatten(0, 1), slots.view(batch, -1)[:, -queries:].flatten()
-    places = new_slots // PAGE_SIZE, new_slots % PAGE_SIZE
 
     def ours() -> tuple[Tensor, Tensor]:
-        code_pages = write_by_group(pool, *places, gate.encode_keys(new_keys, backend))
+        store_rows(gate.encode_keys(new_keys, backend), new_slots, code_pages, backend)
         blocks = select_blocks(
             gate, q, code_pages, rule, starts=starts, ends=ends, page_table=table, backend=backend
         )
@@ -179,7 +177,7 @@ def _gate(block_size: int) -> GateLayer:
     spec = GateSpec(target="gqa", layers=(0,), heads=HEADS, groups=GROUPS, head_dim=WIDTH, scale=WIDTH**-0.5)
     layer = MLPGate(spec, block_size=block_size, dense_layers=()).layer(0)
     assert layer is not None
-    return layer.frozen().bfloat16()
+    return layer.requires_grad_(False).bfloat16()
 
 
 def _blocks_visited(blocks: Tensor) -> float:

@@ -14,7 +14,7 @@ from bench.sources import normal
 from bench.step import CONFIG, STEP_GAP
 from bench.timing import ROUNDS, Captured, Run, median_microseconds
 from sparse_attn import LatentCache, SequencePool, SparseMLA, ops
-from sparse_attn.cache.pages import PAGE_SIZE
+from sparse_attn.batch import PAGE_SIZE
 from sparse_attn.reference.quantization import dequantize
 
 PIECE = 1 << 15  # tokens of a prompt that are drawn at once
@@ -31,11 +31,11 @@ def drafts(options: Options, *, count: int, branches: int, keys: int) -> Results
             layer(normal(1, keys - count, CONFIG.hidden_size), cache=cache)
     # A graph is captured inside a step, so it repeats that step's work on the GPU, copies of pages included.
     with pool.step({sequence: [-1] * branches + list(range(branches - 1, count - 1))}):
-        steps = [pool._open_step()]  # the graphs read their tensors
+        steps = [pool.plan((1, count), x.device)]  # the graphs read their tensors
         verify = Captured(lambda: (layer(x, cache=cache),))
     pool.accept(sequence, -1)
     with pool.step({sequence: 1}):
-        steps.append(pool._open_step())
+        steps.append(pool.plan((1, 1), x.device))
         single = Captured(lambda: (layer(x[:, :1], cache=cache),))
     error = gap(verify.outputs[0][:, :1], single.outputs[0])
     check_error("gap", error, STEP_GAP)

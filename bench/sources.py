@@ -12,7 +12,7 @@ from sparse_attn import ops
 from sparse_attn.gates import GateLayer, GateSpec, MLPGate, load_gate
 from sparse_attn.gates.spec import GateInputs
 from sparse_attn.layout import FP8
-from sparse_attn.modules.indexer import quantize_heads
+from sparse_attn.ops.hadamard import quantize_heads
 
 INDEX_HEADS, INDEX_DIM = 64, 128
 GATE_BLOCK = 16  # with codes of 32 bytes, the setting at which the example model keeps its quality

@@ -5,16 +5,30 @@ from typing import TypeVar
 
 from torch import nn
 
-from sparse_attn.cache import KVCache, LatentCache, PoolFullError, SequencePool
+from sparse_attn.batch import Batch, Group
+from sparse_attn.cache import (
+    Buffers,
+    GrowingPlanner,
+    KVCache,
+    LatentCache,
+    PoolFullError,
+    SequencePool,
+    StaticPlanner,
+)
 from sparse_attn.config import SparseGQAConfig, SparseMLAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
-from sparse_attn.modules import Indexer, SparseGQA, SparseMLA
-from sparse_attn.modules.ledger import indexer_loss, tie_indexer_loss
+from sparse_attn.modules import GQAAttention, Indexer, SparseGQA, SparseMLA
+from sparse_attn.modules.aux_loss import indexer_loss, tie_indexer_loss
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "Batch",
+    "Buffers",
+    "GQAAttention",
+    "Group",
+    "GrowingPlanner",
     "Indexer",
     "KVCache",
     "LatentCache",
@@ -24,9 +38,11 @@ __all__ = [
     "SparseGQAConfig",
     "SparseMLA",
     "SparseMLAConfig",
+    "StaticPlanner",
     "indexer_loss",
     "sparsify",
     "tie_indexer_loss",
+    "unsparsify",
 ]
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -44,19 +60,55 @@ def sparsify(
     reuse: int = 1,
     backend: str = "auto",
 ) -> _Model:
-    """Put sparse attention into a transformers model, and return the model.
+    """Put sparse attention into a transformers model, in place.
 
-    Each query attends to ``budget`` tokens: by default the model's ``index_topk``, else the gate's budget.
-    ``gate`` is a path, a hub id, a ``Gate`` or ``"mean"``. A model without an indexer needs one; in front
-    of an indexer it passes on ``candidates`` tokens. ``kv_cache`` is ``"auto"`` or ``"fp8"``, ``offload``
-    keeps MLA's latents in host memory, and ``backend`` is handed to the ops. With ``reuse=n`` only every n-th
-    indexer runs, and the layers after it attend to its picks. Weights are shared and keep their names. A
-    second call replaces the settings of the first.
+    Weights are shared and keep their names. A second call replaces the settings of the first.
 
-    ``indexer`` gives a ``deepseek_v2`` or ``deepseek_v3`` model indexers: untrained ones for ``"new"``, else
-    those of that file or folder. They become weights of the model, and ``budget`` its ``index_topk``.
+    Args:
+        model: A decoder with GQA, MHA or DeepSeek's latent attention, or a model that holds one.
+        budget: The tokens that each query attends to: by default the model's ``index_topk``, else the gate's
+            budget. Without an indexer, any selection.
+        gate: A path, a hub id, a ``Gate`` or ``"mean"``. A model without an indexer needs one.
+        candidates: What a gate passes on to an indexer.
+        indexer: For a dense MLA model, a file or folder of indexers to add, or ``"new"`` for untrained ones.
+            They become weights of the model, and ``budget`` its ``index_topk``.
+        kv_cache: ``"auto"`` or ``"fp8"``.
+        offload: Whether to keep MLA's latents in host memory.
+        reuse: With n, only every n-th indexer runs, and the layers after it attend to the same tokens.
+        backend: Handed to the ops.
+
+    Returns:
+        The model.
     """
     from sparse_attn.hf.install import install  # here, because transformers takes seconds to import
+    from sparse_attn.hf.settings import Settings
 
-    install(model, budget, gate, candidates, indexer, kv_cache, offload, reuse, backend)
+    settings = Settings(
+        budget=budget,
+        gate=gate,
+        candidates=candidates,
+        indexer=indexer,
+        kv_cache=kv_cache,
+        offload=offload,
+        reuse=reuse,
+        backend=backend,
+    )
+    install(model, settings)
+    return model
+
+
+def unsparsify(model: _Model) -> _Model:
+    """Give a sparsified model its stock attention back, in place.
+
+    Weights, adapters and hooks stay. Indexers that ``sparsify`` added are dropped, so save them first.
+
+    Args:
+        model: What ``sparsify`` was given. A stock model is left as it is.
+
+    Returns:
+        The model.
+    """
+    from sparse_attn.hf.install import uninstall
+
+    uninstall(model)
     return model

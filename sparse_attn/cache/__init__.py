@@ -1,6 +1,19 @@
-"""What a layer remembers between calls."""
+"""What a layer remembers between calls: planners do the bookkeeping, and buffers store."""
 
-from sparse_attn.cache.paged import KVCache, LatentCache, PagedCache
-from sparse_attn.cache.sequences import PoolFullError, SequencePool
+from sparse_attn.cache.buffers import Buffers, BufferSpec
+from sparse_attn.cache.layer_cache import KVCache, LatentCache, LayerCache
+from sparse_attn.cache.planners import GrowingPlanner, Plan, StaticPlanner
+from sparse_attn.cache.pool import PoolFullError, SequencePool
 
-__all__ = ["KVCache", "LatentCache", "PagedCache", "PoolFullError", "SequencePool"]
+__all__ = [
+    "BufferSpec",
+    "Buffers",
+    "GrowingPlanner",
+    "KVCache",
+    "LatentCache",
+    "LayerCache",
+    "Plan",
+    "PoolFullError",
+    "SequencePool",
+    "StaticPlanner",
+]

@@ -17,7 +17,7 @@ from sparse_attn.cli.terminal import console, narrow_table, one_line, size
 from sparse_attn.evals.environment import device_name, dtype_name, versions
 from sparse_attn.evals.speed import Case, Outcome, Prompts, Side, compare
 from sparse_attn.hf import describe
-from sparse_attn.hf.attention import selection_sizes
+from sparse_attn.hf.settings import selection_sizes
 from sparse_attn.hf.source import ModelSource
 from sparse_attn.hf.twin import dense_twin
 from sparse_attn.outputs import append_json_lines

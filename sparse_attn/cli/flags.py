@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 
 from cyclopts import Parameter, Token
 
-from sparse_attn.cache.paged import FORMATS
+from sparse_attn.cache.buffers import FORMATS
 from sparse_attn.cli.terminal import tell
 from sparse_attn.evals.corpus import read_dataset, read_files
 

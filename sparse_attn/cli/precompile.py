@@ -19,9 +19,9 @@ from sparse_attn.hf.gate_sources import open_gate
 from sparse_attn.hf.indexers import open_indexers
 from sparse_attn.hf.install import check_options
 from sparse_attn.hf.source import ModelSource
-from sparse_attn.modules.fused import INDEX_WIDTHS
-from sparse_attn.modules.gqa import DENSE_BLOCK
+from sparse_attn.modules.plain import INDEX_WIDTHS
 from sparse_attn.ops.dispatch import forces_portable
+from sparse_attn.selectors.base import DENSE_BLOCK
 from sparse_attn.tilelang_kernels.runtime import precompile as catalogue
 from sparse_attn.tilelang_kernels.runtime.jit import Variant
 

@@ -12,7 +12,7 @@ from sparse_attn.distill import indexer_init
 from sparse_attn.distill.distiller import Corpus, Distiller, TeacherBatch
 from sparse_attn.hf.capture import IndexerInputs, capture_for_indexers
 from sparse_attn.hf.indexers import Indexers
-from sparse_attn.modules.rope import Rotation
+from sparse_attn.ops.rope import Rotation
 from sparse_attn.reference.training import divergence
 
 RATE = 0.256  # divided by the hidden size, since Adam moves every term of a sum alike

@@ -12,7 +12,7 @@ from sparse_attn.config import SparseMLAConfig
 from sparse_attn.distill.gate_init import factor_product
 from sparse_attn.hf.capture import IndexerInputs
 from sparse_attn.modules import Indexer
-from sparse_attn.modules.rope import Rotation
+from sparse_attn.ops.rope import Rotation
 
 RIDGE = 1e-3  # of an input's mean square
 NOISE = 0.1  # of the random weights is kept, so that copies of one head grow apart

@@ -1,6 +1,5 @@
 """The interface of all gates: a ``Gate`` belongs to a model, and has a ``GateLayer`` for each gated layer."""
 
-import copy
 import json
 import os
 from collections.abc import Iterable
@@ -8,8 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
+from sparse_attn.cache import BufferSpec
 from sparse_attn.config import check_count, python_number
 from sparse_attn.gates.files import GATE, GATE_FILE, Provenance, file_in, write_weights
 from sparse_attn.gates.spec import GateSpec
@@ -33,6 +34,10 @@ class GateLayer(nn.Module):
         """Return the estimated logits [T, H or 1, N // span], for training: differentiable and unmasked."""
         raise NotImplementedError
 
+    def code_spec(self, dtype: torch.dtype) -> BufferSpec:
+        """Return the buffer that holds the codes of keys of ``dtype``."""
+        raise NotImplementedError
+
     def encode_keys(self, keys: Tensor, backend: str = "auto") -> Tensor:
         """Return the codes to cache for ``keys`` [N, G, D], as [N // span, G, width]."""
         raise NotImplementedError
@@ -49,15 +54,6 @@ class GateLayer(nn.Module):
     ) -> Tensor:
         """Return [T, H or 1, blocks] from paged ``codes``. Only blocks before a query's own mean anything."""
         raise NotImplementedError
-
-    def frozen(self) -> "GateLayer":
-        """Return a copy that follows its owner's ``to()`` and is in no ``state_dict()`` or optimiser."""
-        twin = copy.deepcopy(self)
-        for module in twin.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
-                delattr(module, name)
-                module.register_buffer(name, weight.detach(), persistent=False)
-        return twin
 
     def extra_repr(self) -> str:
         return f"block_size={self.block_size}"

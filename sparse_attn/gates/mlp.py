@@ -8,9 +8,11 @@ from einops import einsum
 from torch import Tensor, nn
 
 from sparse_attn import ops
+from sparse_attn.cache import BufferSpec
 from sparse_attn.config import check_count, python_number
 from sparse_attn.gates.base import DEFAULT_BUDGET, Gate, GateLayer
 from sparse_attn.gates.spec import GateSpec
+from sparse_attn.layout import FP8
 from sparse_attn.reference.codes import mlp, to_codes
 
 CODE_WIDTHS = (16, 32, 64)
@@ -61,6 +63,9 @@ class MLPGateLayer(GateLayer):
         """Return float [T, H, width]; over an indexer, the weighted sum of its heads' codes [T, 1, width]."""
         codes = self.query(q)
         return codes if weights is None else weights[:, None].to(codes.dtype) @ codes
+
+    def code_spec(self, dtype: torch.dtype) -> BufferSpec:
+        return BufferSpec((self.spec.groups, self.key.linear.shape[2]), FP8, heads_first=True)
 
     def encode_keys(self, keys: Tensor, backend: str = "auto") -> Tensor:
         return self.key.fused(keys, backend) if self.key.has_kernel() else to_codes(self.key(keys))

@@ -7,7 +7,8 @@ import torch
 from einops import einsum
 from torch import Tensor, nn
 
-from sparse_attn.cache.pages import PAGE_SIZE, summaries_of
+from sparse_attn.batch import PAGE_SIZE
+from sparse_attn.cache import BufferSpec
 from sparse_attn.gates.base import DEFAULT_BUDGET, Gate, GateLayer
 from sparse_attn.gates.files import (
     GATE,
@@ -39,6 +40,10 @@ class PooledGateLayer(GateLayer):
     def forward(self, q: Tensor, keys: Tensor, weights: Tensor | None = None) -> Tensor:
         return self._logits(q, weights, self._pool(keys)[None])
 
+    def code_spec(self, dtype: torch.dtype) -> BufferSpec:
+        """A page has a row for each stretch of columns in which one block can end."""
+        return BufferSpec((self.spec.groups, self.spec.head_dim), dtype, max(1, PAGE_SIZE // self.block_size))
+
     def encode_keys(self, keys: Tensor, backend: str = "auto") -> Tensor:
         return self._pool(keys).detach().to(keys.dtype)
 
@@ -54,7 +59,8 @@ class PooledGateLayer(GateLayer):
     ) -> Tensor:
         blocks = -(-page_table.shape[1] * PAGE_SIZE // self.block_size)
         last_columns = starts[:, None] + torch.arange(1, blocks + 1, device=q.device) * self.block_size - 1
-        summaries, places = summaries_of(codes, page_table, last_columns)
+        summaries = codes[page_table.long()].flatten(1, 2)
+        places = (last_columns // (PAGE_SIZE // codes.shape[1])).clamp(max=summaries.shape[1] - 1)
         logits = self._logits(q, weights, summaries)
         return logits.gather(2, places[:, None].expand(-1, logits.shape[1], -1))
 

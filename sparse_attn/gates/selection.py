@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from sparse_attn import ops
-from sparse_attn.cache.pages import PAGE_SIZE, pages_for
+from sparse_attn.batch import PAGE_SIZE, TILE, pages_for
 from sparse_attn.config import check_count, store_counts
 from sparse_attn.gates.base import GateLayer
 from sparse_attn.ops.checks import FLOATS, check_tensor
 
-TILE = 128  # consecutive queries that can share a selection
 MIN_SHARED_BUDGET = 512  # leaves room for the own span of every query in a tile
 BISECTIONS = 6
 SCORES_AT_ONCE = 1 << 28  # 512 MiB; half as many leave the card idle between launches
@@ -136,16 +135,16 @@ class Phases:
 Selection = int | Rule | Phases
 
 
-def rule_for(selection: Selection, seq: int) -> Rule:
-    """Return the rule of a call with ``seq`` new tokens in each row. A number is a ``FixedBudget``."""
+def rule_for(selection: Selection, decoding: bool) -> Rule:
+    """Return the rule of a call with one new token in each row, or more. A number is a ``FixedBudget``."""
     if isinstance(selection, Phases):
-        selection = selection.decode if seq == 1 else selection.prefill
+        selection = selection.decode if decoding else selection.prefill
     return selection if isinstance(selection, Rule) else FixedBudget(selection)
 
 
 def rules_of(selection: Selection) -> tuple[Rule, Rule]:
     """Return the rules of prefill and of decode."""
-    return rule_for(selection, 2), rule_for(selection, 1)
+    return rule_for(selection, decoding=False), rule_for(selection, decoding=True)
 
 
 @torch.no_grad()
@@ -170,7 +169,7 @@ def select_blocks(
     _check_call(gate, q, codes, starts, ends, page_table, weights)
     sequences, columns = len(page_table), page_table.shape[1] * PAGE_SIZE
     seq = len(q) // sequences
-    rule = rule_for(selection, seq)
+    rule = rule_for(selection, decoding=seq == 1)
     scored_heads = gate.spec.heads if weights is None else 1
     scores_per_position = sequences * scored_heads * -(-columns // gate.block_size)
     step = max(1, SCORES_AT_ONCE // scores_per_position // TILE) * TILE

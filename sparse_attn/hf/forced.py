@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import StaticCache
 
-from sparse_attn.hf.replay import TRIES, ReplayedStep, decode_call
+from sparse_attn.hf.generation import ReplayedStep
+from sparse_attn.hf.replay import TRIES
 from sparse_attn.hf.versions import CACHE_KEYWORD
 
 
@@ -19,7 +20,7 @@ class ForcedRun:
 
     def __init__(self, model: Any, ids: Tensor, prompt: int, chunk: int) -> None:
         self.cache = StaticCache(model.config, ids.shape[1])
-        self._model, self._step = model, decode_call(model, None)
+        self._model, self._step = model, model
         self._options = {"use_cache": True, CACHE_KEYWORD: self.cache}
         ids = ids.to(model.device)
         self._chunks = [part.contiguous() for part in ids[:, :prompt].split(chunk, 1)]
@@ -44,8 +45,6 @@ class ForcedRun:
     def prefill(self, keep: int = 1) -> Tensor:
         """Return the logits [batch, keep or fewer, vocabulary] at the prompt's last positions."""
         logits = [self._model(part, logits_to_keep=keep, **self._options).logits for part in self._chunks]
-        if isinstance(self._step, ReplayedStep):
-            self._step.follow(self.cache)
         return torch.cat(logits, 1)[:, -keep:]
 
     def decode(self) -> Iterator[Tensor]:

@@ -1,157 +1,214 @@
-"""The work of ``sparsify``: check everything, then swap the attention layers and hook the model."""
+"""The work of ``sparsify`` and ``unsparsify``. Everything is checked before the model is changed."""
 
-import shlex
-from dataclasses import replace
+import copy
+import uuid
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    DynamicCache,
+    GenerationMixin,
+    PreTrainedModel,
+)
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
+from transformers.masking_utils import create_masks_for_generate
 
-from sparse_attn.cache import KVCache, LatentCache
-from sparse_attn.config import LayerConfig, SparseMLAConfig, check_count
-from sparse_attn.gates import FixedBudget, Gate, GateSpec, Phases
-from sparse_attn.gates.base import DEFAULT_BUDGET
-from sparse_attn.gates.selection import Rule, Selection, rules_of
-from sparse_attn.hf.attention import make_attention
+from sparse_attn.cache import Buffers, formats
+from sparse_attn.config import LayerConfig, SparseMLAConfig
+from sparse_attn.hf import generation
 from sparse_attn.hf.export import save_converted
-from sparse_attn.hf.families import INDEXER_SIZES, describe, find_decoder, layer_config, target_of
-from sparse_attn.hf.gate_sources import GateSource, open_gate
-from sparse_attn.hf.identity import check_related
-from sparse_attn.hf.indexers import IndexerSource, open_indexers
+from sparse_attn.hf.families import (
+    INDEXER_SIZES,
+    attention_modules,
+    family_of,
+    find_decoder,
+    gqa_config,
+    layer_config,
+    slides,
+    window_of,
+)
+from sparse_attn.hf.forward import decoder_forward, model_forward
+from sparse_attn.hf.gqa import GQALayer, attention_function
 from sparse_attn.hf.loss import TiedLoss
-from sparse_attn.hf.masks import mask_for_generate
-from sparse_attn.hf.replay import decode_call
-from sparse_attn.hf.step import begin_step, end_step
-from sparse_attn.modules.gating import make_gating
+from sparse_attn.hf.masks import mask_for_generate, mask_function
+from sparse_attn.hf.mla import MLASelfAttention
+from sparse_attn.hf.overrides import override, remove_overrides
+from sparse_attn.hf.settings import Choice, Settings, choose
+from sparse_attn.hf.step import IMPLEMENTATION, Sparsified, is_selected
 from sparse_attn.ops.dispatch import BACKENDS
+from sparse_attn.parallel.heads import shard_selector
+from sparse_attn.parallel.ranks import Ranks
 
-CANDIDATES_PER_PICK = 4  # for a gate that brings no budget of its own
+AttentionInterface.register(IMPLEMENTATION, attention_function)
+AttentionMaskInterface.register(IMPLEMENTATION, mask_function)
+
+_AROUND_THE_DECODER = {
+    "forward": model_forward,
+    "create_masks_for_generate": mask_for_generate,
+    "_valid_auto_compile_criteria": generation.wants_decode_call,
+    "get_compiled_call": generation.decode_call,
+    "init_continuous_batching": generation.refuse_continuous_batching,
+}
 
 
-def install(
-    model: nn.Module,
-    budget: Selection | None,
-    source: GateSource | None,
-    candidates: Selection | None,
-    indexer: IndexerSource | None,
-    kv_cache: str,
-    offload: bool,
-    reuse: int,
-    backend: str,
-) -> None:
+def install(model: nn.Module, settings: Settings) -> None:
     decoder = find_decoder(model)
-    config, spec = layer_config(decoder), describe(model)
-    check_options(config, kv_cache, backend, offload)
-    added = None if indexer is None else open_indexers(indexer, decoder, budget, backend)
-    if added is not None:
-        config, spec = added.config, GateSpec.of(added.config, spec.layers)
-    if isinstance(config, SparseMLAConfig) and config.index_topk is not None:
-        picks = check_count("an indexer's budget", config.index_topk if budget is None else budget)
-        config = replace(config, index_topk=picks)
-        gate = None if source is None else open_gate(source, spec, CANDIDATES_PER_PICK * picks)
-        selection = _candidates(candidates, gate, picks)
-    else:
-        if source is None:
-            raise ValueError(_needs_gate(model, decoder))
-        if candidates is not None:
-            raise ValueError(f"candidates are for an indexer, got {candidates!r} and no indexer; pass budget")
-        gate, selection = open_gate(source, spec, DEFAULT_BUDGET), budget
-    check_related(None if gate is None else gate.provenance, decoder, "a gate", added)
+    check_options(layer_config(decoder), settings.kv_cache, settings.backend, settings.offload)
+    _check_cache_layers(decoder)
+    choice, ranks = choose(decoder, settings), _tensor_parallel_ranks(model)
+    modules, config, before = attention_modules(decoder), decoder.config, vars(decoder).get("sparsified")
+    windows = {n: window for n, module in modules.items() if (window := window_of(config, module))}
+    sliding = {n: window for n, window in windows.items() if slides(config, modules[n])}
+    layers: dict[int, Any] = {}
+    for number, module in modules.items():
+        if (family := family_of(decoder)) is None:
+            options: dict[str, Any] = {
+                "window": windows.get(number),
+                "ranks": ranks,
+                "backend": settings.backend,
+            }
+            layers[number] = GQALayer(number, gqa_config(config, module), choice.selectors[number], **options)
+        else:
+            layers[number] = _mla_layer(decoder, module, family, choice, ranks)
+    stock = before.stock_implementation if before and is_selected(config) else config._attn_implementation
+    sharded_mla = ranks is not None and isinstance(choice.config, SparseMLAConfig)
 
-    layers = [
-        make_attention(decoder, n, config, kv_cache, backend, offload) for n in range(len(decoder.layers))
-    ]
-    for layer, block, new in zip(layers, decoder.layers, added or (), strict=False):
-        layer.indexer = new.to(_device_of(block), decoder.dtype).train(layer.training)
-    resting = _share_picks(layers, config, reuse)
-    for number in spec.layers:
-        if (gating := make_gating(config, gate, number, selection, backend)) and number not in resting:
-            layers[number].gating = gating.to(_device_of(decoder.layers[number]), decoder.dtype)
-    for block, layer in zip(decoder.layers, layers, strict=True):
-        block.self_attn = layer
-    _hook(model, decoder)
-    if added is not None:
-        decoder.config.update({name: getattr(config, name) for name in INDEXER_SIZES})
-        for module in _holders(model, decoder):
-            vars(module).update(save_pretrained=partial(save_converted, module))
+    _own_config(model)
+    _replace_modules(decoder, {modules[n]: one for n, one in layers.items() if isinstance(one, nn.Module)})
+    decoder.sparsified = Sparsified(
+        layers=layers,
+        windows=sliding,
+        limit=min((window for n, window in windows.items() if n not in sliding), default=None),
+        kv_cache=settings.kv_cache,
+        offload=settings.offload,
+        backend=settings.backend,
+        no_gradient="MLA under tensor parallelism" if sharded_mla else None,
+        settings=choice.settings,
+        stock_implementation="sdpa" if stock == IMPLEMENTATION else stock,
+    )
+    decoder.config._attn_implementation_internal = IMPLEMENTATION
+    for number, layer in layers.items():
+        if isinstance(layer, GQALayer):
+            override(modules[number], "extra_repr", partial(_show_selector, decoder), decoder)
+    for holder in _holders(model, decoder):
+        _enter(holder, decoder)
+        if choice.indexers is not None and holder.base_model is decoder:
+            vars(holder).update(save_pretrained=partial(save_converted, holder))
+    if choice.indexers is not None:
+        decoder.config.update({name: getattr(choice.config, name) for name in INDEXER_SIZES})
+
+
+def uninstall(model: nn.Module) -> None:
+    decoder = find_decoder(model)
+    if (sparsified := vars(decoder).pop("sparsified", None)) is None:
+        return
+    ours = [layer for layer in sparsified.layers.values() if isinstance(layer, MLASelfAttention)]
+    _replace_modules(decoder, {layer: layer.restored() for layer in ours})
+    if is_selected(decoder.config):
+        decoder.config._attn_implementation_internal = sparsified.stock_implementation
+    for module in model.modules():
+        remove_overrides(module)
+    for holder in _holders(model, decoder):
+        vars(holder).pop("save_pretrained", None)
+        vars(holder).pop("create_masks_for_generate", None)
+        if isinstance(tied := vars(holder).get("_loss_function"), TiedLoss):
+            holder.loss_function = tied.loss_function
 
 
 def check_options(config: LayerConfig, kv_cache: str, backend: str, offload: bool = False) -> None:
+    Buffers(kv_cache=kv_cache, offload=offload)
     if isinstance(config, SparseMLAConfig):
-        LatentCache(kv_cache, offload=offload).check_fits(config)
+        formats.latents_spec(kv_cache, config, torch.bfloat16)
     elif offload:
         raise ValueError('offload is for MLA, got a GQA model; for a smaller cache pass kv_cache="fp8"')
-    else:
-        KVCache(kv_cache)
     if backend not in BACKENDS:  # whether the device suits it is known only at the call
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
 
 
-def _share_picks(layers: list[Any], config: LayerConfig, reuse: int) -> set[int]:
-    """Let one of every ``reuse`` indexers pick for the layers up to the next; return those that borrow."""
-    reuse = check_count("reuse", reuse)
-    if not isinstance(config, SparseMLAConfig) or config.index_topk is None:
-        if reuse > 1:
-            raise ValueError(f"reuse is for a model with indexers, got {reuse} and none; leave it out")
-        return set()
-    pickers = [layer for layer in layers if layer.indexer is not None][::reuse]
-    if pickers[:1] != layers[:1]:
-        raise ValueError('layer 0 is "shared", so a "full" one must come before it')
-    for layer in layers:
-        if layer in pickers:
-            lender = layer
-        else:
-            layer.lender, lender.lends = lender.layer_idx, True
-    return {layer.layer_idx for layer in layers if layer.lender is not None}
+def _check_cache_layers(decoder: Any) -> None:
+    for number, layer in enumerate(DynamicCache(config=decoder.config).layers):
+        if isinstance(layer, CacheLayerMixin) and isinstance(layer, LinearAttentionCacheLayerMixin):
+            raise ValueError(
+                f"sparse_attn does not serve {decoder.config.model_type}, whose layer {number} has linear "
+                "and full attention side by side"
+            )
 
 
-def _candidates(candidates: Selection | None, gate: Gate | None, picks: int) -> Selection | None:
-    """Return what ``gate`` passes on to an indexer that keeps ``picks`` tokens."""
-    if candidates is None:
-        return None if gate is None else max(gate.budget, picks)
-    if gate is None:
-        raise ValueError(
-            f"candidates needs a gate to choose them, got {candidates!r} and no gate; pass gate="
-        )
-    if not isinstance(candidates, Rule | Phases):
-        candidates = check_count("candidates", candidates)
-    if any(isinstance(rule, FixedBudget) and rule.tokens < picks for rule in rules_of(candidates)):
-        raise ValueError(f"candidates must be at least the budget ({picks}), got {candidates!r}")
-    return candidates
+def _mla_layer(
+    decoder: Any, module: Any, family: Any, choice: Choice, ranks: Ranks | None
+) -> MLASelfAttention:
+    layer = MLASelfAttention(module, family, choice.config, choice.settings.backend)  # type: ignore[arg-type]
+    selector = choice.selectors[layer.layer_idx]
+    layer.selector = selector if ranks is None else shard_selector(selector, ranks)
+    if choice.indexers is not None:
+        indexer = choice.indexers[layer.layer_idx].to(_device_of(module.kv_a_layernorm), decoder.dtype)
+        layer.add_indexer(indexer, f" (added as {uuid.uuid4().hex[:8]})")
+    return layer
 
 
-def _needs_gate(model: nn.Module, decoder: Any) -> str:
-    name = shlex.quote(decoder.config.name_or_path or "M")
-    return (
-        f"a model without an indexer needs a gate, got {type(model).__name__} and no gate; run "
-        f'`sparse-attn distill --model {name} --out DIR` and pass gate="DIR", or try gate="mean", '
-        "which needs no training but loses retrieval"
-    ) + ('; or pass indexer="DIR" from `sparse-attn convert`' if target_of(decoder) == "mla" else "")
+def _show_selector(decoder: Any, module: Any, stock: Any) -> str:
+    return f"selector={decoder.sparsified.layers[module.layer_idx].selector}"
 
 
-def _device_of(block: Any) -> torch.device:
-    """Return where ``block`` computes. Offloaded weights are nowhere until their hook fetches them."""
-    norm = block.input_layernorm
-    offloaded = norm.weight.is_meta and hasattr(norm, "_hf_hook")
-    return norm._hf_hook.execution_device if offloaded else norm.weight.device
+def _device_of(module: Any) -> torch.device:
+    """Return where ``module`` computes. Offloaded weights are nowhere until their hook fetches them."""
+    offloaded = module.weight.is_meta and hasattr(module, "_hf_hook")
+    return module._hf_hook.execution_device if offloaded else module.weight.device
+
+
+def _tensor_parallel_ranks(model: nn.Module) -> Ranks | None:
+    """Return the processes over which transformers' own plan has spread ``model``, if it has."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and (module._tp_size or 1) > 1:
+            mesh: Any = module._device_mesh
+            return Ranks.of(mesh.get_group() if mesh.ndim == 1 else mesh.get_group("tp"))
+    return None
+
+
+def _own_config(model: nn.Module) -> None:
+    """The config names the attention, and other models may have been made from the same object."""
+    copies: dict[int, Any] = {}
+
+    def own(config: Any) -> Any:
+        if id(config) not in copies:
+            copies[id(config)] = copy.copy(config)
+            for name in config.sub_configs:
+                if (part := vars(config).get(name)) is not None:
+                    vars(copies[id(config)])[name] = own(part)
+        return copies[id(config)]
+
+    modules = [*model.modules(), *(one.stock for one in model.modules() if isinstance(one, MLASelfAttention))]
+    originals = [module.config for module in modules if isinstance(module, PreTrainedModel)]
+    for config in originals:
+        own(config)
+    for module in modules:
+        if id(vars(module).get("config")) in copies:
+            vars(module)["config"] = copies[id(module.config)]
+
+
+def _replace_modules(decoder: nn.Module, replacements: dict[Any, Any]) -> None:
+    for parent in list(decoder.modules()):
+        for name, child in list(parent.named_children()):
+            if child in replacements:
+                setattr(parent, name, replacements[child])
 
 
 def _holders(model: nn.Module, decoder: nn.Module) -> list[Any]:
     """Return ``decoder``, and the transformers models around it."""
-    return [
-        each for each in model.modules() if isinstance(each, PreTrainedModel) and each.base_model is decoder
-    ]
+    return [one for one in model.modules() if isinstance(one, PreTrainedModel) and decoder in one.modules()]
 
 
-def _hook(model: nn.Module, decoder: nn.Module) -> None:
-    for module in _holders(model, decoder):
-        if begin_step not in module._forward_pre_hooks.values():
-            module.register_forward_pre_hook(begin_step, with_kwargs=True)
-            module.register_forward_hook(end_step, with_kwargs=True)
-            vars(module).update(
-                create_masks_for_generate=mask_for_generate, get_compiled_call=partial(decode_call, module)
-            )
-            if module is not decoder:
-                module.loss_function = TiedLoss(decoder, module.loss_function)
+def _enter(holder: Any, decoder: Any) -> None:
+    if isinstance(holder, GenerationMixin) and not hasattr(holder, "create_masks_for_generate"):
+        vars(holder)["create_masks_for_generate"] = create_masks_for_generate  # generate()'s fallback
+    for name, replacement in (
+        {"forward": decoder_forward} if holder is decoder else _AROUND_THE_DECODER
+    ).items():
+        override(holder, name, replacement, decoder)
+    learns = holder is not decoder and family_of(decoder) is not None
+    if learns and not isinstance(holder.loss_function, TiedLoss):
+        holder.loss_function = TiedLoss(decoder, holder.loss_function)

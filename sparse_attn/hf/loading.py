@@ -17,9 +17,11 @@ from transformers import (
     AutoTokenizer,
     DeepseekV3Config,
     GenerationConfig,
+    PreTrainedConfig,
 )
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file, logging
 
+from sparse_attn.hf.families import FAMILIES
 from sparse_attn.hf.fp8 import read_dequantized
 
 _ONLY_WITH_INDEXER = ("model_type", "architectures", "layer_types")
@@ -44,7 +46,7 @@ def load_model(
         The model, in eval mode.
     """
     source = os.fspath(name_or_dir)
-    config = _load_config(source, dense)
+    config = _served_config(source, dense)
     with _quiet():
         model, report = _from_pretrained(source, config, dtype)
     if missing := sorted(report["missing_keys"]):
@@ -60,7 +62,7 @@ def load_model(
 
 def load_outline(name_or_dir: str | os.PathLike[str], *, dense: bool = False) -> Any:
     """Return the model that ``load_model`` would, on the meta device. Only the config is read."""
-    config = _load_config(os.fspath(name_or_dir), dense)
+    config = _served_config(os.fspath(name_or_dir), dense)
     if _is_block_fp8(config):
         del config.quantization_config
     auto: Any = AutoModelForImageTextToText if _is_multimodal(config) else AutoModelForCausalLM
@@ -85,8 +87,18 @@ def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
     return tokenizer
 
 
-def _load_config(source: str, dense: bool) -> Any:
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+def load_config(source: str) -> Any:
+    """Return a model's config. One of a family's other names, such as Kimi K2's, gives the family's type."""
+    values = PreTrainedConfig.get_config_dict(source)[0]
+    for family in FAMILIES:
+        if values.get("model_type") in family.model_types[1:]:
+            own = {name: value for name, value in values.items() if name not in ("model_type", "auto_map")}
+            return AutoConfig.for_model(family.model_types[0], **own)
+    return AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+
+def _served_config(source: str, dense: bool) -> Any:
+    config = load_config(source)
     if not _is_multimodal(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"{source} must be a causal language model, got one of type {config.model_type}")
     return _without_indexer(config) if dense else config

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparse_attn.modules.ledger import tie_indexer_loss
+from sparse_attn.modules.aux_loss import tie_indexer_loss
 
 
 class TiedLoss:

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from sparse_attn.config import check_count
-from sparse_attn.hf.families import describe
-from sparse_attn.hf.loading import load_model, load_outline, load_tokenizer
+from sparse_attn.hf.families import describe, find_decoder
+from sparse_attn.hf.loading import load_config, load_model, load_outline, load_tokenizer
 
 GPU_TOKENS = 32768
 CPU_TOKENS = 4096
@@ -88,7 +88,7 @@ class ModelSource:
             return getattr(torch, self.dtype)
         if not self._on_gpu():
             return torch.float32
-        stored = AutoConfig.from_pretrained(self.name).dtype
+        stored = load_config(self.name).dtype
         return torch.float16 if stored == torch.float16 else torch.bfloat16
 
 
@@ -97,8 +97,10 @@ class _LoadedSource(ModelSource):
 
     def __init__(self, model: nn.Module, tokenizer: Any) -> None:
         describe(model)
-        if any(type(module).__module__.startswith("sparse_attn.") for module in model.modules()):
-            raise ValueError("model must be a stock model, got a sparsified one; load it again")
+        if "sparsified" in vars(find_decoder(model)):
+            raise ValueError(
+                "model must be a stock model, got a sparsified one; call unsparsify(model) first"
+            )
         if any(weight.is_meta for weight in model.parameters()):
             raise ValueError("model must hold its weights on one device, got some offloaded or on meta")
         self._model = next(module for module in model.modules() if isinstance(module, PreTrainedModel))

@@ -1,46 +1,158 @@
-"""Grouped-query attention over the blocks that a gate picks: the attention layer of Llama and its kin."""
+"""Grouped-query attention over selected blocks: the attention layer of Llama and its kin."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparse_attn import ops
-from sparse_attn.cache import KVCache
+from sparse_attn.batch import Batch, Group
+from sparse_attn.cache import Buffers, BufferSpec, KVCache, formats
 from sparse_attn.config import SparseGQAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
-from sparse_attn.gates.spec import GateInputs
-from sparse_attn.modules.batching import call_layer
-from sparse_attn.modules.dense import causal_attention
-from sparse_attn.modules.gating import make_gating
-from sparse_attn.modules.plan import Chunk, Plan, output_dtype, own_cache, tokens_of
-from sparse_attn.modules.rope import Rotation
-from sparse_attn.reference.quantization import dequantize
+from sparse_attn.modules import layer
+from sparse_attn.modules.layer import (
+    Attention,
+    AttentionLayer,
+    check_tokens,
+    compute_dtype,
+    join,
+    make_selector,
+    split,
+)
+from sparse_attn.ops.prompts import causal_attention
+from sparse_attn.ops.rope import Rotation
+from sparse_attn.selectors import Inputs, Selector
 
-DENSE_BLOCK = 128  # dense attention over a cache is block-sparse attention with every block listed
-
-
-class _Cached(NamedTuple):
-    """The pages of all keys or of all values, and in an FP8 cache those of their scales."""
-
-    pages: Tensor
-    scales: Tensor | None
-    dtype: torch.dtype  # of attention
-
-    def read(self, slots: Tensor) -> Tensor:
-        if self.scales is None:
-            return self.pages.flatten(0, 1)[slots]
-        rows = self.pages.view(torch.uint8).flatten(0, 1)[slots].view(self.pages.dtype)
-        return dequantize(rows, self.scales.flatten(0, 1)[slots], self.dtype)
+LIST_ROOM = 4  # blocks take less working memory than MLA's single tokens, so a chunk lists more of them
 
 
-class SparseGQA(nn.Module):
-    """Causal sparse attention. Parameter names are Llama's; ``backend`` is handed to the ops.
+class GQAAttention(Attention):
+    """The part of a GQA layer between its projections: store, select, attend. It has no weights.
 
-    Layer ``layer_idx`` of ``gate`` keeps ``selection``, by default the gate's budget. Without a gate,
-    attention is dense.
+    Args:
+        groups: The number of KV heads.
+        head_dim: Their width.
+        selector: What decides which blocks a query reads.
+        backend: Handed to the ops.
     """
+
+    def __init__(self, groups: int, head_dim: int, selector: Selector, backend: str = "auto") -> None:
+        self.groups, self.head_dim, self.selector, self.backend = groups, head_dim, selector, backend
+
+    def cache_spec(
+        self, kv_cache: str = "auto", *, dtype: torch.dtype, device: torch.device | str
+    ) -> dict[str, BufferSpec]:
+        """Describe the buffers that ``attend`` needs.
+
+        Args:
+            kv_cache: ``"auto"`` or ``"fp8"``.
+            dtype: That of the values that it will be given.
+            device: Where it will run.
+
+        Returns:
+            Each buffer's spec, by its name.
+        """
+        dtype = _attention_dtype(dtype, torch.device(device))
+        return formats.heads_spec(kv_cache, self.groups, self.head_dim, dtype) | self.selector.cache_spec(
+            dtype
+        )
+
+    def store(
+        self, keys: Tensor, values: Tensor, batch: Batch, buffers: Buffers
+    ) -> tuple[Tensor, Tensor, Any]:
+        """Cache tokens. Return their keys and values in the dtype of attention, and the selector's state."""
+        buffers.claim(self, values.dtype, values.device)
+        dtype = _attention_dtype(values.dtype, values.device)
+        keys, values = keys.to(dtype), values.to(dtype)
+        formats.write_heads(buffers, batch.slots, keys, values, self.backend)
+        inputs = Inputs(keys, partial(formats.read_heads, buffers, "key", dtype))
+        return keys, values, self.selector.update(inputs, batch, buffers)
+
+    def attend(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: Batch,
+        buffers: Buffers,
+        *,
+        scale: float | None = None,
+        logit_cap: float = 0.0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Cache the batch's tokens, and attend each to what the selector chooses.
+
+        Args:
+            q: [T, heads, head_dim], after RoPE.
+            keys: [T, groups, head_dim], after RoPE.
+            values: [T, groups, head_dim].
+            batch: Describes the T tokens.
+            buffers: Those of ``cache_spec``.
+            scale: The factor on the logits, by default ``head_dim ** -0.5``.
+            logit_cap: If positive, tanh bounds the scaled logits by it.
+            sinks: [heads], a logit that joins each head's softmax and has no value.
+
+        Returns:
+            [T, heads, head_dim], in the dtype of ``values``.
+        """
+        given, selector = values.dtype, self.selector
+        keys, values, state = self.store(keys, values, batch, buffers)
+
+        def is_dense_prompt(group: Group) -> bool:
+            return self._fits(group) and not logit_cap and sinks is None
+
+        def chunks_of(group: Group) -> list[Group]:
+            most = max(1, LIST_ROOM * layer.CHUNK_INDICES // selector.entries(group))
+            return [group] if is_dense_prompt(group) else list(group.chunks(most))
+
+        def attend_chunk(group: Group, q: Tensor) -> Tensor:
+            if is_dense_prompt(group):
+                slots = batch.slots[group.tokens]
+                own_keys = formats.as_stored(buffers, "key", keys[group.tokens], slots)
+                own_values = formats.as_stored(buffers, "value", values[group.tokens], slots)
+                return causal_attention(q, own_keys, own_values, len(group.page_table), scale)
+            blocks, block_size, starts = selector.select(q, state, batch, group, buffers)  # type: ignore[misc]
+            results = ops.block_sparse_attention(
+                q,
+                buffers["keys"],
+                buffers["values"],
+                blocks.expand(-1, max(self.groups, blocks.shape[1]), -1),
+                block_size,
+                **batch.windows(group) | {"starts": starts},
+                scale=scale,
+                logit_cap=logit_cap,
+                key_scale=buffers.get("key_scale"),
+                value_scale=buffers.get("value_scale"),
+                backend=self.backend,
+            )
+            if sinks is None:
+                return results[0]
+            return results[0] * torch.sigmoid(results[1] - sinks)[..., None].to(q.dtype)
+
+        q, chunks = q.to(keys.dtype), [chunk for group in batch.groups for chunk in chunks_of(group)]
+        return buffers.guard(join(map(attend_chunk, chunks, split(q, chunks)), q).to(given))
+
+    def _fits(self, group: Group) -> bool:
+        """Whether the group is whole prompts, of which nothing is left out."""
+        return group.prompts and group.new_tokens <= self.selector.dense_up_to(group)
+
+
+class SparseGQA(GQAAttention, AttentionLayer):
+    """Causal sparse attention with Llama's parameter names. Without a gate, attention is dense.
+
+    Args:
+        config: Its dimensions.
+        gate: The layer takes a copy of one of its layers.
+        layer_idx: Which one.
+        selection: What the gate keeps, by default its budget.
+        backend: Handed to the ops.
+    """
+
+    cache_type = KVCache
 
     def __init__(
         self,
@@ -51,104 +163,46 @@ class SparseGQA(nn.Module):
         selection: Selection | None = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__()
-        self.config, self.backend = config, backend
+        nn.Module.__init__(self)
+        selector = make_selector(config, gate, layer_idx, selection, backend)
+        super().__init__(config.num_key_value_heads, config.head_dim, selector, backend)
+        self.config = config
         hidden, width, bias = config.hidden_size, config.head_dim, config.attention_bias
         self.q_proj = nn.Linear(hidden, config.num_attention_heads * width, bias=bias)
         self.k_proj = nn.Linear(hidden, config.num_key_value_heads * width, bias=bias)
         self.v_proj = nn.Linear(hidden, config.num_key_value_heads * width, bias=bias)
         self.o_proj = nn.Linear(config.num_attention_heads * width, hidden, bias=bias)
-        self.q_norm: nn.Module = nn.Identity()  # Qwen3 has norms here
-        self.k_norm: nn.Module = nn.Identity()
-        self.gating = make_gating(config, gate, layer_idx, selection, backend)
 
-    def forward(
-        self,
-        x: Tensor,
-        *,
-        cache: KVCache | None = None,
-        mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-    ) -> Tensor:
-        """Return the attention output [batch, seq, hidden]. The arguments are those of ``SparseMLA``."""
-        own = own_cache(cache, KVCache)
-        return call_layer(
-            self.config, self.backend, x, own, mask, position_ids, lambda x, plan: self._run(x, plan, own)
+    def cache_spec(
+        self, kv_cache: str = "auto", *, dtype: torch.dtype | None = None, device: Any = None
+    ) -> dict[str, BufferSpec]:
+        """``GQAAttention.cache_spec``, by default for the dtype and device of the weights."""
+        dtype, device = self._compute_place(dtype, device)
+        return super().cache_spec(kv_cache, dtype=dtype, device=device)
+
+    def run(self, x: Tensor, batch: Batch, buffers: Buffers) -> Tensor:
+        """Project, cache, select, attend and project out.
+
+        Args:
+            x: [T, hidden].
+            batch: Describes the T tokens.
+            buffers: Those of ``cache_spec``.
+
+        Returns:
+            [T, hidden].
+        """
+        check_tokens(x, batch)
+        rotation = Rotation.at(batch.positions, self.config)
+        q, keys, values = (
+            project(x).unflatten(1, (-1, self.head_dim))
+            for project in (self.q_proj, self.k_proj, self.v_proj)
         )
+        q, keys = (rotation.apply(heads, interleaved=False) for heads in (q, keys))
+        return self.o_proj(self.attend(q, keys, values.to(compute_dtype(x)), batch, buffers).flatten(1))
 
-    def extra_repr(self) -> str:
-        return f"backend={self.backend!r}"
-
-    def _gate_inputs(self, tokens: Tensor, rotation: Rotation, rows: Tensor | slice) -> GateInputs:
-        """Return what a gate sees: the keys of all ``tokens`` [T, hidden], and the queries of ``rows``."""
-        q = self._queries(tokens[rows], rotation.part(lambda table: table[rows]))
-        return GateInputs(q, self._keys(tokens, rotation))
-
-    def _run(self, x: Tensor, plan: Plan, cache: KVCache) -> Tensor:
-        ops.resolve_backend(x.device, self.backend)
-        gating, length = self.gating, plan.history.length
-        dense = gating is None or length <= gating.dense_up_to(plan.seq)
-        plain = dense and plan.is_plain_prompt()
-        if plain:
-            chunks = plan.split(plan.seq)
-        else:
-            chunks = plan.chunks(length // DENSE_BLOCK if gating is None else gating.blocks_per_token(plan))
-        mixed = ((chunk, self._attend(tokens, chunk, cache, plain)) for chunk, tokens in tokens_of(chunks, x))
-        parts = ((chunk, self.o_proj(heads.flatten(1).to(output_dtype(x)))) for chunk, heads in mixed)
-        return cache.guard(plan.join(x, parts))
-
-    def _attend(self, tokens: Tensor, chunk: Chunk, cache: KVCache, plain: bool) -> Tensor:
-        """Cache ``tokens`` and return their attention [T, H, D], by PyTorch's own if it is ``plain``."""
-        q, keys = self._queries(tokens, chunk.rotation), self._keys(tokens, chunk.rotation)
-        values = self._heads(self.v_proj(tokens)).to(keys.dtype)
-        all_keys, all_values = (
-            self._store("keys", keys, chunk, cache),
-            self._store("values", values, chunk, cache),
-        )
-        gating = self.gating
-        if gating is not None:
-            codes = gating.store_codes(keys, all_keys.read, chunk, cache)
-        if plain:
-            if cache.kv_cache == "fp8":  # as every later query will see them
-                keys, values = all_keys.read(chunk.slots), all_values.read(chunk.slots)
-            return causal_attention(q, keys, values, chunk.history.batch)
-        if gating is None or gating.keeps_all(chunk):
-            every = torch.arange(-(-chunk.length // DENSE_BLOCK), dtype=torch.int32, device=q.device)
-            blocks, block_size = every.expand(len(q), keys.shape[1], -1), DENSE_BLOCK
-        else:
-            blocks, block_size = gating.select(q, codes, chunk), gating.block_size
-        return ops.block_sparse_attention(
-            q,
-            all_keys.pages,
-            all_values.pages,
-            blocks,
-            block_size,
-            starts=chunk.starts,
-            ends=chunk.ends,
-            page_table=chunk.page_table,
-            key_scale=all_keys.scales,
-            value_scale=all_values.scales,
-            backend=self.backend,
-        )[0]
-
-    def _store(self, name: str, heads: Tensor, chunk: Chunk, cache: KVCache) -> _Cached:
-        if cache.kv_cache != "fp8":
-            return _Cached(chunk.store(cache, name, heads), None, heads.dtype)
-        rows, scales = ops.act_quant(heads.detach(), block_size=heads.shape[2], backend=self.backend)
-        pages = chunk.store(cache, name, rows)
-        return _Cached(pages, chunk.store(cache, f"scales of {name}", scales[..., 0]), heads.dtype)
-
-    def _queries(self, tokens: Tensor, rotation: Rotation) -> Tensor:
-        return _rotate(self.q_norm(self._heads(self.q_proj(tokens))), rotation)
-
-    def _keys(self, tokens: Tensor, rotation: Rotation) -> Tensor:
-        return _rotate(self.k_norm(self._heads(self.k_proj(tokens))), rotation)
-
-    def _heads(self, projected: Tensor) -> Tensor:
-        return projected.unflatten(1, (-1, self.config.head_dim))
+    def _call_chunks(self, group: Group) -> Iterable[Group]:
+        return [group] if self._fits(group) else super()._call_chunks(group)
 
 
-def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    """Apply RoPE, and give the result the dtype of attention: on CUDA, one that the kernels serve."""
-    dtype = torch.bfloat16 if heads.is_cuda and heads.dtype != torch.float16 else heads.dtype
-    return rotation.apply(heads, interleaved=False).to(dtype)
+def _attention_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" and dtype != torch.float16 else dtype

@@ -1,43 +1,51 @@
-"""Multi-head latent attention over the tokens that an indexer, a gate, or one after the other picks."""
+"""Multi-head latent attention over the tokens that an indexer, a gate, or one after the other selects."""
 
-import functools
-from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from sparse_attn import ops
-from sparse_attn.cache import LatentCache
-from sparse_attn.cache.history import History
-from sparse_attn.cache.host import fetch
+from sparse_attn.batch import TILE, Batch, Group
+from sparse_attn.cache import Buffers, BufferSpec, LatentCache, formats
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
-from sparse_attn.gates.spec import GateInputs
-from sparse_attn.modules import fused
-from sparse_attn.modules.absorb import effective_weight, project_heads
-from sparse_attn.modules.batching import call_layer
-from sparse_attn.modules.dense import causal_attention
-from sparse_attn.modules.gating import make_gating
-from sparse_attn.modules.indexer import Indexer
-from sparse_attn.modules.ledger import Ledger
-from sparse_attn.modules.lesson import Attended, Lesson
-from sparse_attn.modules.plan import Chunk, Plan, own_cache, tokens_of
-from sparse_attn.modules.rope import Rotation
+from sparse_attn.modules import layer, plain
+from sparse_attn.modules.absorb import Absorber, UpProjection, project_heads
+from sparse_attn.modules.aux_loss import AuxLoss
+from sparse_attn.modules.forward_pass import ForwardPass
+from sparse_attn.modules.indexer import Indexer, LayerInputs
+from sparse_attn.modules.indexer_loss import IndexerLoss
+from sparse_attn.modules.layer import AttentionLayer, check_tokens, compute_dtype, join, make_selector, split
+from sparse_attn.ops import cache as cache_ops
+from sparse_attn.ops.prompts import causal_attention
+from sparse_attn.ops.rope import Rotation
+from sparse_attn.reference.masked import masked_attention
+from sparse_attn.selectors import Inputs
 
 DENSE_FROM = 192  # tokens of a prompt from which expanding its latents is the faster way to attend to all
 
-Picks = Sequence[Tensor | None]  # for each chunk its slots [T, k], or None where it fits the budget
 
+class SparseMLA(AttentionLayer):
+    """Causal sparse attention with the parameter names of DeepSeek's checkpoints.
 
-class SparseMLA(nn.Module):
-    """Causal sparse attention. Parameter names are the checkpoint's; ``backend`` is handed to the ops.
+    With neither a gate nor an indexer, attention is dense. In training mode, a backward pass through the
+    output also trains the indexer, on its own loss.
 
-    Layer ``layer_idx`` of ``gate`` keeps ``selection``, by default the gate's budget: the indexer's
-    candidates, or without an indexer the tokens to attend to. With neither, attention is dense.
-
-    In training mode a backward pass through the output also trains the indexer, on its own loss.
+    Args:
+        config: Its dimensions.
+        gate: The layer takes a copy of one of its layers.
+        layer_idx: Which one.
+        selection: What the gate keeps, by default its budget: the indexer's candidates, or without an indexer
+            the tokens to attend to.
+        backend: Handed to the ops.
     """
+
+    cache_type = LatentCache
+    config: SparseMLAConfig
 
     def __init__(
         self,
@@ -63,249 +71,196 @@ class SparseMLA(nn.Module):
         self.kv_b_proj = nn.Linear(config.kv_lora_rank, heads * (nope + value), bias=False)
         self.o_proj = nn.Linear(heads * value, hidden, bias=bias)
         self.indexer = None if config.index_topk is None else Indexer(config, backend=backend)
-        self.gating = make_gating(config, gate, layer_idx, selection, backend)
-        self._ledger: Ledger | None = None
+        self.selector = make_selector(config, gate, layer_idx, selection, backend)
+        self.aux_loss: AuxLoss | None = None  # of the last forward pass with gradients
+        self._absorber = Absorber()
 
-    def forward(
-        self,
-        x: Tensor,
-        *,
-        cache: LatentCache | None = None,
-        mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-    ) -> Tensor:
-        """Return the attention output [batch, seq, hidden] for ``x`` of that shape.
+    def cache_spec(
+        self, kv_cache: str = "auto", *, dtype: torch.dtype | None = None, device: Any = None
+    ) -> dict[str, BufferSpec]:
+        """Describe the buffers that ``run`` needs.
 
-        With a ``cache``, ``x`` continues the cached tokens and joins them; a call that raises adds none.
-        ``mask`` [batch, seq] is false or 0 at the padding in ``x``. ``position_ids`` [batch, seq] are RoPE
-        positions, by default each token's number in its document; a real token at 0 opens a new document.
-        With the cache of a ``SequencePool``, ``x`` is the open step's tokens, in one row.
+        Args:
+            kv_cache: ``"auto"`` or ``"fp8"``.
+            dtype: That of its projections, by default that of its weights.
+            device: Where it will run, by default where its weights are.
+
+        Returns:
+            Each buffer's spec, by its name.
         """
-        own = own_cache(cache, LatentCache)
+        dtype = _attention_dtype(*self._compute_place(dtype, device))
+        return formats.latents_spec(kv_cache, self.config, dtype) | self.selector.cache_spec(dtype)
 
-        def run(x: Tensor, plan: Plan) -> Tensor:
-            return self._run(x, plan, own, self._open_ledger())[0]
+    def run(self, x: Tensor, batch: Batch, buffers: Buffers, shared: ForwardPass | None = None) -> Tensor:
+        """Project, cache, select, attend and project out.
 
-        return call_layer(self.config, self.backend, x, own, mask, position_ids, run)
+        Args:
+            x: [T, hidden], or T tokens in more axes.
+            batch: Describes the T tokens.
+            buffers: Those of ``cache_spec``.
+            shared: What all layers of a model share in this pass.
 
-    def extra_repr(self) -> str:
-        return f"index_topk={self.config.index_topk}, backend={self.backend!r}"
+        Returns:
+            A tensor of the shape of ``x``.
+        """
+        check_tokens(x, batch)
+        shared = shared or ForwardPass([self])
+        aux_loss = shared.aux_losses.get(self.identity) if torch.is_grad_enabled() else None
+        if aux_loss is not None and torch.compiler.is_compiling():  # a trace would fix its factor at 1
+            return torch.compiler.disable(SparseMLA.run)(self, x, batch, buffers, shared)
+        config, rotation = self.config, shared.rotation(batch.positions, self.config)
+        buffers.claim(self, compute_dtype(x), x.device)
+        chunks = [chunk for group in batch.groups for chunk in self._chunks(group)]
 
-    def _gate_inputs(self, tokens: Tensor, rotation: Rotation, rows: Tensor | slice) -> GateInputs:
-        """Return what a gate sees: the keys of all ``tokens`` [T, hidden], and the queries of ``rows``."""
-        q_latent, q_rotation = self._q_latent(tokens[rows]), rotation.part(lambda table: table[rows])
-        if self.indexer is not None:
-            with torch.no_grad():
-                q, weights = self.indexer.queries(tokens[rows], q_latent, q_rotation)
-                return GateInputs(q, self.indexer.keys(tokens, rotation), weights)
-        q = self._absorbed(self._query_heads(q_latent), self._up_projections(tokens)[0], q_rotation)
-        return GateInputs(q, self._keys(self.kv_a_proj_with_mqa(tokens), rotation)[:, None])
+        q_latent = self.query_latent(x)
+        q_nope, q_rope = self.query_heads(q_latent)
+        keys, q_rope = self._store(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
+        # The loss comes before the selector, as autocast may keep weights that it casts without a graph.
+        inputs = LayerInputs(x, q_latent, rotation, batch, buffers)
+        loss = IndexerLoss.begin(self.indexer, aux_loss, inputs, chunks)
+        index = self.indexer and partial(self.indexer.prepare, inputs)
+        read_keys = partial(formats.read_latents, buffers, self.backend)
+        state = self.selector.update(Inputs(keys[:, None], read_keys, shared.indices, index), batch, buffers)
+        up = self.up_projection(keys, x, any(group.length == group.new_tokens for group in batch.groups))
 
-    def _open_ledger(self) -> Ledger | None:
-        """Begin a forward pass. Return where its indexer's loss goes, if the indexer is to learn from it."""
-        if not torch.is_grad_enabled():
-            return None
+        def attend(group: Group, q_nope: Tensor, q_rope: Tensor) -> Tensor:
+            if self._dense_head(group) == group.new_tokens:
+                values = self._attend_densely(q_nope, q_rope, read_keys(batch.slots[group.tokens]), up, group)
+                return loss.add(values, group, lambda: self.absorb(q_nope, q_rope, up))
+            q = self.absorb(q_nope, q_rope, up)
+            slots = self.selector.select(q, state, batch, group, buffers).to_slots(batch, group)
+            if up.exact:
+                values, lse = self._attend(q, slots, up, group, buffers, q_nope.dtype)
+            else:
+                values, lse = self._attend_expanded(q_nope, q_rope, slots, buffers)
+            return loss.add(self._finish(values, lse), group, lambda: q, slots, lse if up.exact else None)
+
+        values = map(attend, chunks, split(q_nope, chunks), split(q_rope, chunks))
+        joined = join(values, q_nope.new_empty(0, q_nope.shape[1], config.v_head_dim))
+        return buffers.guard(self.o_proj(joined.flatten(1).unflatten(0, x.shape[:-1])))
+
+    def open_aux_loss(self) -> AuxLoss | None:
+        """Begin a forward pass with gradients. Return where its indexer's loss goes, if that is to learn."""
         weights = self.indexer.parameters() if self.training and self.indexer is not None else ()
         learns = any(weight.requires_grad for weight in weights)
-        if learns or self._ledger is not None:
-            self._ledger = Ledger() if learns else None
-        return self._ledger
+        if learns or self.aux_loss is not None:
+            self.aux_loss = AuxLoss() if learns else None
+        return self.aux_loss
 
-    def _lesson(
-        self, ledger: Ledger | None, plan: Plan, chunks: list[Chunk], cache: LatentCache
-    ) -> Lesson | None:
-        """The loss needs unquantised latents, and the index keys of all tokens, which a cache has in FP8."""
-        if ledger is None or self.indexer is None or not chunks or not torch.is_grad_enabled():
-            return None
-        whole = isinstance(plan.history, History) and plan.history.length == plan.seq
-        return Lesson(self.indexer, ledger, chunks) if whole and not cache.bars_gradients else None
+    def query_latent(self, x: Tensor) -> Tensor:
+        return x if self.config.q_lora_rank is None else self.q_a_layernorm(self.q_a_proj(x))
 
-    def _run(
-        self,
-        x: Tensor,
-        plan: Plan,
-        cache: LatentCache,
-        ledger: Ledger | None,
-        borrowed: Picks | None = None,
-        lend: bool = False,
-    ) -> tuple[Tensor, Picks | None]:
-        """Attend chunk by chunk, with another layer's picks if ``borrowed``; return ours too if ``lend``."""
-        ops.resolve_backend(x.device, self.backend)
-        cache.check_fits(self.config)
-        head = plan.dense_head(self._dense_up_to(plan), DENSE_FROM)
-        chunks, up_projections = plan.chunks(self._picks_per_token(plan), head), self._up_projections(x)
-        lent: list[Tensor | None] = []
-        lesson = self._lesson(ledger, plan, chunks, cache)
-        if lesson is not None and torch.compiler.is_compiling():  # a trace would fix the ledger's factor at 1
-            return torch.compiler.disable(self._run)(x, plan, cache, ledger, borrowed, lend)
-
-        def attend(number: int, chunk: Chunk, tokens: Tensor) -> tuple[Chunk, Tensor]:
-            q_latent = self._q_latent(tokens)
-            answer = None if lesson is None else lesson.ask(tokens, q_latent, chunk)
-            picks = self._index(tokens, q_latent, chunk, cache) if borrowed is None else borrowed[number]
-            if lend:
-                lent.append(picks)
-            heads = self._query_heads(q_latent)
-            if chunk.span.stop <= head:
-                values, latents = self._attend_densely(tokens, heads, chunk, cache)
-                if lesson is not None:
-                    q = self._absorbed(heads.detach(), up_projections[0].detach(), chunk.rotation)
-                    attended = Attended(q.to(latents.dtype), latents)
-            else:
-                values, attended = self._attend(tokens, heads, picks, chunk, cache, *up_projections)
-            if lesson is not None and answer is not None:
-                values = lesson.mark(answer, attended, chunk, values)
-            return chunk, self.o_proj(values.flatten(1))
-
-        y = plan.join(x, (attend(number, *part) for number, part in enumerate(tokens_of(chunks, x))))
-        return cache.guard(y), lent if lend else None
-
-    @property
-    def _rope(self) -> slice:
-        """The channels of a query that RoPE turns, absorbed or not."""
-        return slice(-self.config.qk_rope_head_dim, None)
-
-    def _dense_up_to(self, plan: Plan) -> int:
-        """Return the longest context of which nothing is left out."""
-        if self.config.index_topk is None and self.gating is not None:
-            return self.gating.dense_up_to(plan.seq)
-        return self.config.index_topk or plan.seq
-
-    def _picks_per_token(self, plan: Plan) -> int:
-        if self.config.index_topk is None and self.gating is not None:
-            return self.gating.blocks_per_token(plan) * self.gating.block_size
-        return min(self.config.index_topk or plan.history.length, plan.history.length)
-
-    def _up_projections(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each head's maps from query to latent [H, nope, rank] and latent to value [H, rank, v]."""
-        config = self.config
-        weight = effective_weight(self.kv_b_proj, x, config.kv_lora_rank)
-        heads = weight.unflatten(0, (config.num_attention_heads, -1))
-        return heads[:, : config.qk_nope_head_dim], heads[:, config.qk_nope_head_dim :].mT
-
-    def _q_latent(self, tokens: Tensor) -> Tensor:
-        return tokens if self.config.q_lora_rank is None else self.q_a_layernorm(self.q_a_proj(tokens))
-
-    def _query_heads(self, q_latent: Tensor) -> Tensor:
-        """Return the queries [T, H, nope + rope], before RoPE."""
+    def query_heads(self, q_latent: Tensor) -> tuple[Tensor, ...]:
+        """Return the two parts of the queries, [T, H, nope] and [T, H, rope], before RoPE."""
+        widths = [self.config.qk_nope_head_dim, self.config.qk_rope_head_dim]
         project = self.q_proj if self.config.q_lora_rank is None else self.q_b_proj
-        return project(q_latent).unflatten(1, (self.config.num_attention_heads, -1))
+        heads = project(q_latent).flatten(0, -2)
+        return heads.unflatten(1, (heads.shape[1] // sum(widths), sum(widths))).split(widths, 2)
 
-    def _absorb(self, heads: Tensor, key_up: Tensor) -> Tensor:
-        """Return queries over latents [T, H, rank + rope], whose RoPE part is still to be written."""
-        config = self.config
-        q = heads.new_empty(*heads.shape[:2], config.kv_lora_rank + config.qk_rope_head_dim)
-        project_heads(heads[..., : config.qk_nope_head_dim], key_up, q[..., : config.kv_lora_rank])
-        return q
+    def keys(self, projected: Tensor, rotation: Rotation) -> Tensor:
+        """Return each token's normed latent and rotated key, [T, rank + rope]."""
+        latent, rope = projected.split([self.config.kv_lora_rank, self.config.qk_rope_head_dim], -1)
+        parts = (
+            self.kv_a_layernorm(latent).flatten(0, -2),
+            self.rotate(rope.flatten(0, -2)[:, None], rotation)[:, 0],
+        )
+        dtype = _attention_dtype(projected.dtype, projected.device)
+        return torch.cat([part.to(dtype) for part in parts], 1)
 
-    def _absorbed(self, heads: Tensor, key_up: Tensor, rotation: Rotation) -> Tensor:
-        """Like ``_absorb``, with the RoPE part."""
-        q = self._absorb(heads, key_up)
-        q[..., self._rope] = self._rotate(heads[..., self._rope], rotation)
-        return q
+    def rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
+        return rotation.apply(heads, interleaved=self.config.rope_interleave).to(heads.dtype)
 
-    def _rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
-        return rotation.apply(heads, interleaved=self.config.rope_interleave)
+    def up_projection(self, keys: Tensor, x: Tensor, new_prompt: bool = True) -> UpProjection:
+        """Return ``kv_b_proj`` as a matrix. ``keys`` are those of the tokens ``x``."""
+        module = self.kv_b_proj
+        if plain.is_linear(module) and not plain.is_hooked(module):
+            return UpProjection(module.weight, module.bias, exact=True)
+        latents = keys.detach()[:, : self.config.kv_lora_rank].to(compute_dtype(x))
+        return self._absorber(
+            module, latents.reshape(x.shape[:-2].numel(), 1, x.shape[-2], latents.shape[1]), new_prompt
+        )
 
-    def _keys(self, projected: Tensor, rotation: Rotation) -> Tensor:
-        """Return each token's normed latent and rotated key [T, rank + rope]."""
-        rank = self.config.kv_lora_rank
-        keys = torch.empty_like(projected, dtype=_attention_dtype(projected))
-        keys[:, :rank] = self.kv_a_layernorm(projected[:, :rank])
-        keys[:, None, rank:] = self._rotate(projected[:, None, rank:], rotation)
-        return keys
+    def absorb(self, q_nope: Tensor, q_rope: Tensor, up: UpProjection) -> Tensor:
+        """Return queries over latents, [T, H, rank + rope]. A key's bias would change no softmax."""
+        rank, nope = self.config.kv_lora_rank, self.config.qk_nope_head_dim
+        q = q_nope.new_empty(*q_nope.shape[:2], rank + q_rope.shape[2])
+        project_heads(q_nope, up.weight.unflatten(0, (q.shape[1], -1))[:, :nope], q[..., :rank])
+        q[..., rank:] = q_rope
+        return q.to(_attention_dtype(q.dtype, q.device))
 
     def _store(
-        self, tokens: Tensor, heads: Tensor, q: Tensor, chunk: Chunk, cache: LatentCache
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Write the RoPE part of ``heads``, rotated, to the end of ``q``, and cache the keys of ``tokens``.
+        self, projected: Tensor, q_rope: Tensor, rotation: Rotation, batch: Batch, buffers: Buffers
+    ) -> tuple[Tensor, Tensor]:
+        """Cache the tokens' keys. Return those, and the rotated ``q_rope``."""
+        norm, pages = self.kv_a_layernorm, buffers["latents"]
+        if not plain.fuses(self.config, norm, self.backend, pages, projected, q_rope):
+            keys = self.keys(projected, rotation)
+            formats.write_latents(buffers, batch.slots, keys, self.backend)
+            return keys, self.rotate(q_rope, rotation)
+        rotated, rope = q_rope.new_empty(q_rope.shape), (*rotation.tables(), self.config.rope_interleave)
+        inputs = projected.flatten(0, -2), norm.weight, plain.epsilon(norm), q_rope
+        return cache_ops.store_latents(*inputs, *rope, batch.slots, rotated, pages), rotated
 
-        Returns those keys, the pages of all keys, and the pages of codes if a gate picks from them.
-        """
-        config, norm, rope = self.config, self.kv_a_layernorm, self._rope
-        projected = self.kv_a_proj_with_mqa(tokens)
-        if fused.serves(config, norm, self.backend, projected, heads, q):
-            keys, latents = fused.store_latents(
-                config, norm, projected, heads[..., rope], q[..., rope], chunk, cache
-            )
-        else:
-            q[..., rope] = self._rotate(heads[..., rope], chunk.rotation)
-            keys = self._keys(projected, chunk.rotation)
-            rows = ops.pack_kv(keys, backend=self.backend) if cache.kv_cache == "fp8" else keys
-            latents = chunk.store(cache, "latents", rows)
-        if self.gating is None or config.index_topk is not None:
-            return keys, latents, None
-        read_keys = functools.partial(self._read_keys, latents)
-        return keys, latents, self.gating.store_codes(keys[:, None], read_keys, chunk, cache)
+    def _dense_head(self, group: Group) -> int:
+        """Return how many tokens at the start of each of the group's prompts take dense attention."""
+        most = min(self.selector.dense_up_to(group), layer.CHUNK_TOKENS)
+        head = group.new_tokens if group.new_tokens <= most else most // TILE * TILE
+        return head if group.prompts and head >= DENSE_FROM else 0
 
-    def _index(self, tokens: Tensor, q_latent: Tensor, chunk: Chunk, cache: LatentCache) -> Tensor | None:
-        """Return the slots that the indexer picks, or None if there is no indexer or nothing to leave out."""
-        indexer, gating = self.indexer, self.gating
-        if indexer is None:
-            return None
-        scoring = chunk.length > indexer.budget
-        index = indexer.prepare(tokens, q_latent if scoring else None, chunk, cache, gating is not None)
-        if gating is not None:
-            codes = gating.store_codes(index.keys, index.read_keys, chunk, cache)
-        if not scoring:
-            return None
-        if gating is None or gating.keeps_all(chunk):
-            return indexer.select(index, chunk, slots=True)
-        blocks = gating.select(index.q, codes, chunk, index.weights)[:, 0]
-        return indexer.select(index, chunk, slots=True, blocks=blocks, block_size=gating.block_size)
-
-    def _gate(self, q: Tensor, codes: Tensor | None, chunk: Chunk) -> Tensor:
-        """Return the slots to attend to where no indexer has picked: those that the gate keeps, or all."""
-        if self.gating is None or codes is None or self.gating.keeps_all(chunk):
-            return chunk.window_slots()
-        return chunk.block_slots(self.gating.select(q, codes, chunk)[:, 0], self.gating.block_size)
-
-    def _read_keys(self, latents: Tensor, slots: Tensor) -> Tensor:
-        rows = latents.flatten(0, 1)[slots]
-        return (rows if rows.is_floating_point() else ops.unpack_kv(rows, backend=self.backend))[:, None]
+    def _chunks(self, group: Group) -> list[Group]:
+        indices = min(group.length, self.selector.entries(group) * self.selector.block_size)
+        most, head = max(1, min(layer.CHUNK_TOKENS, layer.CHUNK_INDICES // indices)), self._dense_head(group)
+        return list(group.chunks(layer.CHUNK_TOKENS if head == group.new_tokens else most, head))
 
     def _attend(
-        self,
-        tokens: Tensor,
-        heads: Tensor,
-        picks: Tensor | None,
-        chunk: Chunk,
-        cache: LatentCache,
-        key_up: Tensor,
-        value_up: Tensor,
-    ) -> tuple[Tensor, Attended]:
-        config, q = self.config, self._absorb(heads, key_up)
-        _, latents, codes = self._store(tokens, heads, q, chunk, cache)
-        picks = self._gate(q, codes, chunk) if picks is None else picks
-        if cache.offload:
-            latents, picks = fetch(latents, picks, chunk.page_table)
-        inputs = q.to(_attention_dtype(q)), latents, picks
+        self, q: Tensor, slots: Tensor, up: UpProjection, group: Group, buffers: Buffers, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        config, heads = self.config, (q.shape[1], -1)
+        latents, slots = buffers.fetch("latents", slots, group.page_table)
         mixed, lse = ops.sparse_mla(
-            *inputs, config.softmax_scale, value_dim=config.kv_lora_rank, backend=self.backend
+            q, latents, slots, config.softmax_scale, value_dim=config.kv_lora_rank, backend=self.backend
         )
-        values = q.new_empty(*q.shape[:2], config.v_head_dim)
-        project_heads(mixed, value_up, values)
-        return values, Attended(*inputs, lse)
+        values = q.new_empty(*q.shape[:2], config.v_head_dim, dtype=dtype)
+        project_heads(mixed, up.weight.unflatten(0, heads)[:, config.qk_nope_head_dim :].mT, values)
+        if up.bias is not None:
+            values = values + up.bias.unflatten(0, heads)[:, config.qk_nope_head_dim :].to(values.dtype)
+        return values, lse
+
+    def _finish(self, values: Tensor, lse: Tensor) -> Tensor:
+        """A layer that holds only some of the keys merges its part with the others' here."""
+        return values
+
+    def _expand(self, keys: Tensor, up: UpProjection | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return each head's keys and values for ``keys`` [N, 1, rank + rope]: by ``up``, or the module."""
+        config = self.config
+        latent, rope = keys.to(dtype).split([config.kv_lora_rank, config.qk_rope_head_dim], 2)
+        if up is None:
+            expanded = self.kv_b_proj(latent[None, None, :, 0])[0, 0]
+        else:
+            expanded = linear(latent[:, 0], up.weight, up.bias)
+        widths = [config.qk_nope_head_dim, config.v_head_dim]
+        nope, values = expanded.unflatten(1, (-1, sum(widths))).split(widths, 2)
+        return torch.cat([nope, rope.expand(-1, nope.shape[1], -1)], 2), values
 
     def _attend_densely(
-        self, tokens: Tensor, heads: Tensor, chunk: Chunk, cache: LatentCache
+        self, q_nope: Tensor, q_rope: Tensor, keys: Tensor, up: UpProjection, group: Group
+    ) -> Tensor:
+        """Attend within whole prompts, to each head's own keys and values: a third of the arithmetic."""
+        parts = torch.cat([q_nope, q_rope], 2), *self._expand(keys, up if up.exact else None, q_nope.dtype)
+        q, keys, values = (part.to(_attention_dtype(part.dtype, part.device)) for part in parts)
+        return causal_attention(q, keys, values, len(group.page_table), self.config.softmax_scale).to(
+            q_nope.dtype
+        )
+
+    def _attend_expanded(
+        self, q_nope: Tensor, q_rope: Tensor, slots: Tensor, buffers: Buffers
     ) -> tuple[Tensor, Tensor]:
-        """Attend within the chunk, to keys and values of each head's own: under a third of the arithmetic.
-
-        Returns the result and the pages of all keys.
-        """
-        config, q = self.config, heads.clone()
-        keys, latents, _ = self._store(tokens, heads, q, chunk, cache)
-        if cache.kv_cache == "fp8":
-            keys = self._read_keys(latents, chunk.slots)[:, 0]
-        latent, rotated = keys.to(q.dtype).split([config.kv_lora_rank, config.qk_rope_head_dim], 1)
-        expanded = self.kv_b_proj(latent).unflatten(1, (config.num_attention_heads, -1))
-        keys, values = expanded.split([config.qk_nope_head_dim, config.v_head_dim], 2)
-        keys = torch.cat([keys, rotated[:, None].expand(-1, keys.shape[1], -1)], 2)
-        q, keys, values = (part.to(_attention_dtype(q)) for part in (q, keys, values))
-        mixed = causal_attention(q, keys, values, chunk.history.batch, config.softmax_scale)
-        return mixed.to(heads.dtype), latents
+        """Attend through a ``kv_b_proj`` that no matrix can stand for, called on the selected latents."""
+        used, places = slots.where(slots >= 0, slots.amax().clamp(min=0)).unique(return_inverse=True)
+        seen = slots.new_zeros(len(slots), len(used)).scatter_add_(1, places, (slots >= 0).int()).bool()
+        keys, values = self._expand(formats.read_latents(buffers, self.backend, used), None, q_nope.dtype)
+        return masked_attention(torch.cat([q_nope, q_rope], 2), keys, values, seen, self.config.softmax_scale)
 
 
-def _attention_dtype(like: Tensor) -> torch.dtype:
-    return torch.bfloat16 if like.is_cuda else like.dtype
+def _attention_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else dtype

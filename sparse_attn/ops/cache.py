@@ -3,9 +3,12 @@
 The reference of the two that store keys is the layers' own PyTorch code.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from sparse_attn import ops, reference
 from sparse_attn.layout import FP8
 from sparse_attn.ops.dispatch import kernel_op
 
@@ -49,10 +52,58 @@ def store_index_keys(
     return *rotated, q.new_empty(q.shape, dtype=FP8), q.new_empty(tokens, heads, dtype=torch.float32)
 
 
-@kernel_op("tilelang_kernels.cache.step_metadata")
-def advance(
-    marks: Tensor, count: Tensor, table: Tensor, page_size: int, real: Tensor | None, opens: Tensor | None
+@kernel_op("tilelang_kernels.cache.store_rows", mutates=("pages",))
+def _store_rows(rows: Tensor, slots: Tensor, pages: Tensor) -> None:
+    pass
+
+
+def store_rows(rows: Tensor, slots: Tensor, pages: Tensor, backend: str = "auto") -> Tensor:
+    """Put ``rows`` [T, ...] at ``slots`` of ``pages``, skipping -1. Return ``pages`` as a function of them.
+
+    No query has read these slots, so what earlier ones saved for their backward pass is as good as before.
+    The write therefore does not count as a change of ``pages``, and all calls share its memory.
+    """
+    rows = rows.to(pages.dtype)
+    store = reference.store_rows if ops.resolve_backend(rows.device, backend) == "reference" else _store_rows
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        store(rows.detach(), slots, pages)
+        return pages
+    store(rows.detach(), slots, pages.data)
+    return _Stored.apply(pages, slots, rows) if pages.requires_grad or rows.requires_grad else pages
+
+
+class _Stored(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pages: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
+        ctx.slots = slots
+        return pages.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
+        # Slot -1 is a row of zeros at the end. The others may have held truncated tokens, which must not get
+        # their successors' gradient.
+        rows = torch.cat([gradient.flatten(0, 1), torch.zeros_like(gradient[0, :1])])
+        own = rows[ctx.slots]
+        return rows.index_fill_(0, ctx.slots % len(rows), 0)[:-1].view_as(gradient), None, own
+
+
+@kernel_op("tilelang_kernels.cache.step_metadata", mutates=("marks",))
+def _advance(
+    marks: Tensor, count: Tensor, page_size: int, real: Tensor | None, opens: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """See ``reference.history.advance``."""
-    batch, overflow = marks.shape[1], count.new_empty(1, dtype=torch.float32)
-    return marks.new_empty(5, batch), count.new_empty(batch), count.new_empty(1), overflow
+    rows, overflow = marks.shape[1], count.new_empty(1, dtype=torch.float32)
+    return marks.new_empty(3, rows), count.new_empty(rows), count.new_empty(1), overflow
+
+
+def advance(
+    marks: Tensor,
+    count: Tensor,
+    page_size: int,
+    real: Tensor | None,
+    opens: Tensor | None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """See ``reference.advance``. ``real`` and ``opens`` are bool [rows or 1, 1] here."""
+    real, opens = (flags if flags is None else flags[:, 0].expand(marks.shape[1]) for flags in (real, opens))
+    run = reference.advance if ops.resolve_backend(marks.device, backend) == "reference" else _advance
+    return run(marks, count, page_size, real, opens)

@@ -30,9 +30,10 @@ class KernelOp(NamedTuple):
 
     def run(self, *args: Any) -> Any:
         results = self.allocate(*args)
-        tensors = results if isinstance(results, tuple) else (results,)
-        if tensors[0].numel():  # an empty grid is a launch error
-            with torch.cuda.device(tensors[0].device):
+        tensors = results if isinstance(results, tuple) else () if results is None else (results,)
+        first = (*tensors, *args)[0]
+        if first.numel():  # an empty grid is a launch error
+            with torch.cuda.device(first.device):
                 self.launcher()(*args, *tensors)
         return results
 

@@ -6,6 +6,7 @@ the functions of the same name in ``sparse_attn.ops`` do.
 
 from sparse_attn.reference.attention import merge_attention, sparse_mla
 from sparse_attn.reference.blocks import best_blocks, block_scores, block_sparse_attention, rank_blocks
+from sparse_attn.reference.cache import advance, read_rows, store_rows
 from sparse_attn.reference.codes import mlp_codes
 from sparse_attn.reference.dense import dense_mla
 from sparse_attn.reference.quantization import act_quant, pack_kv, unpack_kv
@@ -14,6 +15,7 @@ from sparse_attn.reference.training import indexer_loss
 
 __all__ = [
     "act_quant",
+    "advance",
     "best_blocks",
     "block_scores",
     "block_sparse_attention",
@@ -24,8 +26,10 @@ __all__ = [
     "mlp_codes",
     "pack_kv",
     "rank_blocks",
+    "read_rows",
     "select_tokens",
     "sparse_mla",
+    "store_rows",
     "topk",
     "unpack_kv",
 ]

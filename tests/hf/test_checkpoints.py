@@ -122,7 +122,7 @@ def test_dense_loading_drops_the_indexers(make_model, tokens, assert_same, tmp_p
     dense, ids = load_model(tmp_path / "fp8", device="cpu", dense=True), tokens(1, 12)
     covered = sparsify(load_model(tmp_path / "plain", device="cpu"), budget=12)
     assert_same(dense(ids).logits, covered(ids).logits)
-    with pytest.raises(ValueError, match="got DeepseekV3ForCausalLM"):
+    with pytest.raises(ValueError, match="needs a gate"):
         sparsify(dense)
 
 

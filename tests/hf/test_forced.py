@@ -5,8 +5,8 @@ import torch
 
 from sparse_attn import sparsify
 from sparse_attn.hf import describe
-from sparse_attn.hf.attention import selection_sizes
 from sparse_attn.hf.forced import ForcedRun
+from sparse_attn.hf.settings import selection_sizes
 from sparse_attn.hf.twin import dense_twin
 
 

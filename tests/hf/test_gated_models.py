@@ -12,7 +12,7 @@ from sparse_attn import sparsify
 from sparse_attn.gates import BlockRange, MeanGate, MLPGate, Phases
 from sparse_attn.hf import CACHE_KEYWORD, describe, gate_inputs, gate_sources, load_model
 from sparse_attn.hf.cache import cache_bytes
-from sparse_attn.modules.gating import Gating
+from sparse_attn.selectors import GateSelector
 
 KEPT = 208  # one block more than the forced ones at most take
 LLAMA3 = {
@@ -67,7 +67,10 @@ def logits_of(model, states, cache=None, **arguments):
 
 
 def gatings(model):
-    return [module for module in model.modules() if isinstance(module, Gating)]
+    selectors = (layer.selector for layer in model.model.sparsified.layers.values())
+    selectors = (getattr(one, "source", one) for one in selectors if type(one).__name__ != "SharedIndices")
+    gates = (getattr(one, "gate", one) for one in selectors)
+    return [gate for gate in gates if isinstance(gate, GateSelector)]
 
 
 def test_a_budget_that_covers_the_context_gives_the_stock_logits(
@@ -172,7 +175,6 @@ def test_the_gate_follows_the_model(make_model, tokens, device, dtype):
     gate = MLPGate(describe(model), block_size=16, budget=KEPT)
     expected = sparsify(model, gate=gate)(ids).logits
     logits = model.to(device, dtype)(ids.to(device)).logits
-    assert {(held.device.type, held.dtype) for held in gatings(model)[0].buffers()} == {(device.type, dtype)}
     assert logits.dtype == dtype and (logits.cpu() - expected).norm() / expected.norm() < 0.1
     assert all(weight.dtype == torch.float32 and weight.is_cpu for weight in gate.parameters())
 
@@ -277,9 +279,7 @@ def test_a_model_with_neither_indexer_nor_gate_is_given_the_command(make_model):
 @pytest.mark.parametrize(
     ("name", "fields", "options", "message"),
     [
-        ("mistral", {"sliding_window": 4096}, {}, "sliding_window of 4096"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, {}, "sliding_window"),
-        ("qwen3", {"use_sliding_window": True, "max_window_layers": 1}, {}, "sliding_window"),
+        ("mistral", {"sliding_window": 64}, {"gate": "a/folder/"}, "sliding_window in every layer"),
         ("llama", {}, {"offload": True}, "offload is for MLA"),
         ("llama", {}, {"candidates": 64}, "candidates are for an indexer"),
         ("llama", {}, {"budget": -1}, "budget must be a positive integer"),
@@ -343,4 +343,4 @@ def test_offloaded_latents_give_the_same_text(make_model, tokens, device, option
         ids, max_new_tokens=6, return_dict_in_generate=True, **options
     )
     assert torch.equal(found.sequences, expected)
-    assert all(layer.pages.offload for layer in found[CACHE_KEYWORD].layers)
+    assert all(layer.buffers.offload for layer in found[CACHE_KEYWORD].layers)

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from bench.stock_layer import StockAttention
 from sparse_attn import SparseMLA, SparseMLAConfig, ops, sparsify
-from sparse_attn.hf import step
-from sparse_attn.modules import plan
+from sparse_attn.hf import forward
+from sparse_attn.modules import layer as core
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 320}
 
@@ -91,7 +91,7 @@ def test_the_fp8_cache_applies_with_and_without_use_cache(make_model, tokens):
 def test_shared_layers_follow_across_chunks(make_model, tokens, assert_same, monkeypatch, device):
     model, ids = sparsify(make_model("glm_moe_dsa", device), budget=12), tokens(2, 30, device)
     whole = model(ids).logits
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 16)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 16)
     assert_same(model(ids).logits, whole)
 
 
@@ -152,10 +152,10 @@ def test_gradients_match_stock_on_the_cpu(make_model, tokens, family, checkpoint
 
 
 def test_masks_are_read_and_planned_once_a_pass(make_model, tokens, monkeypatch):
-    for name in ("extend_history", "Plan"):
-        monkeypatch.setattr(step, name, Mock(wraps=getattr(step, name)))
+    for name in ("read_marks", "Step"):
+        monkeypatch.setattr(forward, name, Mock(wraps=getattr(forward, name)))
     sparsify(make_model("glm_moe_dsa"))(tokens(1, 12), attention_mask=torch.ones(1, 12))
-    assert step.extend_history.call_count == step.Plan.call_count == 1
+    assert forward.read_marks.call_count == forward.Step.call_count == 1
 
 
 class LargestTensor(TorchDispatchMode):
@@ -185,7 +185,7 @@ def test_no_tensor_of_length_squared_is_built_for_gqa(make_model, tokens, paddin
 
 
 def test_a_large_budget_shortens_the_chunks(make_model, tokens, attended, monkeypatch):
-    monkeypatch.setattr(plan, "CHUNK_PICKS", 500)
+    monkeypatch.setattr(core, "CHUNK_INDICES", 500)
     sparsify(make_model(), budget=10**6)(tokens(1, 50))
     assert max(indices.numel() for indices in attended) == 500
 
@@ -219,11 +219,11 @@ def test_bad_options_are_refused_and_change_nothing(make_model, fields, options,
 def test_what_is_not_served_is_refused_by_name(make_model, tokens):
     model, ids = sparsify(make_model(attention_dropout=0.1)), tokens(1, 5)
     for call, message in [
-        (lambda: sparsify(torch.nn.Linear(2, 2)), "deepseek_v32 or glm_moe_dsa.*got Linear"),
+        (lambda: sparsify(torch.nn.Linear(2, 2)), "a transformers model, got Linear"),
         (lambda: model(ids, output_attentions=True), "output_attentions"),
         (lambda: model(ids, is_causal=False), "is_causal"),
         (lambda: model(ids[0]), r"must be \[batch, seq\]"),
-        (lambda: model.model.forward(ids), "only inside model"),
+        (lambda: model.model.layers[0].self_attn(torch.zeros(1, 5, 64)), "only inside a model"),
         (lambda: sparsify(model, backend="hopper")(ids), "needs CUDA"),
         (lambda: model.train()(ids), "attention_dropout"),
     ]:

@@ -7,7 +7,8 @@ import torch
 from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
 
 from sparse_attn import indexer_loss, sparsify
-from sparse_attn.modules import mla, plan
+from sparse_attn.modules import layer as core
+from sparse_attn.modules import mla
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable", "ignore:.*pin_memory")
 
@@ -32,7 +33,7 @@ def without_indexers(found):
 
 
 def test_padded_chunks_have_the_stock_models_gradients(make_model, tokens, monkeypatch, device, architecture):
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 10)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 10)
     stock, ids = (
         make_model(architecture, device, index_topk=12).requires_grad_().train(),
         tokens(2, 12, device),
@@ -53,7 +54,7 @@ def test_padded_chunks_have_the_stock_models_gradients(make_model, tokens, monke
 def test_checkpointing_with_borrowed_picks_and_two_passes_open(
     make_model, tokens, monkeypatch, device, family, reuse, reentrant
 ):
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 5)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 5)
     model = sparsify(make_model(family, device), reuse=reuse).train().requires_grad_()
     first, second = tokens(1, 12, device), tokens(1, 9, device, seed=2)
     one = gradients(model, model(first, labels=first).loss)
@@ -143,7 +144,10 @@ def test_adapters_of_indexers_learn_with_dropout_and_checkpointing(make_model, t
 
 
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
-def test_an_adapter_with_a_bias_is_not_absorbed(make_model, tokens):
-    model = adapted(sparsify(make_model()), target_modules=["kv_b_proj"], lora_bias=True)
-    with pytest.raises(ValueError, match="lora_bias=False"):
-        model(tokens(1, 12))
+def test_an_adapter_with_a_bias_is_absorbed(make_model, tokens, assert_same):
+    stock, ids = (
+        adapted(make_model(index_topk=12), target_modules=["kv_b_proj"], lora_bias=True),
+        tokens(1, 12),
+    )
+    expected = stock(ids).logits
+    assert_same(sparsify(stock)(ids).logits, expected)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparse_attn import LatentCache, ops
-from sparse_attn.cache import history
+from sparse_attn.cache import planners
 
 
 def test_decoding_across_pages_equals_one_call(make_layer, states, assert_same, device):
@@ -56,12 +56,12 @@ def test_a_cache_filled_in_inference_mode_continues_outside_it(make_layer, state
 def test_misuse_is_refused(make_layer, states, monkeypatch):
     layer, cache = make_layer(), LatentCache()
     layer(states(2, 5), cache=cache)
-    monkeypatch.setattr(history, "MAX_LENGTH", 10)
+    monkeypatch.setattr(planners, "MAX_LENGTH", 64)
     for misuse, message in [
         (lambda: LatentCache("int8"), "kv_cache must be"),
         (lambda: make_layer(kv_lora_rank=64)(states(1, 2), cache=LatentCache("fp8")), "kv_lora_rank 512"),
         (lambda: layer(states(3, 1), cache=cache), "cache's 2 rows"),
-        (lambda: layer(states(2, 6), cache=cache), "at most 10 tokens"),
+        (lambda: layer(states(2, 60), cache=cache), "at most 64 tokens"),
         (lambda: make_layer().double()(states(2, 1).double(), cache=cache), "must hold latents"),
         (lambda: cache.truncate(6), "from 0 to the 5 cached"),
         (lambda: cache.truncate(-1), "from 0 to the 5 cached"),

@@ -16,9 +16,8 @@ def rounded(heads):
 def test_attention_is_to_the_rounded_keys_and_values(make_gated, states, monkeypatch):
     layer, x, cache = make_gated(selection=1600), states(1, 203), KVCache("fp8")
     found = torch.cat([layer(part, cache=cache) for part in x.split([200, 2, 1], 1)], 1)
-    exact, keys = layer(x), layer._keys
-    monkeypatch.setattr(layer, "_keys", lambda *arguments: rounded(keys(*arguments)))
-    layer.v_proj.register_forward_hook(lambda _, __, v: rounded(v.unflatten(1, (2, -1))).flatten(1))
+    exact, attend = layer(x), layer.attend
+    monkeypatch.setattr(layer, "attend", lambda q, k, v, *rest: attend(q, rounded(k), rounded(v), *rest))
     torch.testing.assert_close(found, layer(x), atol=1e-4, rtol=0)
     assert 1e-2 < (found - exact).abs().max() < 0.2
 

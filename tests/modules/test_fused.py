@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparse_attn import LatentCache, ops
-from sparse_attn.modules import fused
+from sparse_attn.modules import plain
 
 pytestmark = pytest.mark.gpu
 
@@ -54,7 +54,7 @@ def test_queries_and_caches_match(make_layer, states, observe, monkeypatch, dtyp
     assert {"sparse_attn::store_latents", "sparse_attn::store_index_keys"} <= {
         e.name for e in profile.events()
     }
-    monkeypatch.setattr(fused, "serves", lambda *_: False)
+    monkeypatch.setattr(plain, "fuses", lambda *_: False)
     for name, expected in observe(layer, x, kv_cache).items():
         # Sums in another order move a few values to the next one that can be stored: by an eighth, in FP8.
         # In 16 bits the two norms also round at different places, so many more move.

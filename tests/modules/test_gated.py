@@ -5,8 +5,9 @@ import torch
 
 from sparse_attn import KVCache, LatentCache, SparseGQA, SparseGQAConfig, SparseMLA, ops
 from sparse_attn.gates import BlockRange, FixedBudget, GateSpec, MeanGate, MLPGate, Phases, PlasGate
-from sparse_attn.modules import gating, plan
-from sparse_attn.modules.rope import Rotation
+from sparse_attn.modules import layer as core
+from sparse_attn.ops.rope import Rotation
+from sparse_attn.selectors import gate as gating
 
 every_target = pytest.mark.parametrize("target", ["gqa", "mla", "indexer"])
 every_kind = pytest.mark.parametrize("kind", [MLPGate, PlasGate, MeanGate])
@@ -47,6 +48,21 @@ def exact_gqa(layer, x, blocks=None, block_size=16):
     return torch.einsum("ths,shd->thd", weights, v).flatten(1) @ layer.o_proj.weight.cpu().double().T
 
 
+def gate_inputs(layer, x, rows):
+    """What docs/gates.md says that a gate sees."""
+    rotation = Rotation.at(torch.arange(len(x)), layer.config)
+    if isinstance(layer, SparseGQA):
+        q, k = (project(x).unflatten(1, (-1, 64)) for project in (layer.q_proj, layer.k_proj))
+        return rotation.apply(q, interleaved=False)[rows], rotation.apply(k, interleaved=False)
+    if layer.indexer is not None:
+        q, weights = layer.indexer.queries(x, layer.query_latent(x), rotation)
+        return q[rows], layer.indexer.keys(x, rotation), weights[rows]
+    nope, rope = layer.query_heads(layer.query_latent(x))
+    absorbed = torch.einsum("thn,hnr->thr", nope, layer.kv_b_proj.weight.unflatten(0, (8, -1))[:, :16])
+    q = torch.cat([absorbed, rotation.apply(rope, interleaved=True)], 2)
+    return q[rows], layer.keys(layer.kv_a_proj_with_mqa(x), rotation)[:, None]
+
+
 @pytest.mark.parametrize(("heads", "groups"), [(8, 8), (14, 2), (24, 4), (32, 1)])
 def test_every_group_size_attends_to_its_blocks(
     make_gated, states, chosen, assert_same, device, heads, groups
@@ -79,7 +95,7 @@ def test_a_plain_prompt_that_fits_takes_one_call_of_pytorchs_attention(
     make_gated, states, monkeypatch, assert_same
 ):
     layer, x = make_gated(), states(2, 200)
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 16)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 16)
     monkeypatch.delattr(ops, "block_sparse_attention")
     assert_same(layer(x)[1], exact_gqa(layer, x[1]))
 
@@ -158,8 +174,8 @@ def test_cached_codes_choose_as_the_trained_forward_does(make_gated, states, cho
     """Up to FP8's rounding. A gate that was shown other tensors would agree on about a seventh."""
     layer, x = make_gated(target, kind=kind, selection=256), states(1, 640)
     layer(x)
-    inputs = layer._gate_inputs(x[0], Rotation.at(torch.arange(640), layer.config), slice(624, None))
-    scores = layer.gating.layer(*inputs).unflatten(2, (40, -1)).amax(3)[..., :39]
+    gate = getattr(layer.selector, "gate", layer.selector).layer
+    scores = gate(*gate_inputs(layer, x[0], slice(624, None))).unflatten(2, (40, -1)).amax(3)[..., :39]
     best = scores.softmax(2).unflatten(1, (chosen[0].shape[1], -1)).mean(2)[..., 4:32].topk(4).indices + 4
     assert (best[..., None] == chosen[0][-16:, :, None]).any(3).float().mean() > 0.85
 
@@ -204,14 +220,14 @@ def test_chunks_and_slices_of_a_padded_batch_change_nothing(
     layer, x = make_gated(target, kind=kind), states(2, 600)
     mask = torch.arange(600) >= torch.tensor([[45], [0]])
     whole = layer(x, mask=mask)
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 512)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 512)
     monkeypatch.setattr("sparse_attn.gates.selection.SCORES_AT_ONCE", 1)
     assert_same(layer(x, mask=mask), whole)
 
 
 def test_the_phase_goes_by_the_call_and_not_the_chunk(make_gated, states, chosen, monkeypatch):
     layer, cache = make_gated(selection=Phases(prefill=192, decode=224)), KVCache()
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 300)  # whole tiles: 256
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 256)
     layer(states(1, 257), cache=cache)
     layer(states(1, 1), cache=cache)
     assert [tuple(blocks.shape) for blocks in chosen] == [(256, 2, 12), (1, 2, 12), (1, 2, 14)]

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from sparse_attn import Indexer, LatentCache, SparseMLA, SparseMLAConfig, ops
-from sparse_attn.modules.rope import Rotation
+from sparse_attn.ops.rope import Rotation
 
 PLAIN = {"rope_type": "default", "rope_theta": 10000.0}
 BY_HAND = {

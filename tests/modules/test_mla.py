@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional as F
 
 from sparse_attn import LatentCache, SparseMLA, SparseMLAConfig, ops
-from sparse_attn.modules import mla, plan
+from sparse_attn.modules import layer as core
+from sparse_attn.modules import mla
 
 
 def v32_rope(x):
@@ -115,7 +116,7 @@ def test_chunks_inside_the_layer_change_nothing(make_layer, states, assert_same,
     layer, x = make_layer(device, index_topk=8), states(3, 70, device)
     mask = states(3, 70, device, seed=2)[..., 0] > -0.5
     whole = layer(x, mask=mask)
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 21)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 21)
     assert_same(layer(x, mask=mask), whole)
 
 
@@ -169,7 +170,7 @@ def test_runs_with_gradients_enabled(make_layer, states, assert_same, device):
 
 
 def test_gradients_match_float64_autograd(make_layer, states, monkeypatch):
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 5)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 5)
     layer, x = make_layer().double().requires_grad_(), states(1, 12).double().requires_grad_()
     leaves = [x, *(weight for name, weight in layer.named_parameters() if "indexer" not in name)]
     actual = torch.autograd.grad(layer(x).square().sum(), leaves)

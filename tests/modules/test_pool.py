@@ -7,7 +7,7 @@ import torch
 
 from sparse_attn import KVCache, LatentCache, PoolFullError, SequencePool
 from sparse_attn.gates import BlockRange, MeanGate, MLPGate, Phases, PlasGate
-from sparse_attn.modules import plan
+from sparse_attn.modules import layer as core
 
 TREE = [-1, 0, 0, 1, 2, -1, 4]
 PATHS = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [5], [0, 2, 4, 6]]
@@ -38,7 +38,7 @@ class Server:
 def test_one_call_mixes_prompts_chunks_and_decode_steps(
     make_gated, states, assert_agree, monkeypatch, device, target
 ):
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 256)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 256)
     server, texts = Server(make_gated(target, device)), states(5, 600, device)
     pasts, counts = [400, 0, 330, 7, 0], [1, 300, 200, 1, 200]
     named = [server.start(x[None, :n]) if n else server.pool.add() for x, n in zip(texts, pasts, strict=True)]

@@ -63,7 +63,7 @@ def test_steps_match_a_growing_cache(any_layer, states, assert_agree, device):
 def test_a_static_cache_stays_in_place(make_layer, states, assert_same, device):
     layer, x = make_layer(device), states(2, 80, device)
     static, growing = prefilled(layer, x, 70, 100), prefilled(layer, x, 70)
-    held = [pool.data_ptr() for pool in static._pools.values()], static.nbytes
+    held = static.buffers["latents"].data_ptr(), static.nbytes
     for cache in (static, growing):
         cache.truncate(65)
         cache.select([1, 1])
@@ -72,7 +72,7 @@ def test_a_static_cache_stays_in_place(make_layer, states, assert_same, device):
     assert_same(
         decode(lambda token: layer(token, cache=static), x, 70), layer(x[:, 70:], cache=cache_for(layer))
     )
-    assert ([pool.data_ptr() for pool in static._pools.values()], static.nbytes) == held
+    assert (static.buffers["latents"].data_ptr(), static.nbytes) == held
 
     static.select([0, 1, 0])
     assert static.length == 10 and layer(states(3, 1, device), cache=static).isfinite().all()

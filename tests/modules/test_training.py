@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from sparse_attn import KVCache, LatentCache, indexer_loss, ops, tie_indexer_loss
-from sparse_attn.modules import mla, plan
+from sparse_attn.modules import layer as core
+from sparse_attn.modules import mla
 
 ROPE = {"rope_type": "default", "rope_theta": 100.0}
 
@@ -110,7 +111,7 @@ def check_against_float64(layer, x, seen):
 def test_mla_and_its_indexer_learn_from_their_own_losses(
     make_layer, states, seen, monkeypatch, device, budget, seq, learner
 ):
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 50 if budget == 4 else 128)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 50 if budget == 4 else 128)
     monkeypatch.setattr(mla, "DENSE_FROM", 64)
     layer = make_layer(device, index_topk=budget, rope_parameters=ROPE)
     layer.get_submodule(learner).requires_grad_()
@@ -120,14 +121,14 @@ def test_mla_and_its_indexer_learn_from_their_own_losses(
 
 @pytest.mark.parametrize("target", ["gqa", "mla", "indexer"])
 def test_gated_layers_are_differentiable(make_gated, states, seen, monkeypatch, device, target):
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 128)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 128)
     layer = make_gated(target, device, rope_parameters=ROPE).requires_grad_()
     mask = check_against_float64(layer, states(1, 270, device).requires_grad_(), seen)
     assert mask[:, -1].sum(1).max() <= 208
 
 
 def test_only_the_queries_may_learn(make_gated, states, seen, monkeypatch, device):
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 128)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 128)
     layer = make_gated("gqa", device, rope_parameters=ROPE)
     layer.q_proj.requires_grad_()
     check_against_float64(layer, states(1, 270, device), seen)
@@ -138,7 +139,7 @@ def test_only_the_queries_may_learn(make_gated, states, seen, monkeypatch, devic
 def test_padding_changes_no_loss_and_no_gradient(
     make_layer, make_gated, states, monkeypatch, device, target, real
 ):
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 6)  # later tokens take the slots of earlier chunks' padding
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 6)  # later tokens take the slots of earlier chunks' padding
     layer = (make_gated("gqa", device) if target == "gqa" else make_layer(device)).requires_grad_()
     x = states(2, 8 if max(real) < 8 else 16, device).requires_grad_()
     mask = torch.zeros(x.shape[:2], dtype=torch.bool, device=device)
@@ -161,7 +162,7 @@ def test_a_batch_of_padding_has_no_loss(make_layer, states, device):
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")  # torch's RMSNorm, about its float32 weight
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_reaches_every_weight(make_layer, states, monkeypatch, device, dtype):
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 16)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 16)
     layer, x = make_layer(device, index_topk=65).requires_grad_(), states(1, 40, device)
     expected = gradients(layer, layer(x).square().sum())
     with torch.autocast(device.type, dtype):
@@ -239,7 +240,7 @@ def test_chunks_share_one_pool_and_make_no_whole_gradients(make_layer, states, m
         [],
         ops.sparse_mla,
     )
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 6)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 6)
     monkeypatch.setattr(
         ops, "sparse_mla", lambda q, kv, *a, **k: pools.append(kv) or sparse_mla(q, kv, *a, **k)
     )
@@ -254,7 +255,7 @@ def test_chunks_share_one_pool_and_make_no_whole_gradients(make_layer, states, m
 @pytest.mark.parametrize("learner", ["q_proj", ""])
 def test_no_chunk_spoils_what_an_earlier_one_saved(make_gated, states, monkeypatch, learner):
     """The kernels save the pool itself, as this stand-in does, where the reference saves copies of rows."""
-    monkeypatch.setattr(plan, "CHUNK_TOKENS", 4)
+    monkeypatch.setattr(core, "CHUNK_TOKENS", 4)
     monkeypatch.setattr(ops, "block_sparse_attention", lambda q, keys, *_, **__: [q * keys[0, 0, 0]])
     layer = make_gated()
     layer.get_submodule(learner).requires_grad_()

@@ -96,7 +96,7 @@ def gpu(request, monkeypatch):
     seen = SimpleNamespace(hopper=request.param == "hopper", ops=set(), variants=set())
     launcher = KernelOp.launcher
     for name, module in list(sys.modules.items()):
-        if name.startswith("sparse_attn.ops.") and hasattr(module, "resolve_backend"):
+        if name.startswith("sparse_attn.ops") and hasattr(module, "resolve_backend"):
             monkeypatch.setattr(module, "resolve_backend", lambda *_: request.param)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: H100)
@@ -196,8 +196,10 @@ def call_cache_writes():
         cache.store_index_keys(
             *keys, empty(5, HEADS, INDEX_WIDTH), weights, *rotation, keep_q, slots, *buffers
         )
-    for flags in (None, empty(5, dtype=torch.bool)):
-        cache.advance(ints(2, 5, 130), empty(1, dtype=torch.int64), ints(5, 3), PAGE, flags, flags)
+    for flags in (None, empty(5, 1, dtype=torch.bool)):
+        cache.advance(ints(2, 5, 130), empty(1, dtype=torch.int64), PAGE, flags, flags)
+    for row, dtype in [((), torch.float32), ((2,), torch.float32), ((656,), torch.uint8), ((2, 16), FP8)]:
+        cache.store_rows(empty(5, *row, dtype=dtype), slots, empty(3, 2, PAGE, *row, dtype=dtype)[:, 0])
 
 
 def call_inference(hopper):

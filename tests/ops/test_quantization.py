@@ -106,3 +106,31 @@ def test_packing_is_bit_equal_to_the_reference(dtype, scale_fmt):
         packed = ops.pack_kv(kv.cuda(), scale_fmt=scale_fmt)
         assert same_bits(packed, reference.pack_kv(kv, scale_fmt=scale_fmt))
         assert same_bits(ops.unpack_kv(packed), reference.unpack_kv(packed.cpu()))
+
+
+@pytest.mark.parametrize(
+    ("row", "dtype"),
+    [
+        ((), torch.float32),
+        ((3,), torch.float32),
+        ((656,), torch.uint8),
+        ((3, 16), torch.uint8),
+        ((8, 96), torch.bfloat16),
+    ],
+)
+@pytest.mark.parametrize("page_rows", [1, 64])
+def test_rows_go_to_their_slots_of_strided_pages_and_padding_nowhere(device, row, dtype, page_rows):
+    from sparse_attn.ops.cache import store_rows
+
+    generator = torch.Generator().manual_seed(0)
+    whole = torch.randint(100, (40, 2, page_rows, *row), generator=generator).to(dtype)
+    rows = torch.randint(100, 200, (30, *row), generator=generator).to(dtype)
+    slots = torch.randperm(40 * page_rows, generator=generator)[:30].index_fill(
+        0, torch.tensor([0, 7, 29]), -1
+    )
+    expected, found = whole.clone(), whole.to(device)
+    for slot, one in zip(slots.tolist(), rows, strict=True):
+        if slot >= 0:
+            expected[slot // page_rows, 1, slot % page_rows] = one
+    store_rows(rows.to(device), slots.to(device), found[:, 1])
+    assert torch.equal(found.cpu(), expected)

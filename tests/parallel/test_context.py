@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 
 from sparse_attn import LatentCache, ops
-from sparse_attn.modules import plan
-from sparse_attn.parallel import _context, shard_context
-from sparse_attn.parallel._ranks import Ranks
-from sparse_attn.parallel._topk import global_topk
+from sparse_attn.modules import layer as core
+from sparse_attn.parallel import context, shard_context
+from sparse_attn.parallel.ranks import Ranks
+from sparse_attn.parallel.topk import global_topk
 from tests.parallel.cases import assert_same, in_calls, mla, pair, ragged, states
 
 CALLS = [1, 1, 9, 120, 1, 1, 0, 65, 1]  # a rank has no token, then fewer than k, at last two pages
@@ -43,8 +43,8 @@ def test_a_long_call_runs_in_chunks_and_scores_in_bounded_pieces(world):
     sharded, whole = pair(shard_context, mla())
     x, marks = states(4, 150), ragged(150)
     with (
-        mock.patch.object(plan, "CHUNK_TOKENS", 200),
-        mock.patch.object(_context, "SCORES_AT_ONCE", 50_000),
+        mock.patch.object(core, "CHUNK_TOKENS", 200),
+        mock.patch.object(context, "SCORES_AT_ONCE", 50_000),
         mock.patch.object(ops, "index_scores", wraps=ops.index_scores) as scoring,
     ):
         y = sharded(x, **marks)
@@ -106,7 +106,7 @@ def test_a_replayed_step_too_many_returns_nan_and_spoils_no_token(world):
     def run(layer):
         cache, x = LatentCache(capacity=128), states(1, 128)
         layer(x, cache=cache)
-        with mock.patch("sparse_attn.cache.fixed._runs_now", return_value=False):
+        with mock.patch("sparse_attn.cache.planners.is_recording", return_value=True):
             assert layer(states(1, 1, seed=2), cache=cache).isnan().all()
         cache.truncate(127)
         return layer(x[:, -1:], cache=cache)

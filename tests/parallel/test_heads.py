@@ -34,7 +34,14 @@ def test_mla_matches_one_process_in_prefill_chunks_and_decode(world, fields, dty
     assert_same(*(in_calls(layer, LatentCache(**cache), [1, 40, 27, 1, 1], x, **marks) for layer in layers))
 
 
-@pytest.mark.parametrize("fields", [{"index_topk": 200}, {"gate": MLPGate, "selection": 208}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"index_topk": 200},
+        {"gate": MLPGate, "selection": 208},
+        {"gate": MLPGate, "selection": 208, "index_topk": None},
+    ],
+)
 def test_mla_matches_after_a_dense_start_and_behind_a_gate(world, fields):
     layers = pair(shard_heads, mla(kv_lora_rank=32, **fields))
     assert_same(*(in_calls(layer, LatentCache(), [200, 99, 1], states(1, 300)) for layer in layers))

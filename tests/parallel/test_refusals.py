@@ -21,12 +21,11 @@ class OwnIndexer(Indexer):
 def test_layers_that_cannot_be_sharded_are_refused_and_left_whole(world):
     adapted, own_gate, own_indexer = mla(), gqa(MeanGate), mla()
     adapted.o_proj = nn.Sequential(adapted.o_proj)
-    own_gate.gating.layer = GateLayer(own_gate.gating.layer.spec, 16, 1)
+    own_gate.selector.layer = GateLayer(own_gate.selector.layer.spec, 16, 1)
     own_indexer.indexer = OwnIndexer(own_indexer.config)
     for shard, layer, reason in [
         (shard_heads, mla(num_attention_heads=5), f"num_attention_heads .* of the {world} ranks, got 5"),
         (shard_heads, gqa(num_key_value_heads=1), f"num_key_value_heads .* of the {world} ranks, got 1"),
-        (shard_heads, mla(MeanGate, index_topk=None), "gate must stand in front of an indexer"),
         (shard_heads, adapted, "o_proj must be a plain nn.Linear"),
         (shard_heads, own_gate, "must be an MLPGate.* got a GateLayer"),
         (shard_heads, nn.Sequential(mla()), "a SparseMLA or SparseGQA, got Sequential"),

@@ -1,4 +1,4 @@
-"""The bookkeeping of a static cache's decode step in one launch. A thread takes a row. Compiles once."""
+"""The bookkeeping of a planner's decode step in one launch. A thread takes a row. Compiles once."""
 
 import tilelang.language as T
 import torch
@@ -14,16 +14,15 @@ THREADS = 128
 
 @portable_jit
 def advance_kernel() -> T.PrimFunc:
-    batch, entries, pages, real_count, open_count = T.dynamic("batch, entries, pages, real_count, open_count")
+    batch, entries, real_count, open_count = T.dynamic("batch, entries, real_count, open_count")
 
     @T.prim_func
     def advance(
         marks: T.Tensor((2, batch, entries), T.int32),
         count: T.Tensor((1,), T.int64),
-        table: T.Tensor((batch, pages), T.int32),
         real: T.Tensor((real_count,), T.bool),
         opens: T.Tensor((open_count,), T.bool),
-        fields: T.Tensor((5, batch), T.int32),
+        fields: T.Tensor((3, batch), T.int32),
         slots: T.Tensor((batch,), T.int64),
         new_count: T.Tensor((1,), T.int64),
         overflow: T.Tensor((1,), T.float32),
@@ -34,6 +33,7 @@ def advance_kernel() -> T.PrimFunc:
             pdl_wait()
             at = once(T.cast(count[0], T.int32))
             room = once(at < entries - 2)
+            following = once(T.min(at + 1, entries - 1))
             with when(row < batch):
                 start, column = once(marks[0, row, at]), once(marks[1, row, at])
                 seen = once(T.if_then_else(real_count > 0, real[row], True))
@@ -42,12 +42,16 @@ def advance_kernel() -> T.PrimFunc:
                     T.Select(added and T.if_then_else(open_count > 0, opens[row], False), column, start)
                 )
                 end = once(column + T.cast(added, T.int32))
-                fields[0, row], fields[1, row], fields[4, row] = start, end, end - start - 1
-                fields[2, row], fields[3, row] = T.Select(seen, start, 0), T.Select(seen, end, 0)
+                marks[0, row, following] = start
+                marks[1, row, following] = end
+                fields[0, row] = end - start - 1
+                fields[1, row] = T.Select(added, start, 0)
+                fields[2, row] = T.Select(added, end, 0)
                 page = once(T.truncdiv(column, page_size))
-                slots[row] = T.cast(table[row, page] - page, T.int64) * page_size + column
+                slot = T.cast(page * batch + row - page, T.int64) * page_size + column
+                slots[row] = T.Select(added, slot, T.int64(-1))
             if row == 0:
-                new_count[0] = T.min(at + 1, entries - 1)
+                new_count[0] = following
                 overflow[0] = T.Select(room, T.float32(0), not_a_number())
 
     return advance
@@ -56,7 +60,6 @@ def advance_kernel() -> T.PrimFunc:
 def advance(
     marks: Tensor,
     count: Tensor,
-    table: Tensor,
     page_size: int,
     real: Tensor | None,
     opens: Tensor | None,
@@ -66,4 +69,4 @@ def advance(
     overflow: Tensor,
 ) -> None:
     flags = (marks.new_empty(0, dtype=torch.bool) if f is None else f.contiguous() for f in (real, opens))
-    advance_kernel()(marks, count, table, *flags, fields, slots, new_count, overflow, page_size)
+    advance_kernel()(marks, count, *flags, fields, slots, new_count, overflow, page_size)

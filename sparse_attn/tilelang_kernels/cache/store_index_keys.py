@@ -126,9 +126,10 @@ def store_index_keys_kernel(
             scale_to_fp8_range(values, scale, lanes, True)
             if is_key:
                 slot = once(slots[token])
-                for i in T.vectorized(PER_THREAD):
-                    buffer[slot, first + i] = values[i]
-                buffer_scales[slot] = scale
+                with when(slot >= 0):
+                    for i in T.vectorized(PER_THREAD):
+                        buffer[slot, first + i] = values[i]
+                    buffer_scales[slot] = scale
             else:
                 for i in T.vectorized(PER_THREAD):
                     quantized_q[row, first + i] = values[i]

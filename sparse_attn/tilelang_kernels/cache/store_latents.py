@@ -78,7 +78,8 @@ def store_latents_kernel(dtype: torch.dtype, packed: bool) -> T.PrimFunc:
                 for i in (0, 1):
                     value = once(rope.turn(pairs[0, i], pairs[0, 1 - i], *angle, i))
                     keys[token, LATENT_DIM + channels[i]] = value
-                    rotated[slot, channels[i]] = value
+                    if slot >= 0:
+                        rotated[slot, channels[i]] = value
             with when(part == 0 and warp == 0):
                 for i in T.vectorized(PER_THREAD):
                     values[i] = projected[token, lane * PER_THREAD + i]
@@ -91,11 +92,12 @@ def store_latents_kernel(dtype: torch.dtype, packed: bool) -> T.PrimFunc:
                     values[i] = rope.rounded(normed, T.bfloat16)
                 for i in T.vectorized(PER_THREAD):
                     keys[token, lane * PER_THREAD + i] = values[i]
-                if packed:
-                    pack_latent(values, latent, scales, slot, False)
-                else:
-                    for i in T.vectorized(PER_THREAD):
-                        latent[slot, lane * PER_THREAD + i] = values[i]
+                with when(slot >= 0):
+                    if packed:
+                        pack_latent(values, latent, scales, slot, False)
+                    else:
+                        for i in T.vectorized(PER_THREAD):
+                            latent[slot, lane * PER_THREAD + i] = values[i]
 
     return store_latents
 

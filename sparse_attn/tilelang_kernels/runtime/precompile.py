@@ -14,6 +14,7 @@ from sparse_attn.tilelang_kernels.cache.packed_kv import unpack_kv_kernel
 from sparse_attn.tilelang_kernels.cache.step_metadata import advance_kernel
 from sparse_attn.tilelang_kernels.cache.store_index_keys import store_index_keys_kernel
 from sparse_attn.tilelang_kernels.cache.store_latents import store_latents_kernel
+from sparse_attn.tilelang_kernels.cache.store_rows import store_rows_kernel
 from sparse_attn.tilelang_kernels.gate import mlp_codes
 from sparse_attn.tilelang_kernels.gate.launch import score_variants
 from sparse_attn.tilelang_kernels.gate.rank_blocks import rank_blocks_kernel
@@ -35,6 +36,7 @@ def mla(heads: int, dtype: torch.dtype, hopper: bool, *, packed: bool) -> Iterat
     yield from sparse_mla.variants(heads, hopper, packed=packed)
     yield store_latents_kernel(dtype, packed)
     yield advance_kernel()
+    yield store_rows_kernel()
     if packed:
         yield unpack_kv_kernel()
 
@@ -45,6 +47,7 @@ def gqa(
     """Yield the kernels of GQA over selected blocks, with its cache writes. ``capped``: with a soft cap."""
     yield from block_attention.variants(width, dtype, block_size, hopper, fp8=fp8, capped=capped)
     yield advance_kernel()
+    yield store_rows_kernel()
     if fp8:
         yield act_quant_kernel(dtype, width, power_of_two=False)
 

@@ -7,12 +7,14 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, pages_for
+from sparse_attn.cache.buffers import Buffers
 from sparse_attn.cache.drafts import branches, parents_of
-from sparse_attn.cache.history import MAX_LENGTH
-from sparse_attn.cache.pages import PAGE_SIZE, pages_for
-from sparse_attn.cache.step import Pages, PoolStep, Row
+from sparse_attn.cache.planners import Plan
+from sparse_attn.cache.pool_step import Pages, Row, plan_rows
 from sparse_attn.config import check_count
 
 MAX_TOKENS = 1 << 30
@@ -43,19 +45,32 @@ class _State(NamedTuple):
         return [self.kept, *(run for _, run in self.drafts)]
 
 
+class _Step(NamedTuple):
+    tokens: int
+    rows: list[Row]
+    copies: list[tuple[int, int]]  # of pages that were shared and partly filled
+    plans: dict[torch.device, Plan]
+    served: set[Buffers | None]  # those that hold the step's tokens
+
+
 class SequencePool:
-    """Room for ``tokens`` tokens, in pages of 64, in each cache that is made with this pool.
+    """The planner for continuous batching: sequences come and go, and share a fixed number of pages.
 
     Sequences are named by the numbers that ``add`` and ``fork`` return. A call that raises changes none.
+
+    Args:
+        tokens: The room in each cache that is made with this pool, rounded up to pages of 64.
     """
+
+    capacity = None  # a sequence has none of its own
 
     def __init__(self, tokens: int) -> None:
         tokens = check_count("tokens", tokens, 1, MAX_TOKENS)
         self._holders = np.zeros(pages_for(tokens), np.int32)  # the runs that hold each page
         self._states: dict[int, _State] = {}
         self._named = 0
-        self._caches: weakref.WeakSet[object] = weakref.WeakSet()
-        self._step: PoolStep | None = None
+        self._caches: weakref.WeakSet[Buffers] = weakref.WeakSet()
+        self._step: _Step | None = None
 
     def __repr__(self) -> str:
         return f"SequencePool(tokens={self.tokens}, free={self.free_tokens}, sequences={len(self._states)})"
@@ -68,8 +83,19 @@ class SequencePool:
         vars(self).update(state, _caches=weakref.WeakSet(state["_caches"]))
 
     @property
+    def pages(self) -> int:
+        """The pages that each buffer needs."""
+        return len(self._holders)
+
+    @property
     def tokens(self) -> int:
-        return len(self._holders) * PAGE_SIZE
+        """The room in all pages."""
+        return self.pages * PAGE_SIZE
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no sequence has a token."""
+        return not self._holders.any()
 
     @property
     def free_tokens(self) -> int:
@@ -77,24 +103,25 @@ class SequencePool:
         return self.tokens - int(np.count_nonzero(self._holders)) * PAGE_SIZE
 
     def length(self, sequence: int) -> int:
-        """Return its tokens, without those of an open step and without drafts."""
+        """Return the tokens of ``sequence``, without those of an open step and without drafts."""
         return self._state(sequence).kept.length
 
     def add(self) -> int:
-        """Return a new, empty sequence."""
+        """Return the number of a new, empty sequence."""
         return self._name(_Run(np.zeros(0, np.int32), 0))
 
     def fork(self, sequence: int) -> int:
-        """Return a new sequence with the same tokens. The two share their pages."""
+        """Return the number of a new sequence with the tokens of ``sequence``. The two share their pages."""
         return self._name(self._settled(sequence))
 
     def truncate(self, sequence: int, length: int) -> None:
-        """Keep the first ``length`` tokens."""
+        """Keep the first ``length`` tokens of ``sequence``."""
         run = self._settled(sequence)
         length = check_count("length", length, 0, run.length)
         self._replace(sequence, _State(run.cut(length)))
 
     def free(self, sequence: int) -> None:
+        """Forget ``sequence``."""
         self._state(sequence)
         self._replace(sequence, None)
 
@@ -109,10 +136,14 @@ class SequencePool:
 
     @contextmanager
     def step(self, new: Mapping[int, NewTokens]) -> Iterator[None]:
-        """Give sequences ``new`` tokens: a count, or drafts as a list of their parents or as a tree mask.
+        """Open a step. Its tokens join their sequences at the end, unless the block raises.
 
-        Inside, call each layer on those tokens, [1, all of them, hidden], in the order of ``new``. They
-        join their sequences at the end, unless the block raises. Drafts then wait for ``accept``.
+        Args:
+            new: For each sequence a count of tokens, or drafts as a list of their parents or as a tree mask.
+                Drafts then wait for ``accept``.
+
+        Returns:
+            A context in which to call each layer on those tokens, [1, all of them, hidden], in that order.
         """
         self._check_idle()
         if not isinstance(new, Mapping) or not new:
@@ -131,19 +162,40 @@ class SequencePool:
         for sequence, state in states.items():
             self._replace(sequence, state)
 
-    def _attach(self, cache: object) -> None:
-        if self._holders.any():
+    def attach(self, buffers: Buffers) -> None:
+        """Make every step wait for ``buffers``, which must be committed to."""
+        if not self.is_empty:
             raise ValueError(
                 "a new cache would lack the pool's tokens; make all caches before the first step"
             )
-        self._caches.add(cache)
+        buffers.no_gradient = buffers.no_gradient or "a pool's cache"
+        self._caches.add(buffers)
 
-    def _open_step(self) -> PoolStep:
+    def plan(self, shape: Sequence[int], device: torch.device, **marks: object) -> Plan:
+        """Plan the open step, whose tokens are one row. It groups those sequences that bring equally many."""
+        step = self._open_step()
+        if marks.get("real") is not None or marks.get("opens") is not None:
+            raise ValueError(
+                "a pool's step has no padding and counts positions itself; leave out mask and position_ids"
+            )
+        if tuple(shape) != (1, step.tokens):
+            raise ValueError(
+                f"x must hold the step's tokens as [1, {step.tokens}, hidden], got {list(shape)}"
+            )
+        if device not in step.plans:
+            step.plans[device] = plan_rows(step.rows, step.copies, device)
+        return step.plans[device]
+
+    def commit(self, buffers: Buffers | None = None) -> None:
+        """Note that ``buffers`` hold the open step's tokens."""
+        self._open_step().served.add(buffers)
+
+    def _open_step(self) -> _Step:
         if self._step is None:
             raise ValueError("a layer with a pool's cache must be called inside `with pool.step(...):`")
         return self._step
 
-    def _reserve(self, new: Mapping[int, NewTokens]) -> tuple[dict[int, _State], PoolStep]:
+    def _reserve(self, new: Mapping[int, NewTokens]) -> tuple[dict[int, _State], _Step]:
         """Work out the states after a step, and its rows. Nothing that a sequence holds is written to."""
         free = np.flatnonzero(self._holders == 0).astype(np.int32)
         states, rows, copies, tokens, taken = {}, [], [], 0, 0
@@ -182,7 +234,7 @@ class SequencePool:
                 f"the step needs {taken} more pages of {PAGE_SIZE} tokens, and {len(free)} of the pool's "
                 f"{len(self._holders)} are free; free or truncate a sequence, or take fewer tokens"
             )
-        return states, PoolStep(tokens, rows, copies)
+        return states, _Step(tokens, rows, copies, plans={}, served=set())
 
     def _name(self, run: _Run) -> int:
         self._replace(self._named, _State(run))

@@ -28,18 +28,9 @@ class Rotation:
         cos, sin = angles[:, :, 1:].cos(), angles.sin()
         return Rotation(cos, sin) if gain == 1 else Rotation(cos * gain, sin * gain)
 
-    @staticmethod
-    def from_tables(cos: Tensor, sin: Tensor) -> "Rotation":
-        """Take the cosines and sines [T, pairs] that a model has worked out itself."""
-        return Rotation(cos[:, None, None], torch.stack([-sin, sin], 1)[:, None])
-
     def tables(self) -> tuple[Tensor, Tensor]:
-        """The inverse of ``from_tables``."""
+        """Return the cosines and sines, [T, pairs] each."""
         return self.cos[:, 0, 0], self.sin[:, 0, 1]
-
-    def spoiled(self, overflow: Tensor) -> "Rotation":
-        """With an ``overflow`` of NaN and not 0, the queries become NaN, and so does the layer's output."""
-        return Rotation(self.cos + overflow, self.sin)
 
     def part(self, pick: Callable[[Tensor], Tensor]) -> "Rotation":
         """Return the rotations of the tokens that ``pick`` takes from the first axis."""

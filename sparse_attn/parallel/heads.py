@@ -1,5 +1,6 @@
 """Tensor parallelism: each rank computes some of the heads, and the ranks add up their outputs."""
 
+import copy
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,60 +11,89 @@ from torch import Tensor, nn
 from sparse_attn.gates.mlp import MLPGateLayer
 from sparse_attn.gates.pooled import PooledGateLayer
 from sparse_attn.modules import SparseGQA, SparseMLA
-from sparse_attn.modules.mla import Picks
-from sparse_attn.parallel._checks import check_inference, check_together
-from sparse_attn.parallel._ranks import Ranks
+from sparse_attn.parallel.checks import check_inference, check_together
+from sparse_attn.parallel.ranks import Ranks
+from sparse_attn.selectors import Blocks, GateSelector, Selector
 
 _Layer = TypeVar("_Layer", SparseMLA, SparseGQA)
 
 
 def shard_heads(layer: _Layer, *, group: "dist.ProcessGroup | None" = None) -> _Layer:
-    """Keep this rank's share of the heads of ``layer``, in place, and return the layer.
+    """Keep this rank's share of a layer's heads, in place.
 
-    Every rank of ``group``, by default all, calls this with the same layer. They then call the layer with
-    the same arguments, each with a cache of its own, and each gets the whole output.
+    Every rank calls this with the same layer. They then call the layer with the same arguments, each with a
+    cache of its own, and each gets the whole output.
+
+    Args:
+        layer: A ``SparseGQA`` or a ``SparseMLA``.
+        group: The ranks, by default all.
+
+    Returns:
+        The layer.
     """
     ranks = Ranks.of(group)
     check_together("shard_heads", layer, (SparseMLA, SparseGQA), ranks, _check_divisible)
     for name in _projections(layer):
         _shard_linear(getattr(layer, name), ranks, by_input=name == "o_proj")
+    layer.selector = shard_selector(layer.selector, ranks)
     heads = layer.config.num_attention_heads // ranks.count
     if isinstance(layer, SparseMLA):
         layer.config = replace(layer.config, num_attention_heads=heads)
         layer.__class__ = HeadShardedMLA
     else:
-        groups = layer.config.num_key_value_heads // ranks.count
-        layer.config = replace(layer.config, num_attention_heads=heads, num_key_value_heads=groups)
-        if layer.gating is not None:
-            gate = layer.gating.layer
-            gate.spec = replace(gate.spec, heads=heads, groups=groups)
-            for module in gate.modules():  # each of a gate's weights has the heads or the groups first
-                for name, weight in list(module.named_buffers(recurse=False)):
-                    setattr(module, name, _own_part(weight, 0, ranks))
+        layer.groups //= ranks.count
+        layer.config = replace(layer.config, num_attention_heads=heads, num_key_value_heads=layer.groups)
         layer.__class__ = HeadShardedGQA
     vars(layer)["_ranks"] = ranks
     return layer
 
 
-class HeadShardedMLA(SparseMLA):
-    """Every rank runs the whole indexer on the same input, and so picks the same tokens."""
+def shard_selector(selector: Selector, ranks: Ranks) -> Selector:
+    """Return what selects for this rank's share of the attention heads.
 
+    A GQA gate chooses for each group of heads alone, so a rank needs only its own groups' part of it. Every
+    rank runs a whole indexer on the same input, and so selects the same tokens.
+    """
+    if not isinstance(selector, GateSelector):
+        return selector
+    if selector.layer.spec.target == "mla":
+        return _GateOfAllHeads(selector, ranks)
+    gate = copy.deepcopy(selector.layer)
+    gate.spec = replace(
+        gate.spec, heads=gate.spec.heads // ranks.count, groups=gate.spec.groups // ranks.count
+    )
+    for weight in gate.parameters():  # each has the heads or the groups first
+        weight.data = _own_part(weight, 0, ranks)
+    return GateSelector(gate, selector.selection, selector.backend)
+
+
+class _GateOfAllHeads(GateSelector):
+    """MLA's heads share one list, which all of them vote on. So the ranks exchange their queries."""
+
+    def __init__(self, whole: GateSelector, ranks: Ranks) -> None:
+        super().__init__(whole.layer, whole.selection, whole.backend)
+        self._ranks = ranks
+
+    def choose(self, q: Tensor, *arguments: Any, **options: Any) -> Blocks:
+        if q.shape[1] < self.layer.spec.heads:
+            q = self._ranks.gather(q.detach()).transpose(0, 1).flatten(1, 2)
+        return super().choose(q, *arguments, **options)
+
+
+class _SumsOutputs:
     _ranks: Ranks
 
-    def _run(self, x: Tensor, *rest: Any, **options: Any) -> tuple[Tensor, Picks | None]:
-        check_inference(self, x)
-        y, picks = super()._run(x, *rest, **options)
-        return self._ranks.sum(y), picks
+    def run(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        check_inference(self, x)  # type: ignore[arg-type]
+        return self._ranks.sum(super().run(x, *arguments, **options))  # type: ignore[misc]
 
 
-class HeadShardedGQA(SparseGQA):
-    """A gate chooses for each group of heads alone, so a rank needs only its own groups' part of it."""
+class HeadShardedMLA(_SumsOutputs, SparseMLA):
+    pass
 
-    _ranks: Ranks
 
-    def _run(self, x: Tensor, *rest: Any, **options: Any) -> Tensor:
-        check_inference(self, x)
-        return self._ranks.sum(super()._run(x, *rest, **options))
+class HeadShardedGQA(_SumsOutputs, SparseGQA):
+    pass
 
 
 def _projections(layer: SparseMLA | SparseGQA) -> tuple[str, ...]:
@@ -86,15 +116,12 @@ def _check_divisible(layer: SparseMLA | SparseGQA, ranks: Ranks) -> None:
                 f"{name} must be a plain nn.Linear to be split, got {kind.__module__}.{kind.__name__}; "
                 "merge its adapter or dequantise it first"
             )
-    if layer.gating is None:
-        return
-    gate = layer.gating.layer
-    if gate.spec.target == "mla":
-        raise ValueError(
-            "an MLA layer's gate must stand in front of an indexer, got one that picks by all the attention "
-            "heads, which no rank would have; add an indexer, or keep the layer on one device"
-        )
-    if gate.spec.target == "gqa" and type(gate) not in (MLPGateLayer, PooledGateLayer):
+    gate = layer.selector.layer if isinstance(layer.selector, GateSelector) else None
+    if (
+        gate is not None
+        and gate.spec.target == "gqa"
+        and not isinstance(gate, MLPGateLayer | PooledGateLayer)
+    ):
         raise ValueError(
             f"the gate must be an MLPGate, a PlasGate or a MeanGate to split, got a {type(gate).__name__}; "
             "use one of those, or keep the layer on one device"

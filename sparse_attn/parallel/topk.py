@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn import ops
-from sparse_attn.parallel._ranks import Ranks
+from sparse_attn.parallel.ranks import Ranks
 
 _NO_COLUMN = torch.iinfo(torch.int32).max
 

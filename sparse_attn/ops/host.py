@@ -1,4 +1,4 @@
-"""Pools in pinned host memory, which a GPU addresses as its own, and fetching what attention needs."""
+"""Buffers in pinned host memory, which a GPU addresses as its own, and fetching what attention needs."""
 
 import math
 from collections.abc import Sequence
@@ -6,15 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_attn.cache.pages import PAGE_SIZE
-
 
 class _Mapped:
     """Pinned bytes, offered to PyTorch as CUDA memory. A tensor made of this keeps it alive."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.memory = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-        # After such a copy, the allocator waits for the stream before it lends this memory to another.
+        # After such a copy, the allocator waits for the stream before it reuses this memory.
         self.memory[:1].to(device, non_blocking=True)
         self.__cuda_array_interface__ = {
             "shape": (size,),
@@ -24,26 +22,25 @@ class _Mapped:
         }
 
 
-def host_zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Return zeros that kernels read and write like ``like``, but which take none of a GPU's memory."""
-    if not like.is_cuda:
-        return like.new_zeros(shape)
-    with torch.cuda.device(like.device), torch.inference_mode(False):
-        mapped = _Mapped(math.prod(shape) * like.element_size(), like.device)
-        return torch.as_tensor(mapped, device=like.device).view(like.dtype).view(*shape)
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return zeros that kernels on a CUDA ``device`` read and write, but which take none of its memory."""
+    with torch.cuda.device(device):
+        mapped = _Mapped(math.prod(shape) * dtype.itemsize, device)
+        return torch.as_tensor(mapped, device=device).view(dtype).view(*shape)
 
 
-def fetch(pool: Tensor, slots: Tensor, page_table: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a copy on the GPU of the rows at ``slots`` [T, k] of ``pool``, and their slots in that copy.
+def fetch(buffer: Tensor, slots: Tensor, page_table: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a copy on the GPU of the rows at ``slots`` [T, k] of ``buffer``, and their slots in that copy.
 
     Where queries list more rows than ``page_table`` has, its pages are copied whole instead.
     """
+    page_size = buffer.shape[1]
     pages, wanted = page_table.flatten(), slots.clamp(min=0)
-    if slots.numel() < len(pages) * PAGE_SIZE:
-        rows, places = _select(pool.flatten(0, 1), wanted.flatten()), _count(slots)
+    if slots.numel() < len(pages) * page_size:
+        rows, places = _select(buffer.flatten(0, 1), wanted.flatten()), _count(slots)
     else:
-        moved = pages.new_zeros(len(pool)).index_put_((pages,), _count(pages))
-        rows, places = _select(pool, pages), moved[wanted // PAGE_SIZE] * PAGE_SIZE + wanted % PAGE_SIZE
+        moved = pages.new_zeros(len(buffer)).index_put_((pages,), _count(pages))
+        rows, places = _select(buffer, pages), moved[wanted // page_size] * page_size + wanted % page_size
     return rows, places.masked_fill_(slots < 0, -1)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparse_attn.parallel._ranks import Ranks
+from sparse_attn.parallel.ranks import Ranks
 
 
 def check_together(
@@ -52,13 +52,13 @@ def _check_kind(layer: object, kinds: tuple[type, ...]) -> None:
     if type(layer) not in kinds:
         raise ValueError(
             f"layer must be a {' or '.join(kind.__name__ for kind in kinds)}, got {type(layer).__name__}; "
-            "subclasses, whole models and the layers of a sparsified model are not served"
+            "subclasses are not served, and a whole model is sharded by loading it with transformers' tp_plan"
         )
 
 
 def _describe(layer: Any) -> dict[str, object]:
-    selection = None if layer.gating is None else layer.gating.selection
-    settings = {"config": layer.config, "backend": layer.backend, "selection": selection}
+    selector = f"{layer.selector} {layer.selector.stamp}"
+    settings = {"config": layer.config, "backend": layer.backend, "the gate or selection": selector}
     weights = chain(layer.named_parameters(), layer.named_buffers())
     return settings | {name: _checksum(name, weight) for name, weight in weights}
 

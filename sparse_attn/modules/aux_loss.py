@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Ledger:
+class AuxLoss:
     """The indexer's loss in one forward pass of one layer. It holds no graph."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ def indexer_loss(model: nn.Module) -> Tensor | None:
     It is that of the last forward pass with gradients, or None if that pass trained no indexer. Under
     reentrant checkpointing it is known only after the backward pass.
     """
-    losses = [ledger.loss for ledger in _ledgers(model) if ledger.loss is not None]
+    losses = [aux_loss.loss for aux_loss in _aux_losses(model) if aux_loss.loss is not None]
     return torch.stack([loss.to(losses[0].device) for loss in losses]).sum() if losses else None
 
 
@@ -44,35 +44,35 @@ def tie_indexer_loss(model: nn.Module, loss: Tensor, *, weight: float | Tensor =
         if not isinstance(value, Tensor) or value.numel() != 1:
             got = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"{name} must be a tensor of one number, got {got}; reduce it first")
-    if not loss.requires_grad or not (ledgers := _ledgers(model)):
+    if not loss.requires_grad or not (aux_losses := _aux_losses(model)):
         return
 
     def note(gradient: Tensor) -> None:
         factor = (gradient.float() * weight).detach().reshape(())
-        for ledger in ledgers:
-            if ledger.source is source:
-                ledger.factor = factor
+        for aux_loss in aux_losses:
+            if aux_loss.source is source:
+                aux_loss.factor = factor
 
     source = object()
-    for ledger in ledgers:
-        ledger.source = source
+    for aux_loss in aux_losses:
+        aux_loss.source = source
     loss.register_hook(note)
 
 
-def _ledgers(model: nn.Module) -> list[Ledger]:
+def _aux_losses(model: nn.Module) -> list[AuxLoss]:
     if not isinstance(model, nn.Module):
         raise ValueError(f"model must be a model or a layer, got {type(model).__name__}")
-    found = (vars(module).get("_ledger") for module in model.modules())
-    return [ledger for ledger in found if isinstance(ledger, Ledger)]
+    found = (vars(module).get("aux_loss") for module in model.modules())
+    return [aux_loss for aux_loss in found if isinstance(aux_loss, AuxLoss)]
 
 
 class _Carry(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, carrier: Tensor, loss: Tensor, ledger: Ledger) -> Tensor:
-        ctx.ledger, ctx.dtype = ledger, loss.dtype
+    def forward(ctx: Any, carrier: Tensor, loss: Tensor, aux_loss: AuxLoss) -> Tensor:
+        ctx.aux_loss, ctx.dtype = aux_loss, loss.dtype
         return carrier
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        factor = gradient.new_ones(()) if ctx.ledger.factor is None else ctx.ledger.factor
+        factor = gradient.new_ones(()) if ctx.aux_loss.factor is None else ctx.aux_loss.factor
         return gradient, factor.to(gradient.device, ctx.dtype), None

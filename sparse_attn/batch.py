@@ -1,0 +1,237 @@
+"""Everything that a layer needs to know about a call, as plain tensors.
+
+A cache is cut into *pages* of 64 tokens. A sequence's *page table* lists its pages in order, so its token
+number ``c``, its *column*, is at *slot* ``table[c // 64] * 64 + c % 64``. A query sees one *window* of
+columns, which is how a batch expresses causality, padding and packed documents.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from sparse_attn.config import check_count
+
+PAGE_SIZE = 64
+TILE = 128  # consecutive queries that can share a selection, and so stay in one chunk
+MAX_LENGTH = 1 << 24  # float32 RoPE angles tell positions apart up to here
+
+_PADDING = {"positions": 0, "slots": -1, "starts": 0, "ends": 0}  # a padding token's entry in each tensor
+
+
+@dataclass(frozen=True)
+class Group:
+    """Sequences that bring equally many new tokens, which the kernels serve in one launch.
+
+    Args:
+        tokens: Their part of the batch's tokens, one sequence after the other.
+        page_table: int32 [sequences, pages], with a page for every column that a query sees.
+        length: An upper bound on each sequence's length, its new tokens included.
+        prompts: Whether each sequence's new tokens are all that it has, without padding or packing. Short
+            prompts then take PyTorch's dense attention.
+        chunked: Whether these are only some of the tokens that the sequences bring.
+    """
+
+    tokens: slice
+    page_table: Tensor
+    length: int
+    prompts: bool = False
+    chunked: bool = False
+
+    @property
+    def size(self) -> int:
+        """The number of its tokens."""
+        return self.tokens.stop - self.tokens.start
+
+    @property
+    def new_tokens(self) -> int:
+        """The number of tokens that each sequence brings."""
+        return self.size // len(self.page_table)
+
+    @property
+    def decoding(self) -> bool:
+        """Whether each sequence brings one token in this call."""
+        return self.new_tokens == 1 and not self.chunked
+
+    def chunks(self, most: int, head: int = 0) -> Iterator["Group"]:
+        """Cut the group into groups of at most ``most`` tokens: whole sequences, or parts of one.
+
+        Args:
+            most: The most tokens in a chunk.
+            head: The size of each sequence's first chunk, if it is not 0.
+
+        Returns:
+            The chunks, in the order of their tokens.
+        """
+        new, first = self.new_tokens, self.tokens.start
+        if new <= most and head in (0, new):
+            if self.size <= most:
+                yield self
+                return
+            for table in self.page_table.split(most // new):
+                yield replace(self, tokens=slice(first, first + len(table) * new), page_table=table)
+                first += len(table) * new
+            return
+        cuts = sorted({0, *range(head, new, most // TILE * TILE or most), new})
+        for pages in self.page_table:
+            for start, stop in pairwise(cuts):
+                length = self.length - (new - stop)
+                tokens = slice(first + start, first + stop)
+                table = pages[: pages_for(length)][None]
+                yield Group(tokens, table, length, prompts=self.prompts and not start, chunked=True)
+            first += new
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The T new tokens of a call. Planners make batches, and so can an engine.
+
+    Args:
+        positions: Integer [T], for RoPE.
+        slots: int64 [T], where each token is stored; -1 for padding, which is not stored.
+        starts: int32 [T], the first column that each query may see.
+        ends: int32 [T], one past the last. Padding has ``starts == ends``.
+        groups: Together they hold the T tokens, in order.
+    """
+
+    positions: Tensor
+    slots: Tensor
+    starts: Tensor
+    ends: Tensor
+    groups: tuple[Group, ...]
+
+    def __post_init__(self) -> None:
+        bounds = [0, *(group.tokens.stop for group in self.groups)]
+        for group, start in zip(self.groups, bounds, strict=False):
+            table = group.page_table
+            fits = table.ndim == 2 and table.numel() and table.dtype == torch.int32
+            if group.tokens.start != start or not fits or group.size < 1 or group.size % len(table):
+                raise ValueError(
+                    f"a group must begin at token {start}, where the last one ends, with equally many tokens "
+                    f"for each row of an int32 page table, got {group.tokens} and "
+                    f"{table.dtype} {list(table.shape)}"
+                )
+        dtypes = {"positions": self.positions.dtype, "slots": torch.int64}
+        for name in _PADDING:
+            tensor, dtype = getattr(self, name), dtypes.get(name, torch.int32)
+            if tensor.shape != (bounds[-1],) or tensor.dtype != dtype:
+                raise ValueError(
+                    f"{name} must be {dtype} [{bounds[-1]}], an entry for each token of the groups, "
+                    f"got {tensor.dtype} {list(tensor.shape)}"
+                )
+
+    def __len__(self) -> int:
+        return self.slots.shape[0]
+
+    @classmethod
+    def for_graph(cls, sequences: int, length: int, device: torch.device | str) -> "Batch":
+        """Make a decode step of padding, whose tensors a CUDA graph can read at every replay.
+
+        Args:
+            sequences: The most sequences in a step.
+            length: The most tokens that a sequence will have.
+            device: Where the graph runs.
+
+        Returns:
+            A batch to ``fill`` before each replay.
+        """
+        sequences = check_count("sequences", sequences)
+        length = check_count("length", length, 1, MAX_LENGTH)
+        with torch.inference_mode(False), torch.device(device):
+            group = Group(slice(0, sequences), torch.zeros(sequences, pages_for(length)).int(), length)
+            positions, starts, ends = (torch.zeros(sequences, dtype=torch.int32) for _ in range(3))
+            return cls(positions.long(), torch.full((sequences,), -1), starts, ends, (group,))
+
+    def fits(self, step: "Batch") -> bool:
+        """Tell whether this batch, from ``for_graph``, can be filled with another.
+
+        Args:
+            step: Any batch.
+
+        Returns:
+            Whether it is a decode step of no more sequences, and none longer, than this one has room for.
+        """
+        if len(step.groups) != 1 or not step.groups[0].decoding:
+            return False
+        return len(step) <= len(self) and step.groups[0].length <= self.groups[0].length
+
+    def fill(self, step: "Batch") -> None:
+        """Copy a decode step into this batch, from ``for_graph``. The remaining tokens become padding.
+
+        Args:
+            step: A batch that ``fits``.
+        """
+        if not self.fits(step):
+            raise ValueError(
+                f"step must bring one token each for at most {len(self)} sequences of at most "
+                f"{self.groups[0].length} tokens, got {len(step)} tokens in groups of lengths "
+                f"{[group.length for group in step.groups]}; run it without the graph"
+            )
+        count, pages = len(step), pages_for(step.groups[0].length)
+        self.groups[0].page_table[:count, :pages] = step.groups[0].page_table[:, :pages]
+        for name, padding in _PADDING.items():
+            getattr(self, name)[:count] = getattr(step, name)
+            if count < len(self):
+                getattr(self, name)[count:].fill_(padding)
+
+    def windows(self, group: Group) -> dict[str, Tensor]:
+        """Tell the ops what the queries of a group see.
+
+        Args:
+            group: One of the batch's groups, or a chunk of one.
+
+        Returns:
+            The keywords ``starts``, ``ends`` and ``page_table``.
+        """
+        tokens = group.tokens
+        return {"starts": self.starts[tokens], "ends": self.ends[tokens], "page_table": group.page_table}
+
+    def at(self, positions: Tensor) -> "Batch":
+        """Give the tokens other positions.
+
+        Args:
+            positions: Integer [T], for RoPE.
+
+        Returns:
+            A batch that is otherwise the same.
+        """
+        return Batch(positions, self.slots, self.starts, self.ends, self.groups)
+
+    def part(self, group: Group) -> "Batch":
+        """Make a batch of one group.
+
+        Args:
+            group: One of the batch's groups, or a chunk of one.
+
+        Returns:
+            A batch of that group's tokens alone.
+        """
+        tensors = {name: getattr(self, name)[group.tokens] for name in _PADDING}
+        return Batch(**tensors, groups=(replace(group, tokens=slice(0, group.size)),))
+
+    def to(self, device: torch.device) -> "Batch":
+        """Move the batch.
+
+        Args:
+            device: Where a layer runs.
+
+        Returns:
+            The same batch on that device.
+        """
+        if self.slots.device == device:
+            return self
+        tensors = {name: getattr(self, name).to(device) for name in _PADDING}
+        groups = tuple(replace(group, page_table=group.page_table.to(device)) for group in self.groups)
+        return Batch(**tensors, groups=groups)
+
+
+def pages_for(length: int) -> int:
+    return -(-length // PAGE_SIZE)
+
+
+def slots_of(columns: Tensor, page_table: Tensor) -> Tensor:
+    """Return the slot of each of ``columns`` [T, n], whose rows belong evenly to the table's sequences."""
+    pages = page_table.gather(1, (columns // PAGE_SIZE).long().view(len(page_table), -1))
+    return torch.add(columns % PAGE_SIZE, pages.view_as(columns), alpha=PAGE_SIZE)

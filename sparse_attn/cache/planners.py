@@ -1,0 +1,279 @@
+"""Planners for a rectangular batch of rows: one that grows, and one of a fixed capacity.
+
+A *position* counts everything that was passed in, padding included. A *column* counts real tokens only, so
+whatever a token may see is one window of columns, wherever in its row the padding was. Rows take turns in
+the buffers: page ``p`` of row ``b`` is page ``p * rows + b``, so that buffers grow at their end.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, Batch, Group, pages_for, slots_of
+from sparse_attn.cache.buffers import Buffers
+from sparse_attn.config import check_count, python_number
+from sparse_attn.ops.cache import advance
+
+GROWTH = 8  # room grows by at least an eighth
+
+
+class Plan(NamedTuple):
+    """A batch, and how a call's tokens relate to it.
+
+    Args:
+        batch: What the layers take.
+        inputs: For each of the batch's tokens, which of the call's it is.
+        outputs: For each of the call's tokens, where the batch has it.
+        copies: Pages to copy in every layer's buffers first, as int64 [2, n]: from where, and to where.
+        overflow: Add it to the outputs: 0, or NaN if a replayed step found no room.
+    """
+
+    batch: Batch
+    inputs: Tensor | slice = slice(None)
+    outputs: Tensor | slice = slice(None)
+    copies: Tensor | None = None
+    overflow: Tensor | None = None
+
+
+class GrowingPlanner:
+    """Plans calls of [rows, seq] tokens, and asks for more pages as the rows grow.
+
+    One planner serves all layers of a model: ``plan``, run the layers, and ``commit`` once nothing can fail.
+    """
+
+    capacity: int | None = None
+
+    def __init__(self) -> None:
+        self._length = 0
+        self._planned: int | Tensor = 0  # the length that ``commit`` will make true
+        self._allocate(0, 0, torch.device("cpu"))
+
+    @property
+    def rows(self) -> int:
+        """The number of rows, which the first call fixes."""
+        return self._marks.shape[1]
+
+    @property
+    def length(self) -> int:
+        """The positions in each row, padding included."""
+        return self._length
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no token is cached."""
+        return not self.length
+
+    @property
+    def room(self) -> int:
+        """The positions that each row has room for."""
+        return self._marks.shape[2] - 2
+
+    @property
+    def pages(self) -> int:
+        """The pages that each buffer needs."""
+        return self.rows * pages_for(self.room)
+
+    @property
+    def marks(self) -> Tensor:
+        """int32 [2, rows, 1 + length]: zeros, then where each position's document begins and its end."""
+        return self._marks[:, :, : 1 + self.length]
+
+    @property
+    def next_position(self) -> int | Tensor:
+        """The length, without waiting for the GPU."""
+        return self._length
+
+    def reserve(self, rows: int, length: int, device: torch.device) -> None:
+        """Make room for ``rows`` rows of ``length`` positions, so that the buffers grow once."""
+        if (rows, device) != (self.rows, self._marks.device):
+            if not self.is_empty:
+                raise ValueError(
+                    f"the input must have the cache's {self.rows} rows and be on {self._marks.device}, "
+                    f"got {rows} rows on {device}; select or repeat the cache's rows, or start a new cache"
+                )
+            self._allocate(rows, self.capacity or 0, device)
+        if length > self.room:
+            self._grow(length)
+
+    def plan(
+        self,
+        shape: Sequence[int],
+        device: torch.device,
+        *,
+        real: Tensor | None = None,
+        opens: Tensor | None = None,
+        backend: str = "auto",
+    ) -> Plan:
+        """Plan a call that continues the cached tokens. Positions count each document's real tokens.
+
+        Args:
+            shape: The call's rows, and the new positions in each.
+            device: Where the layers run.
+            real: Bool [rows, seq], false at padding.
+            opens: Bool [rows, seq], true where a real token begins a document that sees nothing before it.
+            backend: Handed to the ops.
+
+        Returns:
+            A plan whose batch has the tokens row after row.
+        """
+        rows, seq = shape
+        if seq == 1 and rows:
+            return self._plan_step(rows, device, real, opens, backend)
+        past = self.length
+        self.reserve(rows, past + seq, device)
+        self._planned = length = past + seq
+        plain = real is None and opens is None
+        real = self._marks.new_ones(rows, seq, dtype=torch.bool) if real is None else real
+        ends = self._marks[1, :, past, None] + real.cumsum(1, dtype=torch.int32)
+        starts = self._marks[0, :, past, None].expand_as(ends)
+        if opens is not None:
+            starts = torch.where(opens & real, ends - 1, starts).cummax(1).values
+        self._marks[:, :, 1 + past : 1 + length] = torch.stack([starts, ends])
+        if not rows * seq:
+            return Plan(Batch(ends.flatten(), ends.flatten().long(), ends.flatten(), ends.flatten(), ()))
+        if not (plain or past or ends.is_meta):  # this waits for the GPU
+            plain = bool((ends - starts)[:, -1].eq(seq).all())
+        group = self._group(seq, length, prompts=plain and not past)
+        slots = slots_of((ends - 1).clamp(min=0), group.page_table).where(real, -1).long()
+        tensors = (part.flatten() for part in (ends - starts - 1, slots, starts * real, ends * real))
+        return Plan(Batch(*tensors, (group,)))  # type: ignore[call-arg, arg-type]
+
+    def commit(self, buffers: Buffers | None = None) -> None:
+        """Count the tokens of the last plan as cached. Only a pool needs to know in which ``buffers``."""
+        if isinstance(self._planned, Tensor):
+            self._count.copy_(self._planned)
+            if not is_recording(self._count):
+                self._length += 1
+        else:
+            self._set_length(self._planned)
+
+    def truncate(self, length: int, buffers: Sequence[Buffers] = ()) -> None:
+        """Keep the first ``length`` positions. At 0, all layers' ``buffers`` are released, unless static."""
+        length, cached = python_number(length), self.length
+        if type(length) is not int or not 0 <= length <= cached:
+            raise ValueError(f"length must be an integer from 0 to the {cached} cached, got {length!r}")
+        self._set_length(length)
+        for one in buffers:
+            if not length and not self.capacity:
+                one.release()
+            elif length < cached:
+                one.invalidate(everything=not length)
+        if not length and not self.capacity:
+            self._allocate(0, 0, self._marks.device)
+
+    def select(self, rows: Tensor | Sequence[int], buffers: Sequence[Buffers] = ()) -> None:
+        """Make ``rows`` the batch, in all layers' ``buffers``. A static one of equal size stays put."""
+        if not self.rows:
+            return
+        rows, before = torch.as_tensor(rows, device=self._marks.device), self.rows
+        listed = rows.ndim == 1 and len(rows) and rows.dtype in (torch.int32, torch.int64)
+        if not listed or ((rows < 0) | (rows >= before)).any():
+            raise ValueError(f"rows must list one or more integers from 0 to {before - 1}, got {rows}")
+        marks, length = self._marks[:, rows], self.length
+        in_place = self.capacity and len(rows) == before
+        for one in buffers:
+            sources = torch.arange(one.pages, device=rows.device).view(-1, before)[:, rows].flatten()
+            if in_place:
+                one.copy_pages(sources, slice(None))
+            else:
+                one.rebuild(len(sources), sources, slice(None))
+        if not in_place:
+            self._allocate(len(rows), self.room, rows.device)
+        self._marks.copy_(marks)
+        self._set_length(length)
+
+    def hide(self, real: Tensor) -> None:
+        """Turn each row's last tokens into padding. ``real`` [rows, length] marks those that stay."""
+        starts, ends = self.marks[:, :, 1:]
+        starts.copy_((starts * real).cummax(1).values)
+        ends.copy_(real.cumsum(1))
+
+    def _plan_step(
+        self, rows: int, device: torch.device, real: Tensor | None, opens: Tensor | None, backend: str
+    ) -> Plan:
+        """Plan one position in one launch, from the length on the device."""
+        length = self._step_length(rows, device)
+        results = advance(self._marks, self._count, PAGE_SIZE, real, opens, backend)
+        fields, slots, self._planned, overflow = results
+        batch = Batch(fields[0], slots, fields[1], fields[2], (self._group(1, length),))
+        return Plan(batch, overflow=overflow if self.capacity else None)
+
+    def _step_length(self, rows: int, device: torch.device) -> int:
+        self.reserve(rows, self._length + 1, device)
+        return self._length + 1
+
+    def _group(self, seq: int, length: int, prompts: bool = False) -> Group:
+        # Kernels check the strides even of axes of size 1, which only a clone sets right.
+        table, pages = self._table, pages_for(length)
+        if pages < table.shape[1]:
+            table = table[:, :pages].clone(memory_format=torch.contiguous_format)
+        return Group(slice(0, self.rows * seq), table, length, prompts)
+
+    def _grow(self, length: int) -> None:
+        if length > MAX_LENGTH:
+            raise ValueError(
+                f"a sequence must have at most {MAX_LENGTH} tokens, got {self.length} cached and "
+                f"{length - self.length} new; truncate the cache or start a new one"
+            )
+        marks, held = self.marks, pages_for(self.room)
+        room = min(max(pages_for(length), held + held // GROWTH) * PAGE_SIZE, MAX_LENGTH)
+        self._allocate(self.rows, room, marks.device)
+        self.marks.copy_(marks)
+
+    def _allocate(self, rows: int, room: int, device: torch.device) -> None:
+        with torch.inference_mode(False), torch.device(device):  # so that they can be changed in any mode
+            self._marks = torch.zeros(2, rows, 1 + room + 1, dtype=torch.int32)  # one for a step too many
+            self._count = torch.full((1,), self._length)
+            pages = torch.arange(rows * pages_for(room), dtype=torch.int32).view(pages_for(room), rows)
+            self._table = pages.T.clone(memory_format=torch.contiguous_format)
+
+    def _set_length(self, length: int) -> None:
+        self._length = length
+        self._count.fill_(length)
+
+
+class StaticPlanner(GrowingPlanner):
+    """A planner whose one-token step reads no length on the host, so one CUDA graph serves every length.
+
+    Args:
+        capacity: The most positions in a row. A replayed step beyond them stores nothing, and gives NaN.
+    """
+
+    capacity: int
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.capacity = check_count("capacity", capacity, 1, MAX_LENGTH)
+        self._replayed = False  # if so, the host knows only a lower bound on the length
+
+    @property
+    def length(self) -> int:
+        """The positions in each row. Once a step has been captured or compiled, this waits for the GPU."""
+        if self._replayed:
+            self._length = min(int(self._count), self.capacity)
+        return self._length
+
+    @property
+    def next_position(self) -> int | Tensor:
+        """The length, without waiting for the GPU."""
+        return self._count[0] if is_recording(self._count) or self._replayed else self._length
+
+    def _step_length(self, rows: int, device: torch.device) -> int:
+        if is_recording(self._count) and rows == self.rows:
+            self._replayed = True
+        else:
+            self.reserve(rows, self._length + 1, device)
+        return self.capacity
+
+    def _grow(self, length: int) -> None:
+        raise ValueError(
+            f"the tokens must fit the cache's capacity of {self.capacity}, got {self.length} cached and "
+            f"{length - self.length} new; truncate the cache or start a larger one"
+        )
+
+
+def is_recording(like: Tensor) -> bool:
+    """Whether this call is being compiled or captured, to be run later and many times."""
+    return torch.compiler.is_compiling() or (like.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,78 @@
+"""``SparseMLA`` in the place of a family's attention module.
+
+It is made of the stock module's submodules and hooks, so weights, adapters and quantised layers carry over.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparse_attn.config import SparseMLAConfig
+from sparse_attn.hf.families import Family
+from sparse_attn.hf.step import STEP_KEYWORD, Step, is_selected, no_step
+from sparse_attn.modules import Indexer, SparseMLA
+from sparse_attn.modules.layer import compute_dtype
+
+_HOOKS = [name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict)]
+
+
+class MLASelfAttention(SparseMLA):
+    """Takes over from ``attention``, a stock module or one of ours, which is left as it is."""
+
+    stock: Any
+
+    def __init__(
+        self, attention: Any, family: Family, config: SparseMLAConfig, backend: str = "auto"
+    ) -> None:
+        with torch.device("meta"):
+            super().__init__(config, backend=backend)
+        ours = isinstance(attention, MLASelfAttention)
+        self.family, self.layer_idx = family, attention.layer_idx
+        self.indexer_origin: str = attention.indexer_origin if ours else ""  # tells added indexers apart
+        vars(self)["stock"] = attention.stock if ours else attention  # not as a submodule
+        indexer, source = self.indexer, getattr(attention, "indexer", None)
+        _take_over(self, attention)
+        self.indexer = indexer if source else None  # a layer that shares another's indices has none
+        if self.indexer is not None:
+            _take_over(self.indexer, source)
+
+    @property
+    def identity(self) -> object:
+        return self.layer_idx
+
+    @property
+    def stamp(self) -> str:
+        return self.selector.stamp + self.indexer_origin
+
+    def forward(self, hidden_states: Tensor, *args: Any, **arguments: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        step = arguments.get(STEP_KEYWORD)
+        if not isinstance(step, Step):
+            if is_selected(self.stock.config):
+                raise no_step()
+            stock = self.restored()
+            return type(stock).forward(stock, hidden_states, *args, **arguments)
+        batch, buffers = step.open(self.layer_idx, self, compute_dtype(hidden_states), hidden_states.device)
+        return self.run(hidden_states, batch, buffers, step), *[None] * (self.family.outputs - 1)
+
+    def add_indexer(self, indexer: Indexer, origin: str) -> None:
+        self.indexer, self.indexer_origin = indexer.train(self.training), origin
+
+    def restored(self) -> nn.Module:
+        """Return the stock module, with whatever has replaced its submodules since, such as adapters."""
+        own_indexer = getattr(self.stock, "indexer", None)
+        _take_over(self.stock, self)
+        if own_indexer is not None:
+            _take_over(own_indexer, self.indexer)
+        self.stock._modules.pop("indexer", None)
+        if self.family.indexed:
+            self.stock.indexer = own_indexer
+        return self.stock
+
+
+def _take_over(module: Any, source: Any) -> None:
+    """The tables of hooks are shared, not copied, so that a handle still removes its hook."""
+    module.training = source.training
+    vars(module).update({name: vars(source)[name] for name in _HOOKS})
+    for name, child in source.named_children():
+        setattr(module, name, child)

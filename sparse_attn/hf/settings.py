@@ -1,0 +1,148 @@
+"""From the arguments of ``sparsify`` to a selector for each layer."""
+
+import shlex
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sparse_attn.config import LayerConfig, SparseMLAConfig, check_count
+from sparse_attn.gates import FixedBudget, Gate, GateSpec, Phases
+from sparse_attn.gates.base import DEFAULT_BUDGET
+from sparse_attn.gates.selection import Rule, Selection, rules_of
+from sparse_attn.hf.families import (
+    attention_modules,
+    describe,
+    find_decoder,
+    gated_layers,
+    layer_config,
+    target_of,
+    window_of,
+)
+from sparse_attn.hf.gate_sources import GateSource, open_gate
+from sparse_attn.hf.identity import check_related
+from sparse_attn.hf.indexers import Indexers, IndexerSource, open_indexers
+from sparse_attn.modules.layer import make_selector
+from sparse_attn.selectors import Selector, SharedIndices, Sharing, SlidingWindow
+
+CANDIDATES_PER_TOKEN = 4  # of an indexer's budget, for a gate that brings no budget of its own
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments of ``sparsify``."""
+
+    budget: Selection | None = None
+    gate: GateSource | None = None
+    candidates: Selection | None = None
+    indexer: IndexerSource | None = None
+    kv_cache: str = "auto"
+    offload: bool = False
+    reuse: int = 1
+    backend: str = "auto"
+
+
+@dataclass(frozen=True)
+class Choice:
+    config: LayerConfig
+    selectors: dict[int, Selector]
+    indexers: Indexers | None  # to be added
+    settings: Settings  # with the gate opened, and the defaults worked out
+
+
+def choose(decoder: Any, settings: Settings) -> Choice:
+    config, modules, gated = layer_config(decoder), attention_modules(decoder), gated_layers(decoder)
+    reuse, added = check_count("reuse", settings.reuse), None
+    if settings.indexer is not None:
+        added = open_indexers(settings.indexer, decoder, settings.budget, settings.backend)
+        config = added.config
+    if isinstance(config, SparseMLAConfig) and config.index_topk is not None:
+        budget = config.index_topk if settings.budget is None else settings.budget
+        config = replace(config, index_topk=check_count("an indexer's budget", budget))
+        settings = _behind_indexer(settings, GateSpec.of(config, gated), config)
+        selection, sources = settings.candidates, _sources(list(modules), gated, reuse)
+    else:
+        settings = _without_indexer(settings, decoder) if gated else _all_sliding(settings, decoder)
+        selection, sources = settings.budget, {}
+    gate: Any = settings.gate
+    check_related(gate and gate.provenance, decoder, "a gate", added)
+
+    selectors: dict[int, Selector] = {}
+    for number, module in modules.items():
+        if (source := sources.get(number, number)) != number:
+            selectors[number] = SharedIndices(selectors[source], source)
+        elif number in gated:
+            selectors[number] = make_selector(config, gate, number, selection, settings.backend)
+        else:
+            selectors[number] = SlidingWindow(window_of(decoder.config, module) or 0)
+    for source in {source for number, source in sources.items() if source != number}:
+        selectors[source] = Sharing(selectors[source], source)
+    return Choice(config, selectors, added, settings)
+
+
+def selection_sizes(model: Any) -> dict[str, Any]:
+    """Return the ``budget`` and ``candidates`` of a sparsified ``model``, with their defaults worked out."""
+    settings = find_decoder(model).sparsified.settings
+    return {"budget": settings.budget, "candidates": settings.candidates}
+
+
+def _behind_indexer(settings: Settings, spec: GateSpec, config: Any) -> Settings:
+    budget, candidates, gate = config.index_topk, settings.candidates, None
+    if settings.gate is not None:
+        gate = open_gate(settings.gate, spec, CANDIDATES_PER_TOKEN * budget)
+    return replace(settings, budget=budget, gate=gate, candidates=_candidates(candidates, gate, budget))
+
+
+def _without_indexer(settings: Settings, decoder: Any) -> Settings:
+    if settings.gate is None:
+        raise ValueError(_needs_gate(decoder))
+    _refuse_indexer_options(settings)
+    gate = open_gate(settings.gate, describe(decoder), DEFAULT_BUDGET)
+    return replace(settings, gate=gate, budget=gate.budget if settings.budget is None else settings.budget)
+
+
+def _all_sliding(settings: Settings, decoder: Any) -> Settings:
+    """No layer is left for a gate to serve, so one that is made on the spot is simply not made."""
+    _refuse_indexer_options(settings)
+    if settings.gate not in (None, "mean"):
+        describe(decoder)
+    return replace(settings, gate=None, budget=None)
+
+
+def _refuse_indexer_options(settings: Settings) -> None:
+    if settings.candidates is not None:
+        raise ValueError(
+            f"candidates are for an indexer, got {settings.candidates!r} and no indexer; pass budget"
+        )
+    if settings.reuse > 1:
+        raise ValueError(f"reuse is for a model with indexers, got {settings.reuse} and none; leave it out")
+
+
+def _sources(layers: list[int], indexed: list[int], reuse: int) -> dict[int, int]:
+    """Let one of every ``reuse`` indexers select for the layers up to the next; return each layer's."""
+    running = indexed[::reuse]
+    if running[0] != layers[0]:
+        raise ValueError('layer 0 is "shared", so a "full" one must come before it')
+    return {number: max(source for source in running if source <= number) for number in layers}
+
+
+def _candidates(candidates: Selection | None, gate: Gate | None, budget: int) -> Selection | None:
+    """Return what ``gate`` passes on to an indexer that keeps ``budget`` tokens."""
+    if candidates is None:
+        return None if gate is None else max(gate.budget, budget)
+    if gate is None:
+        raise ValueError(
+            f"candidates needs a gate to choose them, got {candidates!r} and no gate; pass gate="
+        )
+    if not isinstance(candidates, Rule | Phases):
+        candidates = check_count("candidates", candidates)
+    if any(isinstance(rule, FixedBudget) and rule.tokens < budget for rule in rules_of(candidates)):
+        raise ValueError(f"candidates must be at least the budget ({budget}), got {candidates!r}")
+    return candidates
+
+
+def _needs_gate(decoder: Any) -> str:
+    name = shlex.quote(decoder.config.name_or_path or "M")
+    return (
+        f"a model without an indexer needs a gate, got {type(decoder).__name__} and no gate; run "
+        f'`sparse-attn distill --model {name} --out DIR` and pass gate="DIR", or try gate="mean", '
+        "which needs no training but loses retrieval"
+    ) + ('; or pass indexer="DIR" from `sparse-attn convert`' if target_of(decoder) == "mla" else "")

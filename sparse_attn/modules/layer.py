@@ -1,0 +1,210 @@
+"""What the layers have in common: a selector, and a ``forward`` that plans a call for ``run``."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from sparse_attn import ops
+from sparse_attn.batch import Batch, Group
+from sparse_attn.cache import Buffers, LayerCache
+from sparse_attn.config import LayerConfig, SparseMLAConfig
+from sparse_attn.gates import Gate, GateSpec
+from sparse_attn.gates.selection import Selection
+from sparse_attn.selectors import Dense, GatedIndexerSelector, GateSelector, IndexerSelector, Selector
+
+CHUNK_TOKENS = 4096
+CHUNK_INDICES = 1 << 24  # long lists shorten the chunks, so that their entries stay this few
+
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+class Attention:
+    """What ``Buffers`` ask of whatever fills them, beside ``cache_spec``."""
+
+    selector: Selector
+    backend: str
+
+    @property
+    def identity(self) -> object:
+        """What tells this layer from others of its kind."""
+        return id(self)
+
+    @property
+    def stamp(self) -> str:
+        """What decides the contents of its buffers, beside its weights."""
+        return self.selector.stamp
+
+    def pages_needed(self, planner: Any) -> int:
+        return planner.pages
+
+
+class Layer(Attention, nn.Module):
+    """A layer that can be called on its own, with a cache of ``cache_type``."""
+
+    cache_type: ClassVar[type]
+    config: Any
+
+    def extra_repr(self) -> str:
+        return f"selector={self.selector}, backend={self.backend!r}"
+
+    def _call(
+        self,
+        run: Callable[..., Tensor],
+        inputs: list[Tensor],
+        cache: LayerCache | None,
+        mask: Tensor | None,
+        position_ids: Tensor | None,
+    ) -> Tensor:
+        """Plan the call, hand ``run`` the tokens of ``inputs`` [rows, seq, n], and commit them."""
+        if cache is None:
+            cache = self.cache_type()
+        elif not isinstance(cache, self.cache_type):
+            raise ValueError(f"cache must be a {self.cache_type.__name__}, got {type(cache).__name__}")
+        x, buffers = inputs[0], cache.buffers
+        check_states("x", x, self.config.hidden_size)
+        ops.resolve_backend(x.device, self.backend)
+        shape, real, opens = x.shape[:2], None, None
+        if mask is not None:
+            real = per_token("mask", mask, shape, x.device, (torch.bool, *_INTEGERS)).bool()
+        if position_ids is not None:
+            position_ids = per_token("position_ids", position_ids, shape, x.device)
+            opens = position_ids == 0
+        plan = cache.planner.plan(shape, x.device, real=real, opens=opens, backend=self.backend)
+        batch = plan.batch if position_ids is None else plan.batch.at(position_ids.flatten())
+        buffers.reserve(self, cache.planner, compute_dtype(x), x.device)
+        if plan.copies is not None:
+            buffers.copy_pages(*plan.copies)
+        y = self._run_in_chunks(run, [part.flatten(0, 1)[plan.inputs] for part in inputs], batch, buffers)
+        cache.planner.commit(buffers)
+        y = y if plan.overflow is None or not y.is_floating_point() else y + plan.overflow[0]
+        return y[plan.outputs].unflatten(0, shape)
+
+    def _run_in_chunks(
+        self, run: Callable[..., Tensor], inputs: list[Tensor], batch: Batch, buffers: Buffers
+    ) -> Tensor:
+        """Bound the working memory of a long call, unless autograd would keep all of it anyway."""
+        if len(batch) <= CHUNK_TOKENS or needs_gradient(inputs[0], *self.parameters()):
+            return run(*inputs, batch, buffers)
+        y = None
+        for chunk in (chunk for group in batch.groups for chunk in self._call_chunks(group)):
+            part = run(*(tokens[chunk.tokens] for tokens in inputs), batch.part(chunk), buffers)
+            y = part.new_empty(len(batch), part.shape[1]) if y is None else y
+            y[chunk.tokens] = part
+        return y  # type: ignore[return-value]
+
+    def _call_chunks(self, group: Group) -> Iterable[Group]:
+        return group.chunks(CHUNK_TOKENS)
+
+    def _compute_place(
+        self, dtype: torch.dtype | None, device: torch.device | str | None
+    ) -> tuple[torch.dtype, torch.device]:
+        weight = next(weight for weight in self.parameters() if weight.is_floating_point())
+        return dtype or weight.dtype, torch.device(device or weight.device)
+
+
+class AttentionLayer(Layer):
+    """A layer whose ``run`` maps hidden states to the same."""
+
+    run: Callable[..., Tensor]
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        cache: LayerCache | None = None,
+        mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor:
+        """Attend each token of ``x`` to its selection of itself and the tokens before it.
+
+        Args:
+            x: [batch, seq, hidden]. With the cache of a ``SequencePool``, the open step's tokens in one row.
+            cache: ``x`` continues its tokens and joins them. A call that raises adds none.
+            mask: [batch, seq], false or 0 at the padding in ``x``.
+            position_ids: [batch, seq], for RoPE; by default each token's number in its document. A real token
+                at 0 opens a new document.
+
+        Returns:
+            [batch, seq, hidden].
+        """
+        return self._call(self.run, [x], cache, mask, position_ids)
+
+
+def make_selector(
+    config: LayerConfig, gate: Gate | None, layer_idx: int, selection: Selection | None, backend: str
+) -> Selector:
+    """Check a layer's arguments, and return the selector that they describe."""
+    if gate is None and selection is not None:
+        raise ValueError(f"selection needs a gate to select with, got {selection!r} and no gate")
+    gating = None
+    if gate is not None:
+        if not isinstance(gate, Gate):
+            raise ValueError(f"gate must be a Gate, got {type(gate).__name__}; read one with gates.load_gate")
+        gate.check_fits(GateSpec.of(config, gate.spec.layers))
+        if layer_idx not in gate.spec.layers:
+            raise ValueError(
+                f"layer_idx must be one of the gate's {list(gate.spec.layers)}, got {layer_idx!r}"
+            )
+        if (layer := gate.layer(layer_idx)) is not None:
+            gating = GateSelector(layer, gate.budget if selection is None else selection, backend)
+    if not isinstance(config, SparseMLAConfig) or config.index_topk is None:
+        return gating or Dense()
+    indexer = IndexerSelector(config.index_topk, config.index_head_dim, backend)
+    return indexer if gating is None else GatedIndexerSelector(indexer, gating)
+
+
+def split(tensor: Tensor, chunks: list[Group]) -> Iterable[Tensor]:
+    """Cut ``tensor`` [T, ...] at once: each slice of its own would get a gradient as large as all of it."""
+    return (
+        [tensor] if len(chunks) == 1 else tensor.split([chunk.size for chunk in chunks] or [0])[: len(chunks)]
+    )
+
+
+def join(parts: Iterator[Tensor], empty: Tensor) -> Tensor:
+    """Put the chunks' results together. ``empty`` stands for none."""
+    results = list(parts)
+    return results[0] if len(results) == 1 else torch.cat(results or [empty])
+
+
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """Return the dtype that a projection of ``x`` has."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if not x.is_meta and torch.is_autocast_enabled(kind) else x.dtype
+
+
+def per_token(
+    name: str,
+    values: Tensor,
+    shape: torch.Size,
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...] = _INTEGERS,
+) -> Tensor:
+    """Return ``values``, which may be one row for the whole batch, as ``shape`` [rows, seq] on ``device``."""
+    if not isinstance(values, Tensor) or values.shape not in (shape, (1, shape[1])):
+        got = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise ValueError(f"{name} must be a tensor {list(shape)}, an entry for each new token, got {got}")
+    if values.dtype not in dtypes:
+        raise ValueError(f"{name} must hold integers, got {values.dtype}; pass {name}.long()")
+    return values.to(device).expand(shape)
+
+
+def check_states(name: str, states: Tensor, width: int) -> None:
+    if not isinstance(states, Tensor):
+        raise ValueError(f"{name} must be a tensor, got {type(states).__name__}")
+    if states.ndim != 3 or states.shape[2] != width or not states.is_floating_point():
+        raise ValueError(
+            f"{name} must be a floating tensor [batch, seq, {width}], got {states.dtype} {list(states.shape)}"
+        )
+
+
+def check_tokens(x: Tensor, batch: Batch) -> None:
+    if x.shape[:-1].numel() != len(batch):
+        raise ValueError(
+            f"x must have a row for each of the batch's {len(batch)} tokens, got {list(x.shape)}"
+        )

@@ -1,0 +1,138 @@
+"""The interface of all selectors, and the two that score nothing: dense attention and a sliding window."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, Batch, Group, slots_of
+from sparse_attn.cache import Buffers, BufferSpec
+
+DENSE_BLOCK = 128  # dense attention over a cache is block-sparse attention with every block listed
+
+
+class Inputs(NamedTuple):
+    """What a layer shows its selector of the new tokens.
+
+    Args:
+        keys: [T, groups, width], after RoPE and already stored.
+        read_keys: From slots [n] to the keys that are stored there.
+        indices: Where the layers of one forward pass leave indices for each other.
+        index: In a layer with an indexer, ``Indexer.prepare`` for these tokens.
+    """
+
+    keys: Tensor
+    read_keys: Callable[[Tensor], Tensor]
+    indices: Any = None
+    index: Any = None
+
+
+class Blocks(NamedTuple):
+    """A selection of blocks.
+
+    Args:
+        blocks: int32 [tokens, lists, n], ascending and then -1.
+        size: The tokens in a block.
+        starts: int32 [tokens], the column at which each query's block 0 begins.
+    """
+
+    blocks: Tensor
+    size: int
+    starts: Tensor
+
+    def to_slots(self, batch: Batch, group: Group) -> Tensor:
+        """Return int32 [tokens, k]: the slots that each query sees in its first list, or -1."""
+        room = min(group.length, group.page_table.shape[1] * PAGE_SIZE)
+        within = torch.arange(self.size, dtype=torch.int32, device=self.blocks.device)
+        offsets = torch.add(within, self.blocks[:, 0, :, None], alpha=self.size).flatten(1)[:, :room]
+        columns = self.starts[:, None] + offsets
+        slots = slots_of(columns.clamp(0, room - 1), group.page_table)
+        return slots.masked_fill_((offsets < 0) | (columns >= batch.ends[group.tokens, None]), -1)
+
+
+class Tokens(NamedTuple):
+    """A selection of single tokens, which MLA can attend to.
+
+    Args:
+        slots: int32 [tokens, k], padded with -1.
+    """
+
+    slots: Tensor
+
+    def to_slots(self, batch: Batch, group: Group) -> Tensor:
+        return self.slots
+
+
+class Selector:
+    """Decides what each query reads. A layer calls ``update`` once, then ``select`` for each group.
+
+    A kind of your own overrides ``dense_up_to`` and ``choose``, and ``cache_spec`` and ``update`` if it keeps
+    something for each token. It must be causal. It holds no module, so it stays out of ``state_dict()``.
+    """
+
+    stamp = "a layer without gate or indexer"  # a cache can be continued only under the same stamp
+    block_size = DENSE_BLOCK  # the tokens that an entry of a list stands for
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+    def cache_spec(self, dtype: torch.dtype) -> dict[str, BufferSpec]:
+        """Return the buffers that it needs beside the layer's, whose keys have ``dtype``."""
+        return {}
+
+    def dense_up_to(self, group: Group) -> int:
+        """Return the longest context of which it leaves nothing out."""
+        raise NotImplementedError
+
+    def entries(self, group: Group) -> int:
+        """Return the most entries in one query's lists. Long lists make the layer take shorter chunks."""
+        return -(-group.length // self.block_size)
+
+    def update(self, inputs: Inputs, batch: Batch, buffers: Buffers) -> Any:
+        """Store what later queries need of the new tokens. The result is handed to ``select``."""
+
+    def select(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks | Tokens:
+        """Return what the queries ``q`` [tokens, heads, width] of ``group`` attend to."""
+        if group.length <= self.dense_up_to(group):
+            return every_block(group.length, batch.starts[group.tokens])
+        return self.choose(q, state, batch, group, buffers)
+
+    def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks | Tokens:
+        """``select``, for a context that is too long to keep whole."""
+        raise NotImplementedError
+
+
+class Dense(Selector):
+    """Every query reads its whole window."""
+
+    def dense_up_to(self, group: Group) -> int:
+        return MAX_LENGTH
+
+
+class SlidingWindow(Selector):
+    """Every query reads the latest tokens.
+
+    Args:
+        size: How many, its own included.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def __repr__(self) -> str:
+        return f"SlidingWindow({self.size})"
+
+    def dense_up_to(self, group: Group) -> int:
+        return self.size
+
+    def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks:
+        return every_block(
+            self.size, batch.starts[group.tokens].maximum(batch.ends[group.tokens] - self.size)
+        )
+
+
+def every_block(length: int, starts: Tensor) -> Blocks:
+    """Return the ``length`` columns from each of ``starts``, in one list for all heads."""
+    blocks = torch.arange(-(-length // DENSE_BLOCK), dtype=torch.int32, device=starts.device)
+    return Blocks(blocks.expand(len(starts), 1, -1), DENSE_BLOCK, starts)
