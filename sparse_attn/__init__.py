@@ -51,9 +51,10 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def sparsify(
     model: _Model,
     *,
-    budget: Selection | None = None,
+    budget: Selection | str | None = None,
+    tolerance: float | None = None,
     gate: Gate | str | os.PathLike[str] | None = None,
-    candidates: Selection | None = None,
+    candidates: Selection | str | None = None,
     indexer: str | os.PathLike[str] | None = None,
     kv_cache: str = "auto",
     offload: bool = False,
@@ -67,9 +68,11 @@ def sparsify(
     Args:
         model: A decoder with GQA, MHA or DeepSeek's latent attention, or a model that holds one.
         budget: The tokens that each query attends to: by default the model's ``index_topk``, else the gate's
-            budget. Without an indexer, any selection.
-        gate: A path, a hub id, a ``Gate`` or ``"mean"``. A model without an indexer needs one.
-        candidates: What a gate passes on to an indexer.
+            budget. Without an indexer, also a rule, or ``"auto"`` for the blocks that matter to each query.
+        tolerance: For ``"auto"``, the mean KL divergence from dense attention to accept; by default 0.003.
+        gate: A path, a hub id, a ``Gate``, ``"keys"`` or ``"mean"``. A model without an indexer gets
+            ``"keys"`` by default, which needs no training.
+        candidates: What a gate passes on to an indexer: tokens, a rule or ``"auto"``.
         indexer: For a dense MLA model, a file or folder of indexers to add, or ``"new"`` for untrained ones.
             They become weights of the model, and ``budget`` its ``index_topk``.
         kv_cache: ``"auto"`` or ``"fp8"``.
@@ -85,6 +88,7 @@ def sparsify(
 
     settings = Settings(
         budget=budget,
+        tolerance=tolerance,
         gate=gate,
         candidates=candidates,
         indexer=indexer,

@@ -19,3 +19,6 @@ PACKED_BYTES = ROPE_AT + 2 * ROPE_DIM
 BLOCK_SIZES = (16, 32, 64, 128)
 FORCED_SPAN = 64  # a gate always keeps the query's own, the first and the previous span of this many tokens
 SECTOR = 16  # on CUDA, rows of block scores and ranks are padded to a multiple of this: 32 bytes of float16
+
+KEY_CODE_TAIL = 16  # bytes after a key's 4-bit channels: the 8 magnitudes that they stand for, and padding
+MAX_SPREAD = 20.0  # of a query's norm times a key's largest channel; 4 bits then move a score by about 0.8

@@ -92,7 +92,7 @@ class KernelFlags:
     """Those arguments of ``sparsify`` that decide which kernels run."""
 
     gate: str | None = None
-    """A gate's file, folder or hub id, or 'mean'. A model without an indexer needs one."""
+    """A gate's file, folder or hub id, 'keys' or 'mean'. Without an indexer, by default 'keys'."""
     indexer: str | None = None
     """A file or folder of indexers from `sparse-attn convert`."""
     kv_cache: Annotated[str, one_of(FORMATS)] = "auto"
@@ -166,8 +166,13 @@ class TrainingFlags(TextFlags, LoadingFlags):
 
 def check_gate_path(gate: str | None) -> None:
     """Refuse a mistyped path now. It would be looked up on the hub, or show only after the weights load."""
-    if gate and gate != "mean" and (_is_local(gate) or "/" not in gate) and not Path(gate).exists():
-        raise ValueError(f"--gate must be a gate's file, folder or hub id, or 'mean', got {gate!r}")
+    if (
+        gate
+        and gate not in ("keys", "mean")
+        and (_is_local(gate) or "/" not in gate)
+        and not Path(gate).exists()
+    ):
+        raise ValueError(f"--gate must be a gate's file, folder or hub id, 'keys' or 'mean', got {gate!r}")
 
 
 def check_indexer_path(path: str | None) -> None:

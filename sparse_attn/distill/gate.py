@@ -9,6 +9,7 @@ from sparse_attn.distill import gate_init
 from sparse_attn.distill.distiller import Corpus, Distiller, TeacherBatch
 from sparse_attn.distill.losses import Comparison, compare
 from sparse_attn.gates import Gate
+from sparse_attn.gates.base import DEFAULT_BUDGET
 from sparse_attn.gates.mlp import MLPGateLayer
 from sparse_attn.gates.spec import GateInputs
 from sparse_attn.hf.capture import capture
@@ -23,10 +24,11 @@ class GateDistiller(Distiller[GateInputs]):
 
     def __init__(self, model: Any, gate: Gate, corpus: Corpus) -> None:
         spec = gate.spec
+        self.recall_budget = DEFAULT_BUDGET if isinstance(gate.budget, str) else gate.budget
         super().__init__(
             model,
             corpus,
-            budget=max(gate.budget, gate.block_size),
+            budget=max(self.recall_budget, gate.block_size),
             heads=spec.heads,
             key_numbers=len(gate.layers) * spec.groups * spec.head_dim,
             query_numbers=len(gate.layers) * spec.heads * spec.head_dim,
@@ -57,7 +59,7 @@ class GateDistiller(Distiller[GateInputs]):
 
     def _metrics(self, batch: TeacherBatch[GateInputs], chosen: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         for comparison in self._comparisons(batch, chosen):
-            yield comparison.divergence(), comparison.recall(self.gate.budget)
+            yield comparison.divergence(), comparison.recall(self.recall_budget)
 
     def _comparisons(self, batch: TeacherBatch[GateInputs], chosen: Tensor) -> Iterator[Comparison]:
         for number, (q, keys, weights) in batch.inputs.items():

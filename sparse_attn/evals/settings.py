@@ -20,8 +20,8 @@ class Setting:
     """A name, and the arguments of ``sparsify``."""
 
     name: str
-    budget: int | None = None  # None is dense attention
-    candidates: int | None = None
+    budget: int | str | None = None  # None is dense attention
+    candidates: int | str | None = None
     gate: Gate | None = None
     reuse: int = 1
     indexer: IndexerSource | None = None  # a file of them, for a dense MLA model
@@ -63,13 +63,13 @@ def gate_settings(
         return [
             Setting(name, budget, None, gate)
             for name, gate in gates.items()
-            for budget in budgets or [gate.budget]
+            for budget in list[int | str](budgets) or [gate.budget]
         ]
     budgets = budgets or [find_decoder(model).config.index_topk]
     if candidates and (not gates or candidates < max(budgets)):
         raise ValueError(f"--candidates needs a --gate, and must be at least the budget of {max(budgets)}")
     return [Setting("indexer", budget) for budget in budgets] + [
-        Setting(name, budget, candidates or max(gate.budget, budget), gate)
+        Setting(name, budget, candidates or _candidates_of(gate, budget), gate)
         for name, gate in gates.items()
         for budget in budgets
     ]
@@ -83,6 +83,10 @@ def indexer_settings(model: Any, files: dict[str, Any], budgets: Sequence[int] =
         for name, file in files.items()
         for budget in budgets or [own[name]]
     ]
+
+
+def _candidates_of(gate: Gate, budget: int) -> int | str:
+    return gate.budget if isinstance(gate.budget, str) else max(gate.budget, budget)
 
 
 def _open_gates(model: Any, sources: dict[str, GateSource]) -> dict[str, Gate]:

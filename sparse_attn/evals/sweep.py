@@ -29,8 +29,8 @@ class Result:
 
     attention: str
     length: int
-    budget: int | None
-    candidates: int | None
+    budget: int | str | None
+    candidates: int | str | None
     perplexity: float
     perplexity_ratio: float  # over dense attention's
     ratio_interval: tuple[float, float]

@@ -1,11 +1,12 @@
-"""Gates: cheap learned guesses at which blocks of keys a query needs."""
+"""Gates: cheap guesses at which blocks of keys a query needs."""
 
 from sparse_attn.gates.base import Gate, GateLayer
 from sparse_attn.gates.files import Provenance
+from sparse_attn.gates.keys import KeysGate
 from sparse_attn.gates.loading import load_gate
 from sparse_attn.gates.mlp import MLPGate
 from sparse_attn.gates.pooled import MeanGate, PlasGate
-from sparse_attn.gates.selection import BlockRange, FixedBudget, Phases, select_blocks
+from sparse_attn.gates.selection import BlockRange, FixedBudget, Phases, Threshold, select_blocks
 from sparse_attn.gates.spec import GateSpec
 
 __all__ = [
@@ -14,11 +15,13 @@ __all__ = [
     "Gate",
     "GateLayer",
     "GateSpec",
+    "KeysGate",
     "MLPGate",
     "MeanGate",
     "Phases",
     "PlasGate",
     "Provenance",
+    "Threshold",
     "load_gate",
     "select_blocks",
 ]

@@ -17,6 +17,9 @@ from sparse_attn.gates.spec import GateSpec
 from sparse_attn.ops.checks import check_block_size
 
 DEFAULT_BUDGET = 2048
+AUTO = "auto"  # the budget under which each query keeps the blocks that matter to it
+DEFAULT_TOLERANCE = 0.003
+MAX_THRESHOLD = 0.9  # at 1, flat attention would lose every block
 
 
 class GateLayer(nn.Module):
@@ -74,14 +77,14 @@ class Gate(nn.Module):
         spec: GateSpec,
         *,
         block_size: int = 64,
-        budget: int = DEFAULT_BUDGET,
+        budget: int | str = DEFAULT_BUDGET,
         dense_layers: Iterable[int] | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(spec, GateSpec):
             raise ValueError(f"spec must be a GateSpec, got {type(spec).__name__}; pass hf.describe(model)")
         block_size = check_block_size(block_size)
-        budget = check_count("budget", budget)
+        budget = budget if budget == AUTO else check_count("budget", budget)
         if dense_layers is None:
             dense_layers = spec.layers[1:][-1:] if spec.target == "gqa" else ()
         dense = list(map(python_number, dense_layers)) if isinstance(dense_layers, Iterable) else [None]
@@ -95,6 +98,13 @@ class Gate(nn.Module):
     def layer(self, number: int) -> GateLayer | None:
         """Return the gate of the model's layer ``number``, or None if it has none."""
         return getattr(self.layers, str(number), None)
+
+    def threshold_for(self, tolerance: float) -> float:
+        """Return the ``Threshold`` at which the mean KL divergence from dense attention is ``tolerance``.
+
+        The curve was fitted to SmolLM2-135M, with a little room to spare.
+        """
+        return min(MAX_THRESHOLD, 7 * tolerance ** (2 / 3) * (16 / self.block_size) ** 0.25)
 
     def check_fits(self, spec: GateSpec) -> None:
         """Refuse a model that this gate was not made for."""

@@ -7,11 +7,12 @@ import torch
 
 from sparse_attn.gates.base import Gate
 from sparse_attn.gates.files import GATE, GATE_FILE, damaged, file_in, read_weights
+from sparse_attn.gates.keys import KeysGate
 from sparse_attn.gates.mlp import MLPGate
 from sparse_attn.gates.pooled import MeanGate, PlasGate
 from sparse_attn.gates.spec import GateSpec
 
-KINDS: dict[str, type[Gate]] = {gate.kind: gate for gate in (MLPGate, PlasGate, MeanGate)}
+KINDS: dict[str, type[Gate]] = {gate.kind: gate for gate in (MLPGate, KeysGate, PlasGate, MeanGate)}
 
 
 def load_gate(path: str | os.PathLike[str]) -> Gate:

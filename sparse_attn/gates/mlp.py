@@ -102,7 +102,7 @@ class MLPGate(Gate):
         spec: GateSpec,
         *,
         block_size: int = 64,
-        budget: int = DEFAULT_BUDGET,
+        budget: int | str = DEFAULT_BUDGET,
         dense_layers: Iterable[int] | None = None,
         width: int | None = None,
         query_hidden: int | None = None,

@@ -1,5 +1,6 @@
-"""From a gate's scores to lists of blocks: by a fixed budget, or by PLAS's range."""
+"""From a gate's scores to lists of blocks: by a fixed budget, by a threshold, or by PLAS's range."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from sparse_attn import ops
 from sparse_attn.batch import PAGE_SIZE, TILE, pages_for
-from sparse_attn.config import check_count, store_counts
-from sparse_attn.gates.base import GateLayer
+from sparse_attn.config import check_count, python_number, store_counts
+from sparse_attn.gates.base import AUTO, DEFAULT_TOLERANCE, Gate, GateLayer
+from sparse_attn.layout import FORCED_SPAN
 from sparse_attn.ops.checks import FLOATS, check_tensor
 
 MIN_SHARED_BUDGET = 512  # leaves room for the own span of every query in a tile
@@ -63,6 +65,46 @@ class FixedBudget:
 
 
 @dataclass(frozen=True)
+class Threshold:
+    """Each group of heads keeps the blocks that matter to it: the rule behind ``budget="auto"``.
+
+    Args:
+        share: A block is kept if it gets this many times an even share of the gate's softmax. So those that
+            are left out have less than ``share`` between them, at any length. From 0 to below 1.
+        at_least: The best that many tokens are kept whatever their share.
+    """
+
+    share: float
+    _: KW_ONLY
+    at_least: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "share", python_number(self.share))
+        object.__setattr__(self, "at_least", check_count("at_least", self.at_least, 0))
+        if not isinstance(self.share, int | float) or not 0 <= self.share < 1:
+            raise ValueError(f"share must be a number from 0 to below 1, got {self.share!r}")
+
+    def dense_up_to(self, block_size: int) -> int:
+        return max(3 * max(FORCED_SPAN, block_size), -(-self.at_least // block_size) * block_size)
+
+    def choose(self, scores: Tensor, gate: GateLayer, starts: Tensor, ends: Tensor, backend: str) -> Tensor:
+        blocks = ops.threshold_blocks(
+            scores.flatten(0, 1),
+            self.share,
+            gate.block_size,
+            groups=gate.spec.groups,
+            starts=starts.flatten(),
+            ends=ends.flatten(),
+            at_least=-(-self.at_least // gate.block_size),
+            backend=backend,
+        )
+        return blocks.unflatten(0, ends.shape)
+
+    def list_shape(self, gate: GateLayer, columns: int) -> tuple[int, int]:
+        return gate.spec.groups, -(-columns // gate.block_size)
+
+
+@dataclass(frozen=True)
 class BlockRange:
     """PLAS's rule: each head keeps the blocks above a threshold, bisected to leave ``left`` to ``right``.
 
@@ -114,7 +156,7 @@ class BlockRange:
         return kept
 
 
-Rule = FixedBudget | BlockRange
+Rule = FixedBudget | Threshold | BlockRange
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +182,27 @@ def rule_for(selection: Selection, decoding: bool) -> Rule:
     if isinstance(selection, Phases):
         selection = selection.decode if decoding else selection.prefill
     return selection if isinstance(selection, Rule) else FixedBudget(selection)
+
+
+def resolve(
+    gate: Gate, selection: Selection | str | None, tolerance: float | None = None, at_least: int = 0
+) -> Selection:
+    """Return ``selection``, by default the gate's own, with ``"auto"`` worked out for ``tolerance``."""
+    if selection is None:
+        selection = gate.budget if tolerance is None else AUTO
+    tolerance = python_number(tolerance)
+    if not isinstance(selection, str):
+        if tolerance is not None:
+            raise ValueError(f'tolerance is for a budget of "auto", got {selection!r} too; pass one of them')
+        return selection
+    if selection != AUTO:
+        raise ValueError(f'budget must be a positive integer, a rule or "auto", got {selection!r}')
+    tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
+    if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 < tolerance < math.inf:
+        raise ValueError(
+            f"tolerance must be a positive number, such as {DEFAULT_TOLERANCE}, got {tolerance!r}"
+        )
+    return Threshold(gate.threshold_for(tolerance), at_least=at_least)
 
 
 def rules_of(selection: Selection) -> tuple[Rule, Rule]:

@@ -1,4 +1,4 @@
-"""What ``sparsify`` takes as a gate: an object, a path, a hub id, or ``"mean"``."""
+"""What ``sparsify`` takes as a gate: an object, a path, a hub id, ``"keys"`` or ``"mean"``."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers.utils import cached_file
 
-from sparse_attn.gates import Gate, GateSpec, MeanGate, PlasGate, load_gate
+from sparse_attn.gates import Gate, GateSpec, KeysGate, MeanGate, PlasGate, load_gate
 from sparse_attn.gates.files import GATE_FILE, file_in
 from sparse_attn.gates.pooled import PLAS_FILE
 
@@ -20,7 +20,11 @@ def open_gate(source: GateSource, spec: GateSpec, default_budget: int) -> Gate:
     if isinstance(source, Gate):
         gate = source
     elif not isinstance(source, str | os.PathLike):
-        raise ValueError(f'gate must be a path, a hub id, a Gate or "mean", got {type(source).__name__}')
+        raise ValueError(
+            f'gate must be a path, a hub id, a Gate, "keys" or "mean", got {type(source).__name__}'
+        )
+    elif source == "keys":
+        gate = KeysGate(spec)
     elif source == "mean":
         gate = MeanGate(spec, budget=default_budget)
     elif _has_only_plas_weights(source):

@@ -1,38 +1,35 @@
 """From the arguments of ``sparsify`` to a selector for each layer."""
 
-import shlex
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sparse_attn.config import LayerConfig, SparseMLAConfig, check_count
-from sparse_attn.gates import FixedBudget, Gate, GateSpec, Phases
+from sparse_attn.gates import FixedBudget, Gate, GateSpec, Phases, Threshold
 from sparse_attn.gates.base import DEFAULT_BUDGET
-from sparse_attn.gates.selection import Rule, Selection, rules_of
+from sparse_attn.gates.selection import Rule, Selection, resolve, rules_of
 from sparse_attn.hf.families import (
     attention_modules,
     describe,
     find_decoder,
     gated_layers,
     layer_config,
-    target_of,
     window_of,
 )
 from sparse_attn.hf.gate_sources import GateSource, open_gate
 from sparse_attn.hf.identity import check_related
 from sparse_attn.hf.indexers import Indexers, IndexerSource, open_indexers
-from sparse_attn.modules.layer import make_selector
+from sparse_attn.modules.layer import CANDIDATES_PER_TOKEN, make_selector
 from sparse_attn.selectors import Selector, SharedIndices, Sharing, SlidingWindow
-
-CANDIDATES_PER_TOKEN = 4  # of an indexer's budget, for a gate that brings no budget of its own
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The arguments of ``sparsify``."""
 
-    budget: Selection | None = None
+    budget: Selection | str | None = None
+    tolerance: float | None = None
     gate: GateSource | None = None
-    candidates: Selection | None = None
+    candidates: Selection | str | None = None
     indexer: IndexerSource | None = None
     kv_cache: str = "auto"
     offload: bool = False
@@ -85,24 +82,22 @@ def selection_sizes(model: Any) -> dict[str, Any]:
 
 
 def _behind_indexer(settings: Settings, spec: GateSpec, config: Any) -> Settings:
-    budget, candidates, gate = config.index_topk, settings.candidates, None
+    budget, gate = config.index_topk, None
     if settings.gate is not None:
         gate = open_gate(settings.gate, spec, CANDIDATES_PER_TOKEN * budget)
-    return replace(settings, budget=budget, gate=gate, candidates=_candidates(candidates, gate, budget))
+    return replace(settings, budget=budget, gate=gate, candidates=_candidates(settings, gate, budget))
 
 
 def _without_indexer(settings: Settings, decoder: Any) -> Settings:
-    if settings.gate is None:
-        raise ValueError(_needs_gate(decoder))
     _refuse_indexer_options(settings)
-    gate = open_gate(settings.gate, describe(decoder), DEFAULT_BUDGET)
-    return replace(settings, gate=gate, budget=gate.budget if settings.budget is None else settings.budget)
+    gate = open_gate("keys" if settings.gate is None else settings.gate, describe(decoder), DEFAULT_BUDGET)
+    return replace(settings, gate=gate, budget=resolve(gate, settings.budget, settings.tolerance))
 
 
 def _all_sliding(settings: Settings, decoder: Any) -> Settings:
     """No layer is left for a gate to serve, so one that is made on the spot is simply not made."""
     _refuse_indexer_options(settings)
-    if settings.gate not in (None, "mean"):
+    if settings.gate not in (None, "keys", "mean"):
         describe(decoder)
     return replace(settings, gate=None, budget=None)
 
@@ -124,25 +119,22 @@ def _sources(layers: list[int], indexed: list[int], reuse: int) -> dict[int, int
     return {number: max(source for source in running if source <= number) for number in layers}
 
 
-def _candidates(candidates: Selection | None, gate: Gate | None, budget: int) -> Selection | None:
+def _candidates(settings: Settings, gate: Gate | None, budget: int) -> Selection | None:
     """Return what ``gate`` passes on to an indexer that keeps ``budget`` tokens."""
-    if candidates is None:
-        return None if gate is None else max(gate.budget, budget)
     if gate is None:
-        raise ValueError(
-            f"candidates needs a gate to choose them, got {candidates!r} and no gate; pass gate="
-        )
+        for name in ("candidates", "tolerance"):
+            if (given := getattr(settings, name)) is not None:
+                raise ValueError(
+                    f"{name} needs a gate before the indexer, got {given!r} and no gate; pass gate="
+                )
+        return None
+    candidates = resolve(gate, settings.candidates, settings.tolerance, CANDIDATES_PER_TOKEN * budget)
+    if isinstance(candidates, Threshold):
+        return replace(candidates, at_least=max(candidates.at_least, budget))
     if not isinstance(candidates, Rule | Phases):
         candidates = check_count("candidates", candidates)
+        if settings.candidates is None:
+            return max(candidates, budget)
     if any(isinstance(rule, FixedBudget) and rule.tokens < budget for rule in rules_of(candidates)):
         raise ValueError(f"candidates must be at least the budget ({budget}), got {candidates!r}")
     return candidates
-
-
-def _needs_gate(decoder: Any) -> str:
-    name = shlex.quote(decoder.config.name_or_path or "M")
-    return (
-        f"a model without an indexer needs a gate, got {type(decoder).__name__} and no gate; run "
-        f'`sparse-attn distill --model {name} --out DIR` and pass gate="DIR", or try gate="mean", '
-        "which needs no training but loses retrieval"
-    ) + ('; or pass indexer="DIR" from `sparse-attn convert`' if target_of(decoder) == "mla" else "")

@@ -160,7 +160,7 @@ class SparseGQA(GQAAttention, AttentionLayer):
         *,
         gate: Gate | None = None,
         layer_idx: int = 0,
-        selection: Selection | None = None,
+        selection: Selection | str | None = None,
         backend: str = "auto",
     ) -> None:
         nn.Module.__init__(self)

@@ -11,11 +11,12 @@ from sparse_attn.batch import Batch, Group
 from sparse_attn.cache import Buffers, LayerCache
 from sparse_attn.config import LayerConfig, SparseMLAConfig
 from sparse_attn.gates import Gate, GateSpec
-from sparse_attn.gates.selection import Selection
+from sparse_attn.gates.selection import Selection, resolve
 from sparse_attn.selectors import Dense, GatedIndexerSelector, GateSelector, IndexerSelector, Selector
 
 CHUNK_TOKENS = 4096
 CHUNK_INDICES = 1 << 24  # long lists shorten the chunks, so that their entries stay this few
+CANDIDATES_PER_TOKEN = 4  # of an indexer's budget: the fewest that a gate passes on, unless told otherwise
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -133,12 +134,12 @@ class AttentionLayer(Layer):
 
 
 def make_selector(
-    config: LayerConfig, gate: Gate | None, layer_idx: int, selection: Selection | None, backend: str
+    config: LayerConfig, gate: Gate | None, layer_idx: int, selection: Selection | str | None, backend: str
 ) -> Selector:
     """Check a layer's arguments, and return the selector that they describe."""
     if gate is None and selection is not None:
         raise ValueError(f"selection needs a gate to select with, got {selection!r} and no gate")
-    gating = None
+    gating, at_least = None, CANDIDATES_PER_TOKEN * (getattr(config, "index_topk", None) or 0)
     if gate is not None:
         if not isinstance(gate, Gate):
             raise ValueError(f"gate must be a Gate, got {type(gate).__name__}; read one with gates.load_gate")
@@ -148,7 +149,7 @@ def make_selector(
                 f"layer_idx must be one of the gate's {list(gate.spec.layers)}, got {layer_idx!r}"
             )
         if (layer := gate.layer(layer_idx)) is not None:
-            gating = GateSelector(layer, gate.budget if selection is None else selection, backend)
+            gating = GateSelector(layer, resolve(gate, selection, at_least=at_least), backend)
     if not isinstance(config, SparseMLAConfig) or config.index_topk is None:
         return gating or Dense()
     indexer = IndexerSelector(config.index_topk, config.index_head_dim, backend)

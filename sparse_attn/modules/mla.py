@@ -53,7 +53,7 @@ class SparseMLA(AttentionLayer):
         *,
         gate: Gate | None = None,
         layer_idx: int = 0,
-        selection: Selection | None = None,
+        selection: Selection | str | None = None,
         backend: str = "auto",
     ) -> None:
         super().__init__()

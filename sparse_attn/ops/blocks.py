@@ -144,7 +144,7 @@ def rank_blocks(
     check_count("the number of blocks", scores.shape[2], 0, MAX_COLUMNS)
     block_size = check_block_size(block_size)
     groups = check_count("groups", groups)
-    _check_groups(scores.shape[1], groups)
+    check_groups(scores.shape[1], groups)
     check_tensor("ends", ends, [scores.shape[0]], [torch.int32], scores.device)
     check_windows(starts, None, scores)
     if resolve_backend(scores.device, backend) == "reference":
@@ -301,12 +301,12 @@ def _check_blocks(
     """Check what the ops that read a cache take, and return its count of columns."""
     check_count("the width of q", q.shape[2])
     leading = check_cache(name, cache, ["groups", q.shape[2]], dict.fromkeys([q.dtype, FP8]), page_table, q)
-    _check_groups(q.shape[1], cache.shape[-2])
+    check_groups(q.shape[1], cache.shape[-2])
     check_windows(starts, ends, q)
     return count_columns(leading, page_table)
 
 
-def _check_groups(heads: int, groups: int) -> None:
+def check_groups(heads: int, groups: int) -> None:
     check_count("the number of heads", heads, 1, MAX_HEADS)
     if not groups or heads % groups:
         raise ValueError(f"the {heads} heads must divide evenly into groups, got {groups} groups")

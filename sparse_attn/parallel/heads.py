@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sparse_attn.gates.keys import KeysGateLayer
 from sparse_attn.gates.mlp import MLPGateLayer
 from sparse_attn.gates.pooled import PooledGateLayer
 from sparse_attn.modules import SparseGQA, SparseMLA
@@ -120,10 +121,11 @@ def _check_divisible(layer: SparseMLA | SparseGQA, ranks: Ranks) -> None:
     if (
         gate is not None
         and gate.spec.target == "gqa"
-        and not isinstance(gate, MLPGateLayer | PooledGateLayer)
+        and not isinstance(gate, MLPGateLayer | KeysGateLayer | PooledGateLayer)
     ):
         raise ValueError(
-            f"the gate must be an MLPGate, a PlasGate or a MeanGate to split, got a {type(gate).__name__}; "
+            f"the gate must be an MLPGate, KeysGate, PlasGate or MeanGate to split, "
+            f"got a {type(gate).__name__}; "
             "use one of those, or keep the layer on one device"
         )
 

@@ -57,6 +57,32 @@ def rank_blocks(
     return _with_forced(wanted, own, block_size)
 
 
+def threshold_blocks(
+    scores: Tensor,
+    threshold: float,
+    block_size: int,
+    *,
+    groups: int,
+    ends: Tensor,
+    starts: Tensor | None = None,
+    at_least: int = 0,
+) -> Tensor:
+    """Return int32 [T, groups, blocks]: those ranked ``threshold`` times an even share or more, then -1."""
+    ranks = rank_blocks(scores, block_size, groups=groups, ends=ends, starts=starts)
+    scored = ((ends if starts is None else ends - starts.clamp(min=0)) - 1) // block_size
+    kept = ranks >= threshold / scored.clamp(min=1)[:, None, None]
+    if at_least:
+        best = topk(ranks.flatten(0, 1), min(at_least, ranks.shape[2])).view(*ranks.shape[:2], -1)
+        kept = kept.scatter(2, best.long(), True) & (ranks > -torch.inf)
+    block = torch.arange(ranks.shape[2], dtype=torch.int32, device=ranks.device).expand_as(kept)
+    places = (kept.cumsum(2) * kept).long()  # 0 takes those that are left out
+    return (
+        block.new_full((*kept.shape[:2], 1 + kept.shape[2]), -1)
+        .scatter_(2, places, block)[..., 1:]
+        .contiguous()
+    )
+
+
 def best_blocks(
     scores: Tensor, count: int, block_size: int, *, ends: Tensor, starts: Tensor | None = None
 ) -> Tensor:

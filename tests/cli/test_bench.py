@@ -151,7 +151,6 @@ def test_rows_are_different_passages_and_the_same_in_any_sweep():
         (["--tolerance", 1], "add --check"),
         (["--gate", "absent"], "--gate must be"),
         (["--gate", "mean", "--candidates", 64], "at least the budget"),
-        (["--without-indexer"], "needs a gate"),
         (["--out", EXAMPLE_MODEL], "Is a directory"),
         (["--out", EXAMPLE_MODEL / "absent" / "runs.jsonl"], "No such file"),
     ],

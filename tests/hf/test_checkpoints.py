@@ -122,8 +122,6 @@ def test_dense_loading_drops_the_indexers(make_model, tokens, assert_same, tmp_p
     dense, ids = load_model(tmp_path / "fp8", device="cpu", dense=True), tokens(1, 12)
     covered = sparsify(load_model(tmp_path / "plain", device="cpu"), budget=12)
     assert_same(dense(ids).logits, covered(ids).logits)
-    with pytest.raises(ValueError, match="needs a gate"):
-        sparsify(dense)
 
 
 def test_dense_loading_needs_deepseek_v32(make_model, tmp_path):

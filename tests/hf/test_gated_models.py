@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from sparse_attn import sparsify
-from sparse_attn.gates import BlockRange, MeanGate, MLPGate, Phases
+from sparse_attn.gates import BlockRange, MeanGate, MLPGate, Phases, Threshold
 from sparse_attn.hf import CACHE_KEYWORD, describe, gate_inputs, gate_sources, load_model
 from sparse_attn.hf.cache import cache_bytes
 from sparse_attn.selectors import GateSelector
@@ -57,7 +57,7 @@ def assert_agree(assert_same):
     def check(actual, expected):
         if not actual.is_cuda:
             return assert_same(actual, expected)
-        assert ((actual - expected).abs() <= 0.08).all(-1).float().mean() >= 0.98
+        torch.testing.assert_close(actual, expected, atol=0.08, rtol=0)
 
     return check
 
@@ -267,13 +267,16 @@ def test_gate_inputs_give_the_stock_indexers_picks(make_model, states, family):
     assert set(scores.topk(4).indices.tolist()) == set(picks[0].tolist())
 
 
-def test_a_model_with_neither_indexer_nor_gate_is_given_the_command(make_model):
-    model = make_model("llama")
-    with pytest.raises(ValueError, match="sparse-attn distill --model M --out DIR"):
-        sparsify(model)
-    model.config.name_or_path = "my models/llama"
-    with pytest.raises(ValueError, match="sparse-attn distill --model 'my models/llama' --out DIR"):
-        sparsify(model, budget=64)
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
+def test_a_model_with_neither_indexer_nor_gate_scores_its_keys(make_model, states, assert_agree, name):
+    model, x, cache = make_model(name), states(1, 600), DynamicCache()
+    dense = logits_of(model, x)
+    tight, loose = (logits_of(sparsify(model, budget=Threshold(share)), x) for share in (0.0, 0.9))
+    assert_agree(tight, dense)
+    assert (loose - dense).abs().max() > 0.01
+    assert_agree(
+        torch.cat([logits_of(model, part, cache) for part in x.split([590, *[1] * 10], 1)], 1), loose
+    )
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,6 @@ def assert_agree(assert_same):
     def check(actual, expected):
         if not actual.is_cuda:
             return assert_same(actual, expected)
-        assert ((actual - expected).abs() <= 0.04).all(-1).float().mean() >= 0.98
+        assert_same(actual, expected)
 
     return check
