@@ -4,7 +4,7 @@ import torch
 from einops import einsum
 from torch import Tensor
 
-from sparse_attn.reference.chunks import row_chunks
+from sparse_attn.reference.chunks import fill_rows, row_chunks
 from sparse_attn.reference.paging import gather
 from sparse_attn.reference.quantization import unpack_kv
 
@@ -30,14 +30,16 @@ def sparse_mla(
         return out, lse
     if kv.element_size() == 1 and kv.shape[:-1].numel() <= indices.numel():
         kv = unpack_kv(kv).to(exact)  # once, and not for each query that lists a row
-    elif kv.requires_grad and torch.is_grad_enabled():
-        kv = kv.to(exact)  # so that a row's gradient is summed before it is rounded
-    for rows in row_chunks(0, len(q), indices.shape[1] * q.shape[2]):
+
+    def attend(rows: slice, q: Tensor, kv: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
         keys, valid = gather(kv, indices[rows].long())
         keys = keys.to(exact)
         logits = soft_cap(einsum(q[rows].to(exact), keys, "t h d, t k d -> t h k") * scale, logit_cap)
-        weights, lse[rows] = softmax_and_lse(logits.masked_fill(~valid[:, None], -torch.inf), dim=-1)
-        out[rows] = einsum(weights, keys[..., :value_dim], "t h k, t k d -> t h d")
+        weights, lse = softmax_and_lse(logits.masked_fill(~valid[:, None], -torch.inf), dim=-1)
+        return einsum(weights, keys[..., :value_dim], "t h k, t k d -> t h d"), lse
+
+    chunks = row_chunks(0, len(q), indices.shape[1] * q.shape[2])
+    out, lse = fill_rows((out, lse), chunks, attend, q, kv, indices)
     return out, lse
 
 
@@ -68,6 +70,33 @@ def mark_empty_rows(lse: Tensor) -> Tensor:
 def soft_cap(logits: Tensor, logit_cap: float) -> Tensor:
     """Return scaled ``logits`` bounded by ``logit_cap`` with tanh, as in Gemma 2. A cap of 0 is none."""
     return logit_cap * torch.tanh(logits / logit_cap) if logit_cap > 0 else logits
+
+
+def masked_attention(
+    q: Tensor, keys: Tensor, values: Tensor, seen: Tensor, logit_cap: float
+) -> tuple[Tensor, Tensor]:
+    """Attend scaled ``q`` [G, H, T, D] to the ``keys`` [G, N, D] that are ``seen`` [G, H or 1, T, N].
+
+    Returns the output [G, H, T, D] and the LSE [G, H, T]: 0 and -inf for a query that sees nothing.
+    """
+    differentiable = q.requires_grad or keys.requires_grad or values.requires_grad
+    if q.is_cpu and keys.shape == values.shape and not differentiable and not logit_cap:
+        out, lse = _fused_cpu_attention(q, keys, values, seen)
+        if not lse.isnan().any():  # it adds its mask, which cannot hide a NaN
+            return out, lse
+    logits = soft_cap(einsum(q, keys, "g h t d, g n d -> g h t n"), logit_cap)
+    weights, lse = softmax_and_lse(logits.where(seen, -torch.inf), dim=-1)
+    return einsum(weights, values, "g h t n, g n d -> g h t d"), lse
+
+
+def _fused_cpu_attention(q: Tensor, keys: Tensor, values: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+    """Call the kernel behind ``scaled_dot_product_attention`` directly, since that drops the LSE."""
+    seen = seen.view(torch.uint8)  # on a CPU, arithmetic is several times as fast as where() and any()
+    bias = seen.to(q.dtype).reciprocal_().neg_().add_(1)  # 0 or -inf
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+        q.contiguous(), keys[:, None].contiguous(), values[:, None].contiguous(), attn_mask=bias, scale=1.0
+    )
+    return out, lse + seen.amax(-1).to(lse.dtype).log()  # it gives a query that sees nothing an LSE of 0
 
 
 def softmax_and_lse(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:

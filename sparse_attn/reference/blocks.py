@@ -1,14 +1,16 @@
 """Scoring and ranking blocks of keys, and attention over the chosen ones."""
 
 import torch
-from einops import einsum, rearrange, reduce
+from einops import rearrange
 from torch import Tensor
+from torch.nn.functional import max_pool1d
+from torch.nn.utils.rnn import pad_sequence
 
 from sparse_attn.layout import FORCED_SPAN
-from sparse_attn.reference.attention import soft_cap, softmax_and_lse
-from sparse_attn.reference.chunks import row_chunks
-from sparse_attn.reference.paging import in_blocks, sequences
-from sparse_attn.reference.quantization import dequantize
+from sparse_attn.reference.attention import masked_attention
+from sparse_attn.reference.chunks import fill_rows, row_chunks
+from sparse_attn.reference.paging import gather_by_group, in_blocks, sequences
+from sparse_attn.reference.quantization import dequantize, to_float
 from sparse_attn.reference.selection import topk
 
 
@@ -25,22 +27,20 @@ def block_scores(
     codes = codes if codes.ndim == 4 else codes[None]
     columns = _columns(codes, page_table)
     starts, ends = _windows(q, columns, starts, ends, page_table)
-    own_block = (ends - starts - 1) // block_size
+    own_block = _own_blocks(starts, ends, block_size)
     scores = q.new_full((*q.shape[:2], -(-columns // block_size)), -torch.inf, dtype=torch.float16)
     for own, _, (own_codes,) in sequences(len(q), page_table, codes):
-        own_codes = own_codes.float()
+        own_codes = to_float(own_codes).transpose(0, 1)
         for start in starts[own].unique().tolist():  # each document has blocks of its own
             queries = own.start + (starts[own] == start).nonzero()[:, 0]
             for chunk in row_chunks(0, len(queries), q.shape[1] * (columns - start)):
                 rows = queries[chunk]
                 if (count := int(own_block[rows].max())) > 0:
-                    heads = rearrange(q[rows].float(), "t (g h) c -> t g h c", g=codes.shape[2])
-                    dots = einsum(
-                        heads, own_codes[start : start + count * block_size], "t g h c, s g c -> g t h s"
-                    )
-                    best = reduce(dots, "g t h (b s) -> t (g h) b", "max", s=block_size)
-                    later = torch.arange(count, device=q.device) >= own_block[rows, None, None]
-                    scores[rows, :, :count] = best.masked_fill(later, -torch.inf).half()
+                    heads = rearrange(to_float(q[rows]), "t (g h) c -> g (t h) c", g=len(own_codes))
+                    dots = heads @ own_codes[:, start : start + count * block_size].mT
+                    best = rearrange(max_pool1d(dots, block_size), "g (t h) b -> t (g h) b", t=len(rows))
+                    earlier = torch.arange(count, device=q.device) < own_block[rows]
+                    scores[rows, :, :count] = best.half().where(earlier, -torch.inf)
     return scores
 
 
@@ -52,9 +52,13 @@ def rank_blocks(
     That is the mean of its heads' softmaxes over the blocks before the query's own. The own span gets
     4 and more, the first 3 and the previous 2 and more, the nearer block higher; later blocks get -inf.
     """
-    own, logits = _own_and_logits(scores, block_size, starts, ends)
-    wanted = reduce(softmax_and_lse(logits, dim=-1)[0], "t (g h) b -> t g b", "mean", g=groups)
-    return _with_forced(wanted, own, block_size)
+    own = _own_blocks(starts, ends, block_size)
+    ranks = scores.new_full((len(scores), groups, scores.shape[2]), -torch.inf, dtype=torch.float32)
+    for rows in row_chunks(0, len(scores), scores.shape[1] * scores.shape[2]):
+        seen = max(0, int(own[rows].max()) + 1)
+        shares = _logits(scores[rows, :, :seen], own[rows]).softmax(-1)  # NaN only if all blocks are forced
+        ranks[rows, :, :seen] = _with_forced(shares.unflatten(1, (groups, -1)).mean(2), own[rows], block_size)
+    return ranks
 
 
 def threshold_blocks(
@@ -87,19 +91,23 @@ def best_blocks(
     scores: Tensor, count: int, block_size: int, *, ends: Tensor, starts: Tensor | None = None
 ) -> Tensor:
     """Return int32 [T, H, count]. One head's softmax keeps the order of its scores, so they are ranks."""
-    own, logits = _own_and_logits(scores, block_size, starts, ends)
-    ranks = _with_forced(logits * 2.0**-16, own, block_size).flatten(0, 1)
+    own = _own_blocks(starts, ends, block_size)
+    ranks = _with_forced(_logits(scores, own) * 2.0**-16, own, block_size).flatten(0, 1)
     seen = (own + 1).expand(-1, scores.shape[1], -1).flatten()
     return topk(ranks, count, ends=seen).view(*scores.shape[:2], count)
 
 
-def _own_and_logits(
-    scores: Tensor, block_size: int, starts: Tensor | None, ends: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return each query's own block [T, 1, 1], and finite scores for the blocks before it."""
-    own = (((ends if starts is None else ends - starts.clamp(min=0)) - 1) // block_size)[:, None, None]
-    later, limit = torch.arange(scores.shape[2], device=scores.device) >= own, torch.finfo(torch.float16).max
-    return own, scores.float().nan_to_num(-limit).clamp(-limit, limit).masked_fill(later, -torch.inf)
+def _own_blocks(starts: Tensor | None, ends: Tensor, block_size: int) -> Tensor:
+    """Return each query's own block, as [T, 1, 1]."""
+    lengths = ends if starts is None else ends - starts.clamp(min=0)
+    return ((lengths - 1) // block_size)[:, None, None]
+
+
+def _logits(scores: Tensor, own: Tensor) -> Tensor:
+    """Return float32 ``scores``: finite for the blocks before a query's ``own``, else -inf."""
+    earlier = torch.arange(scores.shape[2], device=scores.device) < own
+    limit = torch.finfo(torch.float16).max
+    return scores.float().nan_to_num(-limit).clamp_(-limit, limit).where(earlier, -torch.inf)
 
 
 def _with_forced(wanted: Tensor, own: Tensor, block_size: int) -> Tensor:
@@ -127,32 +135,59 @@ def block_sparse_attention(
     value_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attend each query to the columns of its window that lie in its listed blocks."""
-    if key_scale is not None and value_scale is not None:
-        keys, values = dequantize(keys, key_scale, q.dtype), dequantize(values, value_scale, q.dtype)
-    keys, values = (keys, values) if keys.ndim == 4 else (keys[None], values[None])
-    starts, ends = _windows(q, _columns(keys, page_table), starts, ends, page_table)
+    scales = [] if key_scale is None or value_scale is None else [key_scale, value_scale]
+    pools = [cache if keys.ndim == 4 else cache[None] for cache in (keys, values, *scales)]
+    columns = _columns(pools[0], page_table)
+    starts, ends = _windows(q, columns, starts, ends, page_table)
     scale = q.shape[2] ** -0.5 if scale is None else scale
-    exact, groups = torch.promote_types(q.dtype, torch.float32), keys.shape[2]
-    out = q.new_zeros(*q.shape[:2], values.shape[3])
+    dtype = q.dtype
+    exact = torch.promote_types(dtype, torch.float32)
+    groups = keys.shape[-2]
+    out = q.new_zeros(*q.shape[:2], values.shape[-1])
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=exact)
-    for own, slot_of, pools in sequences(len(q), page_table, keys, values):
-        own_keys, own_values = (rearrange(pool.to(exact), "s g d -> g s d").contiguous() for pool in pools)
-        for rows in row_chunks(own.start, own.stop, q.shape[1] * len(slot_of)):
-            width = int(ends[rows].max())
-            seen = in_blocks(blocks[rows], block_size, starts[rows], width)
-            seen = seen & (torch.arange(width, device=q.device) < ends[rows, None, None])
-            seen = rearrange(seen, "t (g h) s -> g t h s", g=groups)
-            used = seen.any(dim=(1, 2))  # what no query sees may hold NaN
-            needed = used.any(0).nonzero()[:, 0]
-            if not len(needed):
-                continue
-            heads = rearrange(q[rows].to(exact) * scale, "t (g h) d -> g t h d", g=groups)
-            logits = soft_cap(einsum(heads, own_keys[:, needed], "g t h d, g s d -> g t h s"), logit_cap)
-            weights, part_lse = softmax_and_lse(logits.masked_fill_(~seen[..., needed], -torch.inf), dim=-1)
-            chosen = own_values[:, needed].masked_fill(~used[:, needed, None], 0)
-            out[rows] = einsum(weights, chosen, "g t h s, g s d -> t g h d").flatten(1, 2)
-            lse[rows] = rearrange(part_lse, "g t h -> t (g h)")
+    if not len(q) or not columns or not keys.numel():
+        return out, lse
+    tables = torch.atleast_2d(
+        torch.arange(len(pools[0]), device=q.device) if page_table is None else page_table
+    )
+    per_table = len(q) // len(tables)
+
+    def attend(rows: slice, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        q, blocks, starts, ends, tables, *pools = inputs
+        end = int(ends[rows].max())
+        needed, seen = _needed_columns(blocks[rows], block_size, starts[rows], ends[rows], groups)
+        keys, values, *scales = gather_by_group(pools, tables[rows.start // per_table], needed, end)
+        if scales:
+            keys = dequantize(keys, scales[0], dtype)
+            values = dequantize(values, scales[1], dtype)
+        heads = rearrange(q[rows].to(exact) * scale, "t (g h) d -> g h t d", g=groups)
+        out, lse = masked_attention(heads, keys.to(exact), values.to(exact), seen, logit_cap)
+        return out.flatten(0, 1).transpose(0, 1), lse.flatten(0, 1).T
+
+    chunks = [
+        rows
+        for first in range(0, len(q), per_table)
+        for rows in row_chunks(first, first + per_table, q.shape[1] * columns)
+    ]
+    out, lse = fill_rows((out, lse), chunks, attend, q, blocks, starts, ends, tables, *pools)
     return out, lse
+
+
+def _needed_columns(
+    blocks: Tensor, block_size: int, starts: Tensor, ends: Tensor, groups: int
+) -> tuple[Tensor, Tensor]:
+    """Return the columns [G, n] that some query of each group sees, and who sees them [G, lists, T, n].
+
+    Only those are read, as the others may hold NaN. ``ends.max()``, which no query sees, pads a group's.
+    """
+    end = int(ends.max())
+    column = torch.arange(end + 1, device=blocks.device)
+    seen = in_blocks(blocks, block_size, starts, end + 1) & (column < ends[:, None, None])
+    seen = rearrange(seen, "t (g h) s -> g h t s", g=groups)
+    used = seen.view(torch.uint8).amax((1, 2))  # any() takes twenty times as long on a CPU
+    used[:, end] = 1  # so that a softmax is never over nothing
+    needed = pad_sequence([row.nonzero()[:, 0] for row in used], batch_first=True, padding_value=end)
+    return needed, seen.gather(3, needed[:, None, None].expand(*seen.shape[:3], -1))
 
 
 def causal_ends(q: Tensor, columns: int, page_table: Tensor | None) -> Tensor:

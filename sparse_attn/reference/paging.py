@@ -1,6 +1,6 @@
 """Reading paged caches and lists of blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def sequences(
     for first, table in zip(range(0, queries, group), tables, strict=True):
         missing = (table < 0) | (table >= pages)
         slot_of = table[:, None] * page_size + torch.arange(page_size, device=table.device)
-        own = [pool[table.masked_fill(missing, 0)] for pool in pools]
+        own = [pool.index_select(0, table.masked_fill(missing, 0)) for pool in pools]
         if missing.any():
             own = [part.float().index_fill(0, missing.nonzero()[:, 0], 0).to(part.dtype) for part in own]
         slot_of = slot_of.masked_fill(missing[:, None], -1).flatten()
@@ -47,6 +47,28 @@ def gather(kv: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     if rows.element_size() == 1:
         rows = unpack_kv(rows)
     return rows if valid.all() else rows.masked_fill(~valid[..., None], 0), valid
+
+
+def gather_by_group(pools: Sequence[Tensor], table: Tensor, columns: Tensor, end: int) -> list[Tensor]:
+    """Return [G, n, ...] of each of ``pools`` [pages, page_size, G, ...]: each group's ``columns`` [G, n].
+
+    ``table`` lists one sequence's pages. Columns from ``end`` on, and pages that do not exist, give zeros.
+    """
+    pages, page_size, groups = pools[0].shape[:3]
+    page = table[(columns // page_size).clamp(max=len(table) - 1)].long()
+    missing = (columns >= end) | (page < 0) | (page >= pages)
+    page = page.masked_fill(missing, 0)
+    within = columns % page_size
+    group = torch.arange(groups, device=columns.device)[:, None]
+    places = ((page * page_size + within) * groups + group).flatten()
+    zeroed = missing.nonzero(as_tuple=True)
+    parts = [
+        pool.flatten(0, 2).index_select(0, places).unflatten(0, columns.shape)  # copies whole rows at a time
+        if pool.is_contiguous()
+        else pool[page, within, group]
+        for pool in pools
+    ]
+    return [part.index_put_(zeroed, part.new_zeros(())) for part in parts]
 
 
 def window_slots(

@@ -31,7 +31,8 @@ def topk(scores: Tensor, k: int, *, starts: Tensor | None = None, ends: Tensor |
     """Return the columns of each window's ``k`` best scores in ascending order, then -1."""
     indices = torch.empty(len(scores), k, dtype=torch.int32, device=scores.device)
     for rows in row_chunks(0, len(scores), scores.shape[1]):
-        indices[rows] = _best(scores[rows], in_window(rows, scores.shape[1], starts, ends, scores.device), k)
+        chunk = scores[rows] if ends is None else scores[rows, : max(0, int(ends[rows].max()))]
+        indices[rows] = _best(chunk, in_window(rows, chunk.shape[1], starts, ends, scores.device), k)
     return indices
 
 
@@ -89,10 +90,10 @@ def _score_chunks(
 def _best(scores: Tensor, visible: Tensor, k: int) -> Tensor:
     """Rank by an integer that is unique in its row: the score's order above, the reversed column below."""
     width = scores.shape[1]
-    bits = scores.float().contiguous().view(torch.int32).long()
-    order = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # -0.0 and 0.0 tie
-    order = order.masked_fill(scores.isnan(), 1 - 2**31).masked_fill(~visible, -(2**31))
-    rank = order * 2**32 + torch.arange(width - 1, -1, -1, device=scores.device)
+    bits = scores.float().contiguous().view(torch.int32)
+    order = (bits & 0x7FFFFFFF).mul_(bits.sign())  # -0.0 and 0.0 tie
+    order.masked_fill_(scores.isnan(), 1 - 2**31).masked_fill_(~visible, -(2**31))
+    rank = order.long().mul_(2**32).add_(torch.arange(width - 1, -1, -1, device=scores.device))
     best = rank.topk(min(k, width), sorted=False).indices
     best = best.where(visible.expand_as(scores).gather(1, best), width).sort().values
     return torch.nn.functional.pad(best.masked_fill(best == width, -1), (0, k - best.shape[1]), value=-1)
