@@ -27,7 +27,11 @@ def _late(function: str, **params: int) -> Case:
     return Case(partial(_import_and_call, function), params)
 
 
-def _import_and_call(function: str, options: Options, **params: int) -> Results:
+def _model(title: str, shape: str, **params: int) -> Case:
+    return Case(partial(_import_and_call, "bench.models:generate", shape=shape), params, title)
+
+
+def _import_and_call(function: str, options: Options, **params: int | str) -> Results:
     return pkgutil.resolve_name(function)(options, **params)
 
 
@@ -36,6 +40,15 @@ GATED = {"candidates": 8 * K}
 
 SUITES: dict[str, list[Case]] = {
     "ceilings": [Case(ceilings.measure, {})],
+    "generate": [
+        _model("Llama-3.1-8B", "llama", layers=32, tokens=K, compiled=1),
+        *(_model("Llama-3.1-8B", "llama", layers=32, tokens=tokens) for tokens in LENGTHS[1:4]),
+        _model("Llama-3.1-8B", "llama", layers=4, tokens=512 * K),
+        _model("Qwen3-30B-A3B", "qwen3_moe", layers=4, tokens=128 * K),
+        _model("DeepSeek-V3.2", "deepseek_v32", layers=3, tokens=32 * K, compiled=1),
+    ],
+    "pool": [_late("bench.models:pool", layers=8, sequences=8, tokens=128 * K)],
+    "first_call": [_late("bench.models:first_call", tokens=8 * K)],
     "prefill": [
         *_both(kernels.prefill, *({"keys": n, "heads": h} for h in (128, 16) for n in LENGTHS[1:4])),
         *(_contest(kernels.prefill, keys=keys, heads=64) for keys in LENGTHS[1:4]),

@@ -105,6 +105,25 @@ def _layer_rows(job: str, record: Record) -> list[dict[str, str]]:
     ]
 
 
+def _generate_rows(record: Record) -> list[dict[str, str]]:
+    def speed_up(phase: str, figures: Figures) -> str:
+        stock = [theirs[phase] for side, theirs in record.results.items() if not side.startswith(OURS)]
+        return f"{min(stock) / figures[phase]:.2f}" if stock else ""
+
+    return [
+        {
+            "Case": "" if number else record.case,
+            "Attention": side,
+            "First token": _shown(figures, lambda f: f"{f['first_token_us'] / 1e6:.3f} s"),
+            "Stock's fastest over it": _shown(figures, partial(speed_up, "first_token_us")),
+            "Tokens a second": _shown(figures, lambda f: f"{1e6 / f['step_us']:.0f}"),
+            "Over stock's fastest": _shown(figures, partial(speed_up, "step_us")),
+            "Working memory": _shown(figures, lambda f: f"{f['working_bytes'] / 2**30:.1f} GiB"),
+        }
+        for number, (side, figures) in enumerate(record.results.items())
+    ]
+
+
 def _offload_rows(record: Record) -> list[dict[str, str]]:
     return [
         {
@@ -134,6 +153,7 @@ def _quality_rows(record: Record) -> list[dict[str, str]]:
 
 
 _OWN_ROWS: dict[str, Callable[[Record], list[dict[str, str]]]] = {
+    "generate": _generate_rows,
     "layer": partial(_layer_rows, "Prefill"),
     "training_layer": partial(_layer_rows, "Forward and backward"),
     "offload": _offload_rows,

@@ -93,17 +93,17 @@ def _line(about: Mapping[str, Any], outcome: Outcome) -> str:
 
 def _legend(about: Mapping[str, Any], outcome: Outcome, latent: bool) -> list[str]:
     chosen = ", ".join(f"{name} {value}" for name, value in about["settings"].items() if value)
-    expands = ", whose latents it expands at every step" if latent else ""
+    expands = "; it expands all latents at every step" if latent else ""
     lines = [
         f"{about['model']} in {about['dtype']} on {about['device']}.",
-        f"Dense: {outcome.dense.attention} with a {outcome.dense.cache} cache{expands}.",
+        f"Dense: {outcome.dense.attention} in its fastest mode for each phase{expands}.",
         f"Sparse: {outcome.sparse.attention} with a {outcome.sparse.cache} cache; {chosen}.",
     ]
     return list(map(one_line, lines))
 
 
 def _times(outcomes: Sequence[Outcome]) -> Table:
-    titles = ("Side", "Prefill ms", "Tokens/s", "Step ms", "Tokens/s", "Graph", "Cache", "Peak")
+    titles = ("Side", "Prefill ms", "Tokens/s", "Step ms", "Tokens/s", "Modes", "Cache", "Peak")
     table = narrow_table(*_CASE_TITLES, *titles)
     for outcome in outcomes:
         table.add_row(*_case_cells(outcome.case), "dense", *_side_cells(outcome.dense))
@@ -119,7 +119,7 @@ def _side_cells(side: Side) -> list[str]:
         f"{side.prefill_tokens_per_second:,.0f}",
         f"{1000 * side.decode_step_seconds:,.3f}",
         f"{side.decode_tokens_per_second:,.1f}",
-        "yes" if side.cuda_graph else "no",
+        f"{side.prefill_mode}, {side.decode_mode}",
         *("-" if count is None else size(count) for count in (side.cache_bytes, side.prefill_peak_bytes)),
     ]
 

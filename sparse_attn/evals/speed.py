@@ -1,4 +1,4 @@
-"""A whole model's prefill and decode, dense and sparse: the same weights, tokens and loop on both sides."""
+"""A whole model's prefill and decode, dense and sparse: the same weights and tokens on both sides."""
 
 import gc
 from collections import deque
@@ -17,7 +17,7 @@ from sparse_attn.evals.haystack import WHOLE_TEXT
 from sparse_attn.evals.quality import CPU_CHUNK
 from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode, opening, standard_library_text
 from sparse_attn.hf import cache_bytes
-from sparse_attn.hf.forced import ForcedRun
+from sparse_attn.hf.forced import STATIC, ForcedRun, Mode, stock_modes
 
 ROUNDS = 3  # of which the median counts: after a capture, the first has to get its memory back from CUDA
 COMPARED = 32  # last positions of the prompt, and last steps
@@ -43,6 +43,8 @@ class Side:
     attention: str
     cache: str = "static"
     cuda_graph: bool | None = None
+    prefill_mode: str | None = None
+    decode_mode: str | None = None
     prefill_seconds: float | None = None
     prefill_tokens_per_second: float | None = None
     decode_step_seconds: float | None = None
@@ -87,8 +89,11 @@ def compare(
     stock = Side(f"transformers {dense.config._attn_implementation}")
     ours = Side(f"sparse_attn {ops.resolve_backend(sparse.device)}")
     for case in cases:
-        dense_side, expected = _attempt(dense, stock, prompts, case, tolerance is not None)
-        sparse_side, actual = _attempt(sparse, ours, prompts, case, tolerance is not None)
+        rows, checked = prompts.rows(case), tolerance is not None
+        attempts = [_attempt(dense, mode, stock, rows, case, checked) for mode in stock_modes(dense)]
+        dense_side = fastest([side for side, _ in attempts])
+        expected = next((logits for _, logits in attempts if logits is not None), None)
+        sparse_side, actual = _attempt(sparse, STATIC, ours, rows, case, checked)
         if tolerance is None:
             verdict = None
         elif expected is None or actual is None:
@@ -98,16 +103,26 @@ def compare(
         yield Outcome(case, dense_side, sparse_side, verdict)
 
 
+def fastest(sides: Sequence[Side]) -> Side:
+    """Return the figures of the fastest prefill with those of the fastest decoding."""
+    ran = [side for side in sides if side.error is None] or sides
+    reading = min(ran, key=lambda side: side.prefill_seconds or 0)
+    writing = min(ran, key=lambda side: side.decode_step_seconds or 0)
+    return replace(writing, **{name: value for name, value in vars(reading).items() if "prefill" in name})
+
+
 def _attempt(
-    model: Any, side: Side, prompts: Prompts, case: Case, logits: bool
+    model: Any, mode: Mode, side: Side, rows: Tensor, case: Case, logits: bool
 ) -> tuple[Side, Tensor | None]:
+    side = replace(side, cache=mode.cache, prefill_mode=mode.name, decode_mode=mode.name)
     if model.device.type == "cuda":
+        torch.compiler.reset()  # after a few shapes, ``torch.compile`` would give up and run eagerly
         gc.collect()  # the last side's cache and graph, which cycles or a traceback may hold
         torch.cuda.empty_cache()
     try:
         chunk = case.input_length if model.device.type == "cuda" else CPU_CHUNK
         with torch.no_grad():
-            run = ForcedRun(model, prompts.rows(case), case.input_length, chunk)
+            run = ForcedRun(model, rows, case.input_length, chunk, mode)
             run.warm_up()
             return _time(run, side, case, model.device), _logits(run) if logits else None
     except RuntimeError as error:

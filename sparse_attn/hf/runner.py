@@ -51,8 +51,8 @@ class ModelRunner:
         longest = min(pool.tokens, getattr(decoder.config, "max_position_embeddings", None) or pool.tokens)
         limit = self._sparsified.limit or pool.tokens
         self.max_length = longest if max_length is None else check_count("max_length", max_length, 1, limit)
-        self._cache = ModelCache(self._sparsified, pool)
-        for buffers in self._cache.buffers.values():
+        self.cache = ModelCache(self._sparsified, pool)
+        for buffers in self.cache.buffers.values():
             pool.attach(buffers)
         batch = Batch.for_graph(check_count("max_sequences", max_sequences), self.max_length, model.device)
         self._graph = DecodeGraph(self._logits, batch) if can_replay(model) else None
@@ -76,7 +76,7 @@ class ModelRunner:
         with self.pool.step(new):
             plan = self.pool.plan((1, len(ids)), device)
             if plan.copies is not None:
-                for buffers in self._cache.buffers.values():
+                for buffers in self.cache.buffers.values():
                     buffers.copy_pages(*plan.copies)
             ids = ids.to(device, non_blocking=True)[plan.inputs]
             if self._graph is not None and self._graph.batch.fits(plan.batch):
@@ -85,12 +85,12 @@ class ModelRunner:
             else:
                 places = torch.arange(len(ids), device=device)[plan.outputs]
                 logits = self._logits(plan.batch, ids, places[kept.to(device, non_blocking=True)])
-            for buffers in self._cache.buffers.values():
+            for buffers in self.cache.buffers.values():
                 self.pool.commit(buffers)
         return logits
 
     def _logits(self, batch: Batch, ids: Tensor, kept: Tensor | int = 0) -> Tensor:
-        step = {STEP_KEYWORD: Step(self._sparsified, batch, self._cache)}
+        step = {STEP_KEYWORD: Step(self._sparsified, batch, self.cache)}
         inputs = {"input_ids": ids[None], "position_ids": batch.positions[None], "logits_to_keep": kept}
         return self.model(
             **inputs, attention_mask=finished_mask(1, ids.device), use_cache=False, **step

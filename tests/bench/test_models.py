@@ -1,9 +1,9 @@
-"""The layer and quality suites at small sizes, through to their tables."""
+"""The model, layer and quality suites at small sizes, through to their tables."""
 
 import pytest
 import torch
 
-from bench import layer
+from bench import layer, models
 from bench.case import OURS, Options
 from bench.layer import stock_layer_cost
 from bench.report.records import Record
@@ -18,6 +18,31 @@ SMALL = SparseMLAConfig(hidden_size=64, num_attention_heads=2, q_lora_rank=32, i
 
 def table(suite, results):
     return suite_table([Record(suite, "case", {}, results, "card", "backend", {}, "commit", "date")], {})
+
+
+@pytest.fixture
+def small_llama(monkeypatch):
+    sizes = {"hidden_size": 128, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
+    monkeypatch.setitem(models.SHAPES, "llama", sizes)
+    monkeypatch.setattr(models, "NEW_TOKENS", 5)
+    monkeypatch.setattr(models, "POOL_STEPS", 16)
+    monkeypatch.setattr(models, "SECONDS", 0)
+    yield
+    models.random_model.cache_clear()
+
+
+def test_generate_is_set_against_stocks_fastest_mode_of_each_phase(small_llama, device):
+    results = SUITES["generate"][1].measure(Options(device), layers=2, tokens=2200)
+    assert all(figures["first_token_us"] > figures["step_us"] > 0 for figures in results.values())
+    for figures, (first, step) in zip(results.values(), [(2, 5), (1, 4), (3, 40), (4, 20)], strict=True):
+        figures.update(first_token_us=first * 1e6, step_us=step * 1e3, working_bytes=1 << 29)
+    assert "| sparse_attn | 2.000 s | 1.50 | 200 | 4.00 | 0.5 GiB |" in table("generate", results)
+
+
+@torch.no_grad()
+def test_a_pool_is_timed_sparse_and_dense(small_llama, device):
+    results = SUITES["pool"][0].measure(Options(device), layers=2, sequences=2, tokens=2304)
+    assert len(results) == 3 and all(figures["us"] > 0 for figures in results.values())
 
 
 def test_both_layers_are_measured_at_the_stock_layers_longest_length(monkeypatch, device):

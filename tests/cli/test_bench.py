@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,11 +8,17 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from sparse_attn.cli import main
 from sparse_attn.evals import EXAMPLE_MODEL, cost, speed
-from sparse_attn.hf import load_tokenizer
+from sparse_attn.hf import forced, load_tokenizer
 from sparse_attn.hf.forced import ForcedRun
 from sparse_attn.hf.source import ModelSource
 
 SHORT = ["--input-lengths", "24", "--output-lengths", "2"]
+
+
+@pytest.fixture(autouse=True)
+def _one_stock_mode(monkeypatch):
+    """On a GPU there would be three, of which one takes a minute to compile."""
+    monkeypatch.setattr(speed, "stock_modes", lambda _: [forced.DYNAMIC])
 
 
 @pytest.fixture
@@ -169,15 +176,32 @@ def test_lists_hold_positive_integers(run, capsys, flag, count):
     assert f"{flag}: must be a positive integer, got '{count}'" in capsys.readouterr().err
 
 
+def test_each_phase_of_the_dense_side_counts_at_its_fastest(run, out, llama, monkeypatch):
+    seconds = {"dynamic": (1, 8), "static": (4, 2)}  # of prefill and of a step
+    time = speed._time
+
+    def clocked(run, side, *rest):
+        prefill, step = seconds[side.cache]
+        return replace(time(run, side, *rest), prefill_seconds=prefill, decode_step_seconds=step)
+
+    monkeypatch.setattr(speed, "_time", clocked)
+    monkeypatch.setattr(speed, "stock_modes", lambda _: [forced.DYNAMIC, forced.STATIC])
+    monkeypatch.setattr(forced, "can_replay", lambda _: False)
+    assert run("--gate", "mean", *SHORT, model=llama)[0] == 0
+    dense = records(out)[0]["dense"]
+    assert (dense["prefill_seconds"], dense["prefill_mode"]) == (1, "dynamic")
+    assert (dense["decode_step_seconds"], dense["decode_mode"], dense["cache"]) == (2, "static", "static")
+
+
 @pytest.mark.gpu
-def test_both_sides_replay_a_graph_that_is_captured_before_the_clock_starts(run, out, monkeypatch):
+def test_every_mode_runs_and_the_graph_is_captured_before_the_clock_starts(run, out, llama, monkeypatch):
     time, before = speed._time, []
     monkeypatch.setattr(speed, "_time", lambda run, *rest: before.append(run.replays) or time(run, *rest))
-    sizes = ["--batch-sizes", 2, "--input-lengths", 600, "--output-lengths", 1, 12]  # the budget is 512
-    assert run("--check", *sizes)[0] == 0
-    assert before == [True] * 4
-    for side in (line[name] for line in records(out) for name in ("dense", "sparse")):
-        assert side["cuda_graph"] and side["prefill_peak_bytes"] > 0
+    monkeypatch.setattr(speed, "stock_modes", forced.stock_modes)
+    assert run("--check", "--gate", "mean", "--dtype", "bfloat16", *SHORT, model=llama)[0] == 0
+    assert before == [False, False, True, True]
+    (line,) = records(out)
+    assert line["sparse"]["cuda_graph"] and line["dense"]["prefill_peak_bytes"] > 0
 
 
 def test_lines_are_not_appended_to_another_kind_of_file(run, out):

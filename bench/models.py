@@ -1,0 +1,204 @@
+"""Whole models of real shapes with random weights, timed through ``generate()`` and in a pool."""
+
+import copy
+import functools
+import gc
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, StoppingCriteria
+
+from bench.case import OURS, K, Options, Results
+from sparse_attn import SequencePool, sparsify
+from sparse_attn.evals.cost import measure
+from sparse_attn.gates import MLPGate
+from sparse_attn.hf import CACHE_KEYWORD, ModelRunner, cache_bytes, describe
+from sparse_attn.hf.forced import CUDNN, DYNAMIC, FLASH, STATIC, Mode
+from sparse_attn.hf.twin import dense_twin
+
+BUDGET = 2048
+NEW_TOKENS = 128
+SECONDS = 1.0  # calls are repeated until they have taken this long, and the fastest counts
+POOL_STEPS = 32
+DISTILLED, OWN_STATIC = f"{OURS}, MLP gate", f"{OURS}, static cache"
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama": {  # Llama-3.1-8B
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e5},
+    },
+    "qwen3_moe": {  # Qwen3-30B-A3B
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151936,
+    },
+    "deepseek_v32": {},  # its first three layers have no experts
+}
+
+
+class Clock(StoppingCriteria):
+    """Notes when each token is ready. After the first, ``generate()`` goes on in another ``mode``."""
+
+    def __init__(self, modes: ExitStack, mode: Mode) -> None:
+        self.times: list[float] = []
+        self._modes, self._mode = modes, mode
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
+        input_ids[0, -1].item()
+        self.times.append(time.perf_counter())
+        if len(self.times) == 1:
+            self._modes.enter_context(self._mode.attention())
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def generate(options: Options, *, shape: str, layers: int, tokens: int, compiled: int = 0) -> Results:
+    """The first token and the later ones, with default settings but for the budget.
+
+    Beyond 32K, stock's prefill runs only through cuDNN, which is far ahead of flash by then. With
+    ``compiled``, both sides also decode in a static cache, which for stock means ``torch.compile``.
+    """
+    model = random_model(shape, layers, options.device)
+    ids = torch.randint(model.config.vocab_size, (1, tokens), device=options.device)
+    ours = functools.partial(_sparse, backend=options.backend)
+    sides: dict[str, tuple[Callable[[Any], Any], Mode, Mode]] = {OURS: (ours, DYNAMIC, DYNAMIC)}
+    if describe(model).target == "gqa":
+        sides[DISTILLED] = functools.partial(ours, distilled=True), DYNAMIC, DYNAMIC
+        sides["transformers, cuDNN then flash"] = dense_twin, CUDNN, FLASH
+        if tokens <= 32 * K:
+            sides["transformers, flash"] = dense_twin, FLASH, FLASH
+        if compiled:
+            sides["transformers, static and compiled"] = dense_twin, STATIC, STATIC
+    if compiled:
+        sides[OWN_STATIC] = ours, STATIC, STATIC
+    results = {}
+    for side, (prepare, reading, writing) in sides.items():
+        warm = model if writing is STATIC or tokens <= 8 * K else _first_layers(model)
+        _one_call(prepare(warm), ids, reading, writing, NEW_TOKENS if writing is STATIC else 4)
+        results[side] = _fastest(functools.partial(_one_call, prepare(model), ids, reading, writing))
+    return results
+
+
+def pool(options: Options, *, layers: int, sequences: int, tokens: int) -> Results:
+    """A decode step of a ``ModelRunner``, against a budget that covers the context in the same pool."""
+    model, results = random_model("llama", layers, options.device), {}
+    room = tokens + 4 * POOL_STEPS
+    sides = {OURS: {}, DISTILLED: {"distilled": True}, "Dense, in the same pool": {"budget": room}}
+    for side, settings in sides.items():
+        runner = ModelRunner(
+            _sparse(model, backend=options.backend, **settings),
+            SequencePool(sequences * room),
+            max_sequences=sequences,
+            max_length=room,
+        )
+        step = {sequence: [0] for sequence in _random_sequences(runner, sequences, tokens)}
+        for _ in range(2):  # the first round captures the graph
+            with measure(options.device) as cost:
+                for _ in range(POOL_STEPS):
+                    runner.step(step)
+        results[side] = {"us": round(1e6 * cost.seconds / POOL_STEPS, 1)}
+        del runner
+        _free_memory()
+    return results
+
+
+def first_call(options: Options, *, tokens: int) -> Results:
+    """``generate()`` on two layers, in a new process whose kernel cache is empty."""
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process,
+    ):
+        seconds = process.submit(_first_call, options, tokens, cache).result()
+    return {OURS: {"us": round(1e6 * seconds), "cores": len(os.sched_getaffinity(0))}}
+
+
+@functools.lru_cache(1)
+def random_model(shape: str, layers: int, device: torch.device) -> Any:
+    sizes = SHAPES[shape] | {"num_hidden_layers": layers, "max_position_embeddings": K * K}
+    with device:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(shape, **sizes), dtype=torch.bfloat16)
+    model.generation_config.eos_token_id = None
+    return model.eval()
+
+
+def _sparse(model: Any, *, backend: str, budget: int = BUDGET, distilled: bool = False) -> Any:
+    """Return a sparsified twin. An untrained MLP gate takes as long as a distilled one."""
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    gate = MLPGate(describe(model)) if distilled else None
+    return sparsify(twin, budget=budget, gate=gate, backend=backend)
+
+
+def _first_layers(model: Any) -> Any:
+    """Return a model of two layers that loads the same kernels, where warming up the whole takes long."""
+    return random_model.__wrapped__(model.config.model_type, 2, model.device)
+
+
+def _one_call(
+    model: Any, ids: Tensor, reading: Mode, writing: Mode, new_tokens: int = NEW_TOKENS
+) -> dict[str, Any]:
+    options = {"cache_implementation": "static"} if writing is STATIC else {}
+    with ExitStack() as modes, measure(ids.device) as cost:
+        modes.enter_context(reading.attention())
+        clock, start = Clock(modes, writing), time.perf_counter()
+        output = model.generate(
+            ids, max_new_tokens=new_tokens, stopping_criteria=[clock], return_dict_in_generate=True, **options
+        )
+    return {
+        "first_token_us": round(1e6 * (clock.times[0] - start)),
+        "step_us": round(1e6 * (clock.times[-1] - clock.times[0]) / (new_tokens - 1), 1),
+        "working_bytes": max(0, (cost.peak_bytes or 0) - cache_bytes(getattr(output, CACHE_KEYWORD))),
+    }
+
+
+def _fastest(call: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+    """Return the figures of one whole call, with the first token of the fastest of it and shorter ones."""
+    _free_memory()
+    figures = call()
+    firsts = [figures["first_token_us"]]
+    while sum(firsts) < 1e6 * SECONDS:
+        firsts.append(call(2)["first_token_us"])
+    return figures | {"first_token_us": min(firsts)}
+
+
+def _random_sequences(runner: ModelRunner, count: int, tokens: int) -> Iterator[int]:
+    """Add sequences of random keys and values, which spares reading them through the model."""
+    device, layers = runner.model.device, runner.model.model.sparsified.layers
+    for _ in range(count):
+        sequence = runner.pool.add()
+        with runner.pool.step({sequence: tokens}):
+            batch = runner.pool.plan((1, tokens), device).batch
+            for number, layer in layers.items():
+                heads = torch.randn(2, tokens, layer.groups, layer.head_dim, device=device).bfloat16()
+                buffers = runner.cache.buffers[number]
+                buffers.reserve(layer, runner.pool, heads.dtype, device)
+                layer.store(*heads, batch, buffers)
+                runner.pool.commit(buffers)
+        yield sequence
+
+
+def _first_call(options: Options, tokens: int, cache: str) -> float:
+    os.environ["TILELANG_CACHE_DIR"] = cache
+    model = _sparse(random_model("llama", 2, options.device), backend=options.backend)
+    with measure(options.device) as cost:
+        model.generate(torch.zeros(1, tokens, dtype=torch.int64, device=options.device), max_new_tokens=8)
+    return cost.seconds
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
