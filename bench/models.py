@@ -98,7 +98,11 @@ def pool(options: Options, *, layers: int, sequences: int, tokens: int) -> Resul
     """A decode step of a ``ModelRunner``, against a budget that covers the context in the same pool."""
     model, results = random_model("llama", layers, options.device), {}
     room = tokens + 4 * POOL_STEPS
-    sides = {OURS: {}, DISTILLED: {"distilled": True}, "Dense, in the same pool": {"budget": room}}
+    sides: dict[str, dict[str, Any]] = {
+        OURS: {},
+        DISTILLED: {"distilled": True},
+        "Dense, in the same pool": {"budget": room},
+    }
     for side, settings in sides.items():
         runner = ModelRunner(
             _sparse(model, backend=options.backend, **settings),

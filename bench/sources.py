@@ -47,7 +47,7 @@ class Random:
     def gate(self) -> GateLayer:
         sizes = {"heads": INDEX_HEADS, "groups": 1, "head_dim": INDEX_DIM}
         spec = GateSpec(target="indexer", layers=(0,), **sizes, scale=(INDEX_HEADS * INDEX_DIM) ** -0.5)
-        return MLPGate(spec, block_size=GATE_BLOCK).layers["0"].frozen().bfloat16()  # type: ignore[operator]
+        return MLPGate(spec, block_size=GATE_BLOCK).layers["0"].requires_grad_(False).bfloat16()  # type: ignore[return-value]
 
 
 class Example(Random):
@@ -76,7 +76,7 @@ class Example(Random):
         from sparse_attn.evals import EXAMPLE_GATE
 
         with torch.device("cpu"):
-            layer = load_gate(EXAMPLE_GATE).layers[str(LAYER)].frozen()  # type: ignore[operator]
+            layer = load_gate(EXAMPLE_GATE).layers[str(LAYER)].requires_grad_(False)
         for name, weight in layer.query.named_buffers():
             setattr(layer.query, name, weight.repeat(INDEX_HEADS // len(weight), 1, 1))
         layer.spec = replace(layer.spec, heads=INDEX_HEADS)

@@ -97,7 +97,7 @@ def test_a_bad_prompt_file_is_one_line(run, prompt_file, data, reason):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "gpt2"}, "has type gpt2"),
+        ({"model_type": "mamba"}, "has type mamba"),
         ({"model_type": "new\x1b[2J"}, "new\\x1b[2J"),
         ({"max_position_embeddings": 16}, "limit of 16 tokens, got over"),
         ({"max_position_embeddings": 200}, "limit of 200 tokens, got"),

@@ -82,7 +82,7 @@ def test_a_finished_run_is_evaluated_again_and_its_last_line_loads_the_gate(flag
     assert "Perplexity" in printed and "unseen-form" in printed
     code = printed.splitlines()[-1].removeprefix("Load it with: ")
     model = eval(code, {"sparse_attn": sparse_attn, "model": load_model(llama_folder)})
-    assert model.model.layers[0].self_attn.gating.selection == 256
+    assert model.model.sparsified.layers[0].selector.selection == 256
 
 
 def test_the_flags_shape_the_gate(flags, tmp_path):

@@ -5,6 +5,7 @@ import torch
 
 from sparse_attn import KVCache
 from sparse_attn.gates import MeanGate, MLPGate
+from sparse_attn.selectors import Dense
 
 
 def rounded(heads):
@@ -36,7 +37,7 @@ def test_decoding_agrees_with_one_prefill(make_gated, states, assert_agree, devi
 
 def test_a_head_takes_a_byte_a_channel_and_a_scale(make_gated, states):
     layer, cache = make_gated(), KVCache("fp8")
-    layer.gating = None
+    layer.selector = Dense()
     layer(states(1, 64), cache=cache)
     assert cache.nbytes == 64 * 2 * 2 * (64 + 4)
 
