@@ -3,13 +3,14 @@
 import functools
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from sparse_attn import ops
 from sparse_attn.gates import GateLayer, GateSpec, MLPGate, load_gate
+from sparse_attn.gates.mlp import MLPGateLayer
 from sparse_attn.gates.spec import GateInputs
 from sparse_attn.layout import FP8
 from sparse_attn.ops.hadamard import quantize_heads
@@ -76,9 +77,9 @@ class Example(Random):
         from sparse_attn.evals import EXAMPLE_GATE
 
         with torch.device("cpu"):
-            layer = load_gate(EXAMPLE_GATE).layers[str(LAYER)].requires_grad_(False)
-        for name, weight in layer.query.named_buffers():
-            setattr(layer.query, name, weight.repeat(INDEX_HEADS // len(weight), 1, 1))
+            layer = cast(MLPGateLayer, load_gate(EXAMPLE_GATE).layer(LAYER)).requires_grad_(False)
+        for weight in layer.query.parameters():
+            weight.data = weight.repeat(INDEX_HEADS // len(weight), 1, 1)
         layer.spec = replace(layer.spec, heads=INDEX_HEADS)
         return layer.to(torch.get_default_device(), torch.bfloat16)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import (
     AttentionInterface,
+    AttentionMaskInterface,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -202,6 +203,7 @@ def test_a_smaller_budget_gives_attention_under_that_mask(tokens, selections, de
         return (weights / total @ v).transpose(0, 1)[None].float(), None
 
     AttentionInterface.register("masked", masked)
+    AttentionMaskInterface.register("masked", AttentionMaskInterface()["eager"])
     stock.config.get_text_config()._attn_implementation = "masked"
     with pytest.MonkeyPatch.context() as patch:
         for module in stock.modules():

@@ -52,7 +52,7 @@ def states():
 
 @pytest.fixture
 def assert_agree(assert_same):
-    """For runs of other shapes. On CUDA their sums round otherwise, which can flip a gate's near-tie."""
+    """For runs of other shapes, where on CUDA both sides have their own rounding in every layer."""
 
     def check(actual, expected):
         if not actual.is_cuda:

@@ -75,11 +75,18 @@ def make_gated(make_layer):
 
 @pytest.fixture
 def assert_agree(assert_same):
-    """For runs of other shapes. On CUDA their sums round otherwise, which can flip a gate's near-tie."""
+    """For runs of other shapes. On CUDA their sums round otherwise, which can flip a selection's near tie.
 
-    def check(actual, expected):
-        if not actual.is_cuda:
-            return assert_same(actual, expected)
+    Such a token must be what ``expected_of(x)`` gives once noise of rounding's size has flipped it too.
+    """
+
+    def check(actual, expected_of, x):
+        expected, generator = expected_of(x), torch.Generator().manual_seed(0)
+        for size in torch.logspace(-6, -2.5, 48 if actual.is_cuda else 0):
+            wrong = (actual - expected).abs().amax(-1, keepdim=True) > 0.04
+            if wrong.any():
+                noise = size * torch.randn(x.shape, generator=generator)
+                expected = expected_of(x + noise.to(x.device)).where(wrong, expected)
         assert_same(actual, expected)
 
     return check

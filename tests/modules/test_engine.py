@@ -39,17 +39,14 @@ def test_run_gives_each_sequence_its_own_output(
     make_gated, states, assert_agree, device, target, kind, kv_cache
 ):
     layer, x = make_gated(target, device, kind=kind), states(2, 320, device)
-    expected = layer(x, cache=layer.cache_type(kv_cache))
-    buffers, padding, found = (
-        engine_buffers(layer, kv_cache, device),
-        torch.full_like(x[0, :1], torch.nan),
-        [],
-    )
+    buffers, padding = engine_buffers(layer, kv_cache, device), torch.full_like(x[0, :1], torch.nan)
+    found = []
     for steps in ([(0, 0, 300), (1, 0, 20)], [(1, 20, 299), (0, 300, 1)], [(0, 301, 19), (1, 319, 1)]):
         tokens = [x[sequence, past : past + new] for sequence, past, new in steps]
         y = layer.run(torch.cat([*tokens, padding]), engine_batch(steps, device), buffers)
         found += zip(steps, y[:-1].split([new for *_, new in steps]), strict=True)
-    assert_agree(torch.cat([y for _, y in sorted(found, key=lambda one: one[0])]).view_as(x), expected)
+    y = torch.cat([y for _, y in sorted(found, key=lambda one: one[0])]).view_as(x)
+    assert_agree(y, lambda x: layer(x, cache=layer.cache_type(kv_cache)), x)
 
 
 def test_one_planner_serves_several_layers(make_layer, states, assert_same):

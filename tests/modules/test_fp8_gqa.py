@@ -25,14 +25,14 @@ def test_attention_is_to_the_rounded_keys_and_values(make_gated, states, monkeyp
 
 @pytest.mark.parametrize("kind", [MLPGate, MeanGate])
 @pytest.mark.parametrize("capacity", [None, 400])
-def test_decoding_agrees_with_one_prefill(make_gated, states, assert_agree, device, kind, capacity):
+def test_decoding_agrees_with_one_prefill(make_gated, states, assert_same, device, kind, capacity):
     layer, x, cache = (
         make_gated("gqa", device, kind=kind),
         states(2, 340, device),
         KVCache("fp8", capacity=capacity),
     )
     found = torch.cat([layer(part, cache=cache) for part in x.split([100, 220, *[1] * 20], 1)], 1)
-    assert_agree(found, layer(x, cache=KVCache("fp8")))
+    assert_same(found, layer(x, cache=KVCache("fp8")))
 
 
 def test_a_head_takes_a_byte_a_channel_and_a_scale(make_gated, states):

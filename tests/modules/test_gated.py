@@ -129,12 +129,12 @@ def test_later_tokens_change_nothing(make_gated, states, chosen, assert_same, de
     ("target", "kind"), [("gqa", MLPGate), ("gqa", PlasGate), ("mla", MLPGate), ("indexer", MLPGate)]
 )
 def test_packed_documents_have_blocks_of_their_own(
-    make_gated, states, chosen, assert_agree, device, target, kind
+    make_gated, states, chosen, assert_same, device, target, kind
 ):
     layer, x = make_gated(target, device, 256, kind, block_size=32), states(1, 2048, device)
     packed = layer(x, position_ids=torch.cat([torch.arange(781), torch.arange(1267)])[None])
     assert (chosen[0][:781].max() + 1, chosen[0][781:].max() + 1) == (25, 40)
-    assert_agree(packed, torch.cat([layer(x[:, :781]), layer(x[:, 781:])], 1))
+    assert_same(packed, torch.cat([layer(x[:, :781]), layer(x[:, 781:])], 1))
 
 
 @every_target
@@ -147,14 +147,14 @@ def test_a_restart_of_positions_opens_a_document(make_gated, states, assert_same
 
 @every_target
 @every_kind
-def test_decoding_agrees_with_one_prefill(make_gated, states, assert_agree, device, target, kind):
+def test_decoding_agrees_with_one_prefill(make_gated, states, assert_same, device, target, kind):
     layer, x, cache = make_gated(target, device, kind=kind), states(2, 400, device), new_cache(target)
     mask = torch.arange(400) >= torch.tensor([[0], [21]])
     sizes = [150, *[1] * 20, 3, 207, *[1] * 20]  # blocks are finished by decoding, and scored later
     steps = zip(x.split(sizes, 1), mask.split(sizes, 1), strict=True)
     y = torch.cat([layer(part, cache=cache, mask=real) for part, real in steps], 1)
-    assert_agree(y[:1], layer(x[:1]))
-    assert_agree(y[1:, 21:], layer(x[1:, 21:]))
+    assert_same(y[:1], layer(x[:1]))
+    assert_same(y[1:, 21:], layer(x[1:, 21:]))
 
 
 @every_kind

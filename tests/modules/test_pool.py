@@ -36,7 +36,7 @@ class Server:
 
 @pytest.mark.parametrize("target", ["gqa", "mla", "indexer"])
 def test_one_call_mixes_prompts_chunks_and_decode_steps(
-    make_gated, states, assert_agree, monkeypatch, device, target
+    make_gated, states, assert_same, monkeypatch, device, target
 ):
     monkeypatch.setattr(core, "CHUNK_TOKENS", 256)
     server, texts = Server(make_gated(target, device)), states(5, 600, device)
@@ -46,7 +46,7 @@ def test_one_call_mixes_prompts_chunks_and_decode_steps(
     new, expected = (
         torch.cat([x[span] for x, span in zip(t, spans, strict=True)]) for t in (texts, server.layer(texts))
     )
-    assert_agree(server.step(dict(zip(named, counts, strict=True)), new[None])[0], expected)
+    assert_same(server.step(dict(zip(named, counts, strict=True)), new[None])[0], expected)
     assert [server.pool.length(sequence) for sequence in named] == [span.stop for span in spans]
 
 

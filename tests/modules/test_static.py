@@ -43,7 +43,7 @@ def prefilled(layer, x, prompt, capacity=None):
     return cache
 
 
-def test_steps_match_a_growing_cache(any_layer, states, assert_agree, device):
+def test_steps_match_a_growing_cache(any_layer, states, assert_same, device):
     """From below the budget to above it, over page ends, with padding and a new document."""
     layer, x = any_layer(device), states(2, 320, device)
     mask = torch.ones(2, 320, dtype=torch.bool, device=device)
@@ -57,7 +57,7 @@ def test_steps_match_a_growing_cache(any_layer, states, assert_agree, device):
         assert cache.length == 320
         return torch.cat(parts, 1)[mask]
 
-    assert_agree(run(cache_for(layer, 320)), run(cache_for(layer)))
+    assert_same(run(cache_for(layer, 320)), run(cache_for(layer)))
 
 
 def test_a_static_cache_stays_in_place(make_layer, states, assert_same, device):
@@ -137,14 +137,14 @@ def test_one_graph_replays_as_the_lengths_grow(any_layer, states):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("gated", [False, True])
-def test_a_compiled_step_matches(make_layer, make_gated, states, assert_agree, gated):
+def test_a_compiled_step_matches(make_layer, make_gated, states, assert_same, gated):
     layer, x = make_gated("indexer", "cuda") if gated else make_layer("cuda"), states(2, 320, "cuda")
     cache, eager = prefilled(layer, x, 190, 320), prefilled(layer, x, 190, 320)
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True)
     with torch._dynamo.config.patch(error_on_recompile=True):
         found = decode(lambda token: compiled(token, cache=cache), x, 190)
-    assert_agree(found, decode(lambda token: layer(token, cache=eager), x, 190))
+    assert_same(found, decode(lambda token: layer(token, cache=eager), x, 190))
 
 
 def test_a_step_traces_to_one_graph_of_kernels(any_layer, states, monkeypatch):
