@@ -33,11 +33,25 @@ def _llama_rope() -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class SparseMLAConfig:
-    """Fields are named as in transformers, and the defaults are DeepSeek-V3.2's.
+    """The dimensions of a ``SparseMLA``. Fields are named as in transformers, and default to DeepSeek-V3.2's.
 
-    ``index_topk`` is the budget: how many tokens a query attends to. With None there is no indexer, as in
-    DeepSeek-V2 and V3. ``rope_interleave`` pairs the attention's RoPE channels as (2i, 2i + 1) and not as
-    (i, i + half), and ``indexer_rope_interleave`` the indexer's, as GLM does.
+    Args:
+        hidden_size: The width of the layer's input and output.
+        num_attention_heads: The number of query heads.
+        q_lora_rank: The width of the query latent. With None there is one ``q_proj``, and an indexer reads
+            the layer's input in the latent's place.
+        kv_lora_rank: The width of the latent that is cached.
+        qk_nope_head_dim: The channels of a query or key head without RoPE.
+        qk_rope_head_dim: Those with RoPE.
+        v_head_dim: The width of a value head.
+        index_n_heads: The indexer's query heads.
+        index_head_dim: Their width, a power of two.
+        index_topk: The budget: how many tokens a query attends to. With None there is no indexer.
+        attention_bias: Whether ``q_a_proj``, ``kv_a_proj_with_mqa`` and ``o_proj`` have a bias.
+        rope_interleave: Whether attention pairs RoPE channels as (2i, 2i + 1), and not as (i, i + half).
+        indexer_rope_interleave: Whether the indexer does, as GLM's.
+        rope_parameters: By default YaRN with factor 40. Plain RoPE is
+            ``{"rope_type": "default", "rope_theta": 10000.0}``.
     """
 
     hidden_size: int = 7168
@@ -86,7 +100,17 @@ class SparseMLAConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SparseGQAConfig:
-    """Fields are named as in transformers, and the default sizes are Llama 3 8B's."""
+    """The dimensions of a ``SparseGQA``. Fields are named as in transformers, and default to Llama 3 8B's.
+
+    Args:
+        hidden_size: The width of the layer's input and output.
+        num_attention_heads: The number of query heads.
+        num_key_value_heads: The number of KV heads, which must divide it.
+        head_dim: The width of a head.
+        attention_bias: Whether the four projections have a bias.
+        rope_parameters: Plain RoPE or YaRN, by default plain with a ``rope_theta`` of 500000. Channels pair
+            as (i, i + half).
+    """
 
     hidden_size: int = 4096
     num_attention_heads: int = 32

@@ -27,6 +27,11 @@ class GateLayer(nn.Module):
 
     ``q``, ``keys`` and ``weights`` are those of ``GateInputs``. Results have a row for each of the H
     heads, or one row for all the heads of an indexer.
+
+    Args:
+        spec: That of its gate.
+        block_size: The tokens in a block.
+        span: The keys that one code stands for: 1, or ``block_size``.
     """
 
     def __init__(self, spec: GateSpec, block_size: int, span: int) -> None:
@@ -65,9 +70,13 @@ class GateLayer(nn.Module):
 class Gate(nn.Module):
     """A gate for the models that ``spec`` describes.
 
-    ``budget`` is how many tokens it keeps unless told otherwise: to attend to, or as an indexer's
-    candidates. ``dense_layers`` get no gate; by default that is the last of a GQA model, else none.
     With a ``provenance``, which distillation gives it, the gate is refused by unrelated models.
+
+    Args:
+        spec: The models that it fits.
+        block_size: 16, 32, 64 or 128.
+        budget: The tokens that it keeps unless told otherwise, or ``"auto"``.
+        dense_layers: Those without a gate: by default the last of several GQA layers, else none.
     """
 
     kind: ClassVar[str]

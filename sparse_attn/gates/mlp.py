@@ -90,9 +90,16 @@ class MLPGateLayer(GateLayer):
 
 
 class MLPGate(Gate):
-    """Codes of ``width`` FP8 bytes a token and KV head: by default a quarter of a head, within 16 to 32.
+    """Scores a block by the best product of two learned FP8 codes: the query's, and one of its keys'.
 
-    The query's MLP runs for every head, so it is the narrower: ``width`` against ``4 * width`` by default.
+    Args:
+        spec: The models that it fits.
+        block_size: 16, 32, 64 or 128.
+        budget: The tokens that it keeps unless told otherwise, or ``"auto"``.
+        dense_layers: Those without a gate: by default the last of several GQA layers, else none.
+        width: The bytes of a code: 16, 32 or 64. By default 32 for heads of 128 or wider, else 16.
+        query_hidden: The hidden size of the query's MLP. It runs for every head, so by default ``width``.
+        key_hidden: That of the key's, by default ``4 * width``.
     """
 
     kind = "mlp"

@@ -80,7 +80,14 @@ class PooledGateLayer(GateLayer):
 
 
 class MeanGate(Gate):
-    """Scores the mean of a block's keys. It needs no training, and loses retrieval."""
+    """Scores the mean of a block's keys. It needs no training, and loses retrieval.
+
+    Args:
+        spec: The models that it fits.
+        block_size: 16, 32, 64 or 128.
+        budget: The tokens that it keeps unless told otherwise, or ``"auto"``.
+        dense_layers: Those without a gate: by default the last of several GQA layers, else none.
+    """
 
     kind = "mean"
 
@@ -89,7 +96,14 @@ class MeanGate(Gate):
 
 
 class PlasGate(Gate):
-    """PLAS's gate: a weight for each KV head, place in the block and channel. Untrained, it is the mean."""
+    """PLAS's gate: a weight for each KV head, place in the block and channel. Untrained, it is the mean.
+
+    Args:
+        spec: The models that it fits.
+        block_size: 16, 32, 64 or 128.
+        budget: The tokens that it keeps unless told otherwise, or ``"auto"``.
+        dense_layers: Those without a gate: by default the last of several GQA layers, else none.
+    """
 
     kind = "plas"
 

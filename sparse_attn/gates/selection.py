@@ -20,10 +20,12 @@ SCORES_AT_ONCE = 1 << 28  # 512 MiB; half as many leave the card idle between la
 
 @dataclass(frozen=True)
 class FixedBudget:
-    """Each group of heads keeps its best ``tokens``, rounded up to whole blocks, forced ones included.
+    """Each group of heads keeps the same number of its best blocks.
 
-    With ``shared``, each tile of 128 queries keeps one list: the blocks that any of them wants most.
-    That is faster, but a token's result then depends on the later tokens of its tile.
+    Args:
+        tokens: How many tokens, rounded up to whole blocks, forced ones included.
+        shared: Whether each tile of 128 queries keeps one list: the blocks that any of them wants most.
+            That is faster, but a token's result then depends on the later tokens of its tile.
     """
 
     tokens: int
@@ -108,8 +110,11 @@ class Threshold:
 class BlockRange:
     """PLAS's rule: each head keeps the blocks above a threshold, bisected to leave ``left`` to ``right``.
 
-    The first, the own and the previous block come on top. With ``tile_union`` each tile of 128 queries
-    keeps whatever one of them does, and with ``head_union`` each group of heads likewise.
+    Args:
+        left: The fewest blocks to aim for. The first, the own and the previous block come on top.
+        right: The most.
+        tile_union: Whether each tile of 128 queries keeps whatever one of them does.
+        head_union: Whether each group of heads does.
     """
 
     left: int
@@ -161,7 +166,12 @@ Rule = FixedBudget | Threshold | BlockRange
 
 @dataclass(frozen=True, kw_only=True)
 class Phases:
-    """One rule for calls with several new tokens in a row, and another for calls with one."""
+    """One rule for calls with several new tokens in a row, and another for calls with one.
+
+    Args:
+        prefill: A rule, or a number of tokens.
+        decode: Likewise.
+    """
 
     prefill: int | Rule
     decode: int | Rule
@@ -223,11 +233,22 @@ def select_blocks(
     weights: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Return int32 [T, G or H, n]: each query's blocks, ascending and then -1, in bounded working memory.
+    """Choose each query's blocks, in bounded working memory.
 
-    ``q`` [T, H, D] and ``weights`` are those of ``GateInputs``, and ``codes`` are from ``encode_keys``, in
-    pages of 64 tokens. Each row of ``page_table`` [sequences, pages] serves equally many queries, which
-    are consecutive positions of a causal sequence.
+    Args:
+        gate: One layer of a gate.
+        q: [T, H, D], as in ``GateInputs``.
+        codes: From ``encode_keys``, in pages of 64 tokens.
+        selection: What to keep.
+        starts: int32 [T], the first column that each query may see.
+        ends: int32 [T], one past the last.
+        page_table: int32 [sequences, pages]. Each row serves equally many queries, which are consecutive
+            positions of a causal sequence.
+        weights: [T, H], over an indexer only.
+        backend: Handed to the ops.
+
+    Returns:
+        int32 [T, G or H, n]: blocks in ascending order, and then -1.
     """
     _check_call(gate, q, codes, starts, ends, page_table, weights)
     sequences, columns = len(page_table), page_table.shape[1] * PAGE_SIZE

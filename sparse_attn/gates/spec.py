@@ -32,14 +32,23 @@ class GateInputs(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class GateSpec:
-    """The dimensions of what is gated. A gate fits the models that have its spec."""
+    """The dimensions of what is gated. A gate fits the models that have its spec.
 
-    target: str  # one of TARGETS
-    layers: tuple[int, ...]  # the numbers of those that choose keys: all, but for GLM's "shared" ones
+    Args:
+        target: ``"gqa"``, ``"mla"`` or ``"indexer"``.
+        layers: The numbers of the layers that choose their own keys.
+        heads: The number of query heads.
+        groups: The number of groups of heads that share their keys.
+        head_dim: The width of a query and a key.
+        scale: The factor on the logits. It is not compared, as stretching a model's RoPE may change it.
+    """
+
+    target: str
+    layers: tuple[int, ...]
     heads: int
-    groups: int  # of heads that share their keys
+    groups: int
     head_dim: int
-    scale: float = field(compare=False)  # on the logits; stretching a model's RoPE may change it
+    scale: float = field(compare=False)
 
     def __post_init__(self) -> None:
         if self.target not in TARGETS:

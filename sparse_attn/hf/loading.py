@@ -71,7 +71,14 @@ def load_outline(name_or_dir: str | os.PathLike[str], *, dense: bool = False) ->
 
 
 def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
-    """Return the tokenizer in a folder or hub repository, or say that there is none."""
+    """Load a model's tokenizer, or say that there is none.
+
+    Args:
+        name_or_dir: A folder or a hub id.
+
+    Returns:
+        The tokenizer.
+    """
     source = os.fspath(name_or_dir)
     missing = ValueError(
         f"{source} must hold a tokenizer, got no tokenizer.json; save the model's tokenizer there"

@@ -20,12 +20,18 @@ def prefill(
     capacity: int | None = None,
     on_progress: Callable[[int, int], object] | None = None,
 ) -> Cache:
-    """Return a cache of unpadded ``input_ids`` [batch, seq], from a sparsified or a stock model.
+    """Read a prompt into a new cache, a chunk at a time.
 
-    The last token is left out, because ``generate()`` must have one to read: go on with
-    ``model.generate(input_ids, attention_mask=torch.ones_like(input_ids), **{CACHE_KEYWORD: cache})``.
-    With a ``capacity`` the cache is static.
-    After each chunk, ``on_progress`` gets the number of tokens read and the number to read.
+    Args:
+        model: A sparsified or a stock model.
+        input_ids: [batch, seq], without padding.
+        chunk: The positions that one call reads.
+        capacity: Makes the cache static, with room for that many positions.
+        on_progress: After each chunk, gets the number of tokens read and the number to read.
+
+    Returns:
+        The cache. It lacks the last token, because ``generate()`` must have one to read: go on with
+        ``model.generate(input_ids, attention_mask=torch.ones_like(input_ids), **{CACHE_KEYWORD: cache})``.
     """
     chunk = check_count("chunk", chunk)
     if input_ids.ndim != 2 or not input_ids.numel():

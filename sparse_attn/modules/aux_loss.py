@@ -25,10 +25,13 @@ class AuxLoss:
 
 
 def indexer_loss(model: nn.Module) -> Tensor | None:
-    """Return the loss of the indexers in ``model``, summed over its layers, for logging.
+    """Read the loss of a model's indexers, for logging.
 
-    It is that of the last forward pass with gradients, or None if that pass trained no indexer. Under
-    reentrant checkpointing it is known only after the backward pass.
+    Args:
+        model: A model or a layer. Under reentrant checkpointing, call this after ``backward()``.
+
+    Returns:
+        The sum over its layers in the last forward pass with gradients, or None if that trained no indexer.
     """
     losses = [aux_loss.loss for aux_loss in _aux_losses(model) if aux_loss.loss is not None]
     return torch.stack([loss.to(losses[0].device) for loss in losses]).sum() if losses else None
@@ -37,8 +40,11 @@ def indexer_loss(model: nn.Module) -> Tensor | None:
 def tie_indexer_loss(model: nn.Module, loss: Tensor, *, weight: float | Tensor = 1.0) -> None:
     """Make ``loss`` differentiate like ``loss + weight * indexer_loss(model)``, however it is scaled later.
 
-    ``loss`` must come from the last forward pass of ``model``. A sparsified model ties the loss that it
-    computes from ``labels``, and a later tie replaces that one.
+    Args:
+        model: A model or a layer. A sparsified model ties the loss that it computes from ``labels``, and a
+            later tie replaces that one.
+        loss: One number, from the last forward pass of ``model``.
+        weight: The factor on the indexers' loss.
     """
     for name, value in (("loss", loss), ("weight", torch.as_tensor(weight))):
         if not isinstance(value, Tensor) or value.numel() != 1:

@@ -39,7 +39,12 @@ class SharedIndices(Selector):
 
 
 class Sharing(SharedIndices):
-    """The source's side: it selects as ``source`` does, and leaves the indices for later layers."""
+    """The source's side: it selects as ``source`` does, and leaves the indices for later layers.
+
+    Args:
+        source: The layer's own selector.
+        name: The one that the ``SharedIndices`` of those layers are given.
+    """
 
     def __init__(self, source: Selector, name: int) -> None:
         super().__init__(source, name)
