@@ -56,14 +56,15 @@ def sparsify(
     gate: Gate | str | os.PathLike[str] | None = None,
     candidates: Selection | str | None = None,
     indexer: str | os.PathLike[str] | None = None,
-    kv_cache: str = "auto",
+    kv_cache: str | None = None,
     offload: bool = False,
-    reuse: int = 1,
+    reuse: int | None = None,
     backend: str = "auto",
 ) -> _Model:
     """Put sparse attention into a transformers model, in place.
 
-    Weights are shared and keep their names. A second call replaces the settings of the first.
+    Weights are shared and keep their names. A second call replaces the settings of the first. If the model
+    or its adapter was saved while sparsified, the settings that it had then are the defaults.
 
     Args:
         model: A decoder with GQA, MHA or DeepSeek's latent attention, or a model that holds one.
@@ -75,7 +76,7 @@ def sparsify(
         candidates: What a gate passes on to an indexer: tokens, a rule or ``"auto"``.
         indexer: For a dense MLA model, a file or folder of indexers to add, or ``"new"`` for untrained ones.
             They become weights of the model, and ``budget`` its ``index_topk``.
-        kv_cache: ``"auto"`` or ``"fp8"``.
+        kv_cache: ``"auto"``, by default, or ``"fp8"``.
         offload: Whether to keep MLA's latents in host memory.
         reuse: With n, only every n-th indexer runs, and the layers after it attend to the same tokens.
         backend: Handed to the ops.
@@ -84,6 +85,7 @@ def sparsify(
         The model.
     """
     from sparse_attn.hf.install import install  # here, because transformers takes seconds to import
+    from sparse_attn.hf.saved import with_saved
     from sparse_attn.hf.settings import Settings
 
     settings = Settings(
@@ -97,7 +99,7 @@ def sparsify(
         reuse=reuse,
         backend=backend,
     )
-    install(model, settings)
+    install(model, with_saved(settings, model))
     return model
 
 
@@ -105,6 +107,7 @@ def unsparsify(model: _Model) -> _Model:
     """Give a sparsified model its stock attention back, in place.
 
     Weights, adapters and hooks stay. Indexers that ``sparsify`` added are dropped, so save them first.
+    Settings that were saved with the model are forgotten.
 
     Args:
         model: What ``sparsify`` was given. A stock model is left as it is.
@@ -113,6 +116,8 @@ def unsparsify(model: _Model) -> _Model:
         The model.
     """
     from sparse_attn.hf.install import uninstall
+    from sparse_attn.hf.saved import forget
 
     uninstall(model)
+    forget(model)
     return model

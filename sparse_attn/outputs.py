@@ -95,7 +95,7 @@ class RunFolder:
             before = self._release(old | _superseded(scratch, folder, supersedes))
             self._update(
                 {
-                    self._name(target): _Entry(self.run, [*before.get(target, ()), _digest(file)])
+                    self._name(target): _Entry(self.run, [*before.get(target, ()), digest(file)])
                     for file, target in arrivals
                 }
             )
@@ -103,7 +103,7 @@ class RunFolder:
     def record(self, subfolder: str) -> None:
         """Record the files that another library has just written into ``subfolder`` for this run."""
         written = _files_in(self.path, [subfolder])
-        self._update({self._name(file): _Entry(self.run, [_digest(file)]) for file in written})
+        self._update({self._name(file): _Entry(self.run, [digest(file)]) for file in written})
 
     def inherit(self, patterns: Iterable[str]) -> None:
         """Take on the files of a run from before manifests.
@@ -118,7 +118,7 @@ class RunFolder:
         entries = self._read()
         for file in _files_in(self.path, [subfolder]):
             entry = entries.get(self._name(file))
-            if entry is not None and entry.run == self.run and _digest(file) in entry.sha256:
+            if entry is not None and entry.run == self.run and digest(file) in entry.sha256:
                 file.unlink()
         for folder, _, _ in os.walk(self.path / subfolder, topdown=False):
             if not os.listdir(folder):
@@ -134,7 +134,7 @@ class RunFolder:
                 raise _in_the_way(file, "would be replaced, and this run did not write it")
             if entry.inherited and os.path.lexists(_kept(file)):
                 raise _in_the_way(_kept(file), "would be replaced, and this run did not write it")
-            digests[file] = [] if entry.inherited else [_digest(file)]
+            digests[file] = [] if entry.inherited else [digest(file)]
             if not set(digests[file]) <= set(entry.sha256):
                 raise _in_the_way(file, "has been changed since this run wrote it")
         return digests
@@ -142,8 +142,8 @@ class RunFolder:
     def _release(self, files: Iterable[Path]) -> dict[Path, list[str]]:
         """Like ``_check``, and then rename the inherited files, so that none is lost if ``files`` go."""
         digests = self._check(files)
-        for file, digest in digests.items():
-            if not digest:
+        for file, known in digests.items():
+            if not known:
                 file.rename(_kept(file))
         return digests
 
@@ -195,6 +195,12 @@ def append_json_lines(path: Path) -> TextIO:
     return path.open("a", encoding="utf-8")
 
 
+def digest(file: Path) -> str:
+    """Return the SHA-256 of a file's contents."""
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 def _is_json_line(line: bytes) -> bool:
     try:
         return isinstance(json.loads(line), dict)
@@ -235,11 +241,6 @@ def _files_in(folder: Path, patterns: Iterable[str]) -> list[Path]:
     matches = {match for pattern in patterns for match in folder.glob(pattern)}
     inside = {path for match in matches if match.is_dir() for path in match.rglob("*")}
     return sorted(path for path in matches | inside if not path.is_dir())
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _kept(inherited: Path) -> Path:

@@ -17,7 +17,8 @@ from torch import Tensor
 from transformers import TrainingArguments
 
 from sparse_attn import sparsify
-from sparse_attn.hf import load_model, load_tokenizer
+from sparse_attn.hf import load_tokenizer
+from sparse_attn.hf.loading import load_stock_model
 
 
 @torch.no_grad()
@@ -55,7 +56,8 @@ def compare(args: argparse.Namespace) -> None:
     tests = read_samples(tokenizer, [args.held_out], args.length)[: args.windows]
     losses = {}
     for name in ("dense", "sparse"):
-        began, model = time.monotonic(), load_model(args.model, dtype=torch.float32, dense=name == "dense")
+        began = time.monotonic()
+        model = load_stock_model(args.model, dtype=torch.float32, dense=name == "dense")
         if name == "sparse":
             sparsify(model, budget=args.budget)
         before = sample_losses(model, tests)

@@ -19,10 +19,12 @@ from sparse_attn import indexer_loss, sparsify
 from sparse_attn.evals.corpus import read_files
 from sparse_attn.evals.text import encode, opening
 from sparse_attn.gates.base import DEFAULT_BUDGET
-from sparse_attn.hf import describe, load_model, load_tokenizer
+from sparse_attn.hf import describe, load_tokenizer
 from sparse_attn.hf.gate_sources import open_gate
 from sparse_attn.hf.identity import model_settings, weights_digest
 from sparse_attn.hf.indexers import gather_indexers
+from sparse_attn.hf.loading import load_stock_model
+from sparse_attn.hf.saved import find_record
 
 PIECE = 1 << 20  # characters that are tokenised at once
 
@@ -67,8 +69,9 @@ def finetune(recipe: Recipe, arguments: TrainingArguments) -> None:
         tokenizer = load_tokenizer(recipe.model)
         samples = read_samples(tokenizer, recipe.data, recipe.length)
         run.require({"data, by its tokens' digest": tokens_digest(samples)})
-        model = load_model(recipe.model, device="cpu", dtype=torch.float32)  # --bf16 computes in 16 bits
-        run.require(model_settings(model))
+        # The weights stay in float32, and --bf16 computes in 16 bits.
+        model = load_stock_model(recipe.model, device="cpu", dtype=torch.float32)
+        run.require(model_settings(model) | {"saved sparse attention": find_record(model)})
         sparsify(model, budget=recipe.budget, gate=recipe.gate, indexer=recipe.indexer)
         run.require(selector_digests(model, recipe))
         if run.finished:

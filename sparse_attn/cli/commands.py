@@ -87,7 +87,7 @@ class Precompile(flags.KernelFlags, flags.ModelFlags):
             gate=self.gate,
             indexer=self.indexer,
             dtype=self.dtype,
-            kv_cache=self.kv_cache,
+            kv_cache=self.kv_cache or "auto",
             arch=self.arch,
         )
 

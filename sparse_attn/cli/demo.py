@@ -13,7 +13,7 @@ from sparse_attn.evals.layer import layer_cost
 from sparse_attn.evals.quality import Quality, measure_quality
 from sparse_attn.evals.settings import gate_settings
 from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, standard_library_text
-from sparse_attn.hf import load_model
+from sparse_attn.hf.loading import load_stock_model
 from sparse_attn.hf.source import ModelSource, loading
 
 FACTS = 8
@@ -28,8 +28,8 @@ def demo(source: ModelSource, gate: str | None) -> None:
     tokenizer = source.tokenizer
     dtype = torch.bfloat16 if gpu else torch.float32  # most CPUs are slow at bfloat16
     with loading("weights", source.name):
-        stock = load_model(source.name, device=device, dtype=dtype, dense=True)
-        model = load_model(source.name, device=device, dtype=dtype)
+        stock = load_stock_model(source.name, device=device, dtype=dtype, dense=True)
+        model = load_stock_model(source.name, device=device, dtype=dtype)
     gated = gate_settings(model, {gate: gate})[-1] if gate else None
     sparsify(model, kv_cache="fp8")
     text = standard_library_text(length * CHARACTERS_PER_TOKEN)

@@ -62,10 +62,11 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 @dataclass(kw_only=True)
 class ModelFlags:
     model: str
-    """A folder or a hub id."""
+    """A folder or a hub id, of a model or an adapter."""
 
     def source(self, dtype: str | None = None, without_indexer: bool = False) -> "ModelSource":
-        if _is_local(self.model) and not (Path(self.model) / "config.json").is_file():  # or the hub is asked
+        configs = [Path(self.model, name) for name in ("config.json", "adapter_config.json")]
+        if _is_local(self.model) and not any(map(Path.is_file, configs)):  # or the hub is asked
             raise ValueError(f"--model must be a folder with a config.json, or a hub id, got {self.model!r}")
         from transformers.utils import logging
 
@@ -95,8 +96,8 @@ class KernelFlags:
     """A gate's file, folder or hub id, 'keys' or 'mean'. Without an indexer, by default 'keys'."""
     indexer: str | None = None
     """A file or folder of indexers from `sparse-attn convert`."""
-    kv_cache: Annotated[str, one_of(FORMATS)] = "auto"
-    """The cache's format."""
+    kv_cache: Annotated[str | None, one_of(FORMATS)] = None
+    """The cache's format. By default the saved one, else auto."""
 
     def check_paths(self) -> None:
         check_gate_path(self.gate)
@@ -109,8 +110,8 @@ class SparsityFlags(KernelFlags):
     """Tokens that a query attends to. By default the model's, else the gate's."""
     candidates: Count | None = None
     """Tokens that a gate passes on to the indexer. By default the gate's."""
-    reuse: Count = 1
-    """Layers in a row that share one indexer's selection."""
+    reuse: Count | None = None
+    """Layers in a row that share one indexer's selection. By default the saved number, else 1."""
 
     def sparsity(self) -> dict[str, Any]:
         """Return the keywords for ``sparsify``."""

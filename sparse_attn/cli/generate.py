@@ -13,7 +13,8 @@ from sparse_attn import ops, sparsify
 from sparse_attn.cli.terminal import printable, size
 from sparse_attn.evals.cost import measure
 from sparse_attn.evals.text import CHARACTERS_PER_TOKEN
-from sparse_attn.hf import CACHE_KEYWORD, cache_bytes, load_model, prefill
+from sparse_attn.hf import CACHE_KEYWORD, cache_bytes, prefill
+from sparse_attn.hf.loading import load_stock_model
 from sparse_attn.hf.source import ModelSource, loading
 
 GPU_CHUNK, CPU_CHUNK = 8192, 512  # tokens read between two updates of the progress bar
@@ -26,7 +27,7 @@ def generate(source: ModelSource, prompt: str, *, new_tokens: int, sparsity: Map
     tokenizer = source.tokenizer
     ids = _encode(tokenizer, prompt, limit)
     with loading("weights", source.name):
-        model = load_model(source.name)
+        model = load_stock_model(source.name)
     sparsify(model, **sparsity)
     ids, backend = ids.to(model.device), ops.resolve_backend(model.device)
     length = ids.shape[1]

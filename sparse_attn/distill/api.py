@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from sparse_attn import sparsify
 from sparse_attn.config import check_count, python_number
 from sparse_attn.distill.gate import GateDistiller
 from sparse_attn.distill.indexer import IndexerDistiller
@@ -24,6 +23,8 @@ from sparse_attn.hf import describe, export_v32
 from sparse_attn.hf.export import MODEL_FILES, WEIGHT_FILES, check_exportable
 from sparse_attn.hf.families import find_decoder
 from sparse_attn.hf.indexers import INDEXER_FILE, check_convertible, open_indexers
+from sparse_attn.hf.install import install
+from sparse_attn.hf.settings import Settings
 from sparse_attn.hf.source import ModelLike, source_of
 
 EXPORT_FOLDER = "model"
@@ -86,7 +87,7 @@ def distill_gate(
     run = Run(source, Path(out), options, {"kind": kind, **shape})
     with run.start(GATE_FILE, "a gate") as teacher:
         if spec.target == "indexer":
-            sparsify(teacher)  # the stock indexer's memory is quadratic
+            install(teacher, Settings())  # the stock indexer's memory is quadratic
             usual_budget = CANDIDATES_PER_TOKEN * find_decoder(teacher).config.index_topk
         else:
             usual_budget = min(DEFAULT_BUDGET, max(MIN_DEFAULT_BUDGET, run.length // DEFAULT_SPARSITY))
@@ -163,7 +164,9 @@ def distill_indexers(
             return done
         del teacher, decoder, distiller
         with run.folder.write(EXPORT_FOLDER, supersedes=WEIGHT_FILES) as scratch:
-            export_v32(sparsify(source.as_stored(), indexer=done.file), scratch)
+            converted = source.as_stored()
+            install(converted, Settings(indexer=done.file))
+            export_v32(converted, scratch)
             source.tokenizer.save_pretrained(scratch)
     return replace(done, exported=exported)
 

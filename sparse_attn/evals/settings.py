@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sparse_attn import sparsify
 from sparse_attn.gates import Gate, MeanGate
 from sparse_attn.gates.base import DEFAULT_BUDGET
 from sparse_attn.hf import describe
@@ -13,6 +12,8 @@ from sparse_attn.hf.families import find_decoder
 from sparse_attn.hf.gate_sources import GateSource, open_gate
 from sparse_attn.hf.identity import check_related
 from sparse_attn.hf.indexers import IndexerSource, open_indexers
+from sparse_attn.hf.install import install
+from sparse_attn.hf.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,15 @@ class Setting:
     indexer: IndexerSource | None = None  # a file of them, for a dense MLA model
 
     def apply(self, model: Any) -> Any:
-        return sparsify(
-            model,
+        settings = Settings(
             budget=self.budget,
             gate=self.gate,
             candidates=self.candidates,
             indexer=self.indexer,
             reuse=self.reuse,
         )
+        install(model, settings)  # and no saved settings beside them
+        return model
 
     def reusing(self, layers: int) -> "Setting":
         return self if layers == 1 else replace(self, name=f"{self.name}, reuse {layers}", reuse=layers)

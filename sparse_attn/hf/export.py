@@ -1,10 +1,11 @@
 """Saving a model to which ``sparsify`` has added indexers."""
 
-import inspect
 import json
 import os
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
+from inspect import BoundArguments
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from transformers.utils import CONFIG_NAME
 from sparse_attn.gates.files import check_replaceable
 from sparse_attn.hf.families import find_decoder
 from sparse_attn.hf.indexers import INDEXER, INDEXER_FILE, check_converted, gather_indexers
+from sparse_attn.hf.saved import GATE_PATH, add_record, check_folder
 from sparse_attn.outputs import staging
 
 # Glob patterns of what saving a model and its tokenizer may write.
@@ -26,6 +28,7 @@ MODEL_FILES = (
     "config.json",
     "generation_config.json",
     INDEXER_FILE,
+    GATE_PATH,
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -54,7 +57,7 @@ def export_v32(model: Any, folder: str | os.PathLike[str]) -> None:
     check_converted(find_decoder(model))
     check_exportable(model)
     folder = Path(folder)
-    _check_folder(folder)
+    check_folder(folder)
     if any(any(folder.glob(name)) for name in (CONFIG_NAME, *WEIGHT_FILES)) and not _holds_v32(folder):
         raise ValueError(
             f"{folder} must hold no model, or an earlier deepseek_v32 export, got another; "
@@ -64,7 +67,7 @@ def export_v32(model: Any, folder: str | os.PathLike[str]) -> None:
     if not model.config.rope_interleave:
         for name in [name for name in state if name.endswith(_WITH_ROPE)]:
             state[name] = _interleaved(state[name], model.config, per_head="q_b_proj" in name)
-    writes = _is_first_process()
+    writes = is_first_process()
     with staging(folder, supersedes=WEIGHT_FILES) if writes else nullcontext(folder) as target:
         type(model).save_pretrained(model, target, state_dict=state)
         if writes:
@@ -79,22 +82,22 @@ def check_exportable(model: Any) -> None:
         )
 
 
-def save_converted(model: Any, /, *args: Any, **kwargs: Any) -> None:
+def save_converted(model: Any, stock: Callable[..., None], call: BoundArguments, writes: bool) -> None:
     """``save_pretrained``: as ``deepseek_v32`` if the weights suit it as they are, else with an indexer file.
 
     Either way the checkpoint holds the model's whole state dict, from which a trainer can resume.
+
+    Args:
+        model: One with added indexers.
+        stock: Its own ``save_pretrained``.
+        call: The arguments of that.
+        writes: Whether this process is the one that writes.
     """
-    stock = type(model).save_pretrained
-    call = inspect.signature(stock).bind(model, *args, **kwargs)
     given = call.arguments
-    if given.get("push_to_hub"):
-        raise ValueError("push_to_hub must be false for a model with added indexers; call model.push_to_hub")
     folder = Path(given["save_directory"])
-    _check_folder(folder)
     obstacle = _obstacle(model)
     if not obstacle and not model.config.rope_interleave:
         obstacle = "rope_interleave is false, and only sparse_attn.hf.export_v32 reorders weights"
-    writes = given.get("is_main_process", True) and _is_first_process()
     state = given.get("state_dict")
     if obstacle and (writes or state != {}):  # FSDP hands the other processes an empty state
         check_replaceable(folder / INDEXER_FILE, str(INDEXER), INDEXER.matches)
@@ -105,15 +108,19 @@ def save_converted(model: Any, /, *args: Any, **kwargs: Any) -> None:
         given["save_directory"] = target
         stock(*call.args, **call.kwargs)
         if writes and obstacle:
-            indexers.save(target / INDEXER_FILE)
+            add_record(model, target, indexers=indexers)
         elif writes:
             _relabel(model, target)
     if writes and obstacle:
         warnings.warn(
-            f"the model is not saved as deepseek_v32, because {obstacle}; after loading it, get its "
-            f"indexers back from {INDEXER_FILE} with sparsify(model, indexer=<the same folder>)",
-            stacklevel=2,
+            f"the model is not saved as deepseek_v32, because {obstacle}; after loading it, "
+            f"sparsify(model) gets its indexers back from {INDEXER_FILE}",
+            stacklevel=4,
         )
+
+
+def is_first_process() -> bool:
+    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
 
 
 def _obstacle(model: Any) -> str | None:
@@ -145,6 +152,7 @@ def _v32_config(model: Any) -> dict[str, Any]:
 
 def _relabel(model: Any, folder: Path) -> None:
     (folder / CONFIG_NAME).write_text(json.dumps(_v32_config(model), indent=2) + "\n", encoding="utf-8")
+    add_record(model, folder)
 
 
 def _interleaved(weight: Tensor, config: Any, per_head: bool) -> Tensor:
@@ -159,12 +167,3 @@ def _holds_v32(folder: Path) -> bool:
         return json.loads((folder / CONFIG_NAME).read_bytes())["model_type"] == "deepseek_v32"
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         return False
-
-
-def _check_folder(folder: Path) -> None:
-    if folder.is_file():
-        raise ValueError(f"a model is saved to a folder, got the file {folder}")
-
-
-def _is_first_process() -> bool:
-    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0

@@ -108,8 +108,12 @@ def check_convertible(decoder: Any) -> None:
         )
 
 
+def has_added_indexers(decoder: Any) -> bool:
+    return target_of(decoder) == "mla" and bool(indexed_layers(decoder))
+
+
 def check_converted(decoder: Any) -> None:
-    if target_of(decoder) != "mla" or not indexed_layers(decoder):
+    if not has_added_indexers(decoder):
         raise ValueError(
             f"model must have indexers from sparsify(model, indexer=...), got a {type(decoder).__name__} "
             "without any such; save_pretrained saves it as it is"

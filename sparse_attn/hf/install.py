@@ -2,6 +2,7 @@
 
 import copy
 import uuid
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,6 @@ from transformers.masking_utils import create_masks_for_generate
 from sparse_attn.cache import Buffers, formats
 from sparse_attn.config import LayerConfig, SparseMLAConfig
 from sparse_attn.hf import generation
-from sparse_attn.hf.export import save_converted
 from sparse_attn.hf.families import (
     INDEXER_SIZES,
     attention_modules,
@@ -37,6 +37,7 @@ from sparse_attn.hf.loss import TiedLoss
 from sparse_attn.hf.masks import mask_for_generate, mask_function
 from sparse_attn.hf.mla import MLASelfAttention
 from sparse_attn.hf.overrides import override, remove_overrides
+from sparse_attn.hf.saving import follow_peft, save_model
 from sparse_attn.hf.settings import Choice, Settings, choose
 from sparse_attn.hf.step import IMPLEMENTATION, Sparsified, is_selected
 from sparse_attn.ops.dispatch import BACKENDS
@@ -57,7 +58,9 @@ _AROUND_THE_DECODER = {
 
 def install(model: nn.Module, settings: Settings) -> None:
     decoder = find_decoder(model)
-    check_options(layer_config(decoder), settings.kv_cache, settings.backend, settings.offload)
+    kv_cache = "auto" if settings.kv_cache is None else settings.kv_cache
+    settings = replace(settings, kv_cache=kv_cache)
+    check_options(layer_config(decoder), kv_cache, settings.backend, settings.offload)
     _check_cache_layers(decoder)
     choice, ranks = choose(decoder, settings), _tensor_parallel_ranks(model)
     modules, config, before = attention_modules(decoder), decoder.config, vars(decoder).get("sparsified")
@@ -83,7 +86,7 @@ def install(model: nn.Module, settings: Settings) -> None:
         layers=layers,
         windows=sliding,
         limit=min((window for n, window in windows.items() if n not in sliding), default=None),
-        kv_cache=settings.kv_cache,
+        kv_cache=kv_cache,
         offload=settings.offload,
         backend=settings.backend,
         no_gradient="MLA under tensor parallelism" if sharded_mla else None,
@@ -96,8 +99,7 @@ def install(model: nn.Module, settings: Settings) -> None:
             override(modules[number], "extra_repr", partial(_show_selector, decoder), decoder)
     for holder in _holders(model, decoder):
         _enter(holder, decoder)
-        if choice.indexers is not None and holder.base_model is decoder:
-            vars(holder).update(save_pretrained=partial(save_converted, holder))
+    follow_peft()
     if choice.indexers is not None:
         decoder.config.update({name: getattr(choice.config, name) for name in INDEXER_SIZES})
 
@@ -113,7 +115,6 @@ def uninstall(model: nn.Module) -> None:
     for module in model.modules():
         remove_overrides(module)
     for holder in _holders(model, decoder):
-        vars(holder).pop("save_pretrained", None)
         vars(holder).pop("create_masks_for_generate", None)
         if isinstance(tied := vars(holder).get("_loss_function"), TiedLoss):
             holder.loss_function = tied.loss_function
@@ -209,6 +210,7 @@ def _enter(holder: Any, decoder: Any) -> None:
         {"forward": decoder_forward} if holder is decoder else _AROUND_THE_DECODER
     ).items():
         override(holder, name, replacement, decoder)
+    override(holder, "save_pretrained", save_model, decoder, always=True)
     learns = holder is not decoder and family_of(decoder) is not None
     if learns and not isinstance(holder.loss_function, TiedLoss):
         holder.loss_function = TiedLoss(decoder, holder.loss_function)

@@ -1,6 +1,7 @@
-"""Loading a stock model and its tokenizer, from a folder or the hub."""
+"""Loading a model and its tokenizer, from a folder or the hub."""
 
 import functools
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,12 +20,21 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
 )
-from transformers.utils import GENERATION_CONFIG_NAME, cached_file, logging
+from transformers.utils import (
+    CONFIG_NAME,
+    GENERATION_CONFIG_NAME,
+    cached_file,
+    find_adapter_config_file,
+    logging,
+)
 
+from sparse_attn.hf import saved
 from sparse_attn.hf.families import FAMILIES
 from sparse_attn.hf.fp8 import read_dequantized
+from sparse_attn.hf.install import install
+from sparse_attn.hf.settings import Settings
 
-_ONLY_WITH_INDEXER = ("model_type", "architectures", "layer_types")
+_ONLY_WITH_INDEXER = ("model_type", "architectures", "layer_types", saved.KEY)
 
 
 def load_model(
@@ -34,19 +44,37 @@ def load_model(
     dtype: torch.dtype | None = None,
     dense: bool = False,
 ) -> Any:
-    """Load a stock language model from a folder or the hub. Block-wise FP8 weights are dequantised.
+    """Load a language model from a folder or the hub, sparsified if it was so when it was saved.
+
+    An adapter loads on top of its base model. Block-wise FP8 weights are dequantised.
 
     Args:
         name_or_dir: A folder or a hub id.
         device: By default the GPU, if there is one.
         dtype: By default the checkpoint's.
-        dense: Whether a ``deepseek_v32`` checkpoint loads without its indexers, as ``DeepseekV3ForCausalLM``.
+        dense: Whether to load it with dense attention: without its saved settings, and a ``deepseek_v32``
+            checkpoint without its indexers, as ``DeepseekV3ForCausalLM``.
 
     Returns:
         The model, in eval mode.
     """
-    source = os.fspath(name_or_dir)
-    config = _served_config(source, dense)
+    model = load_stock_model(name_or_dir, device=device, dtype=dtype, dense=dense)
+    if saved.find_record(model) is not None:
+        install(model, saved.with_saved(Settings(), model))
+    return model
+
+
+def load_stock_model(
+    name_or_dir: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    dense: bool = False,
+) -> Any:
+    """Like ``load_model``, but leave the saved settings for a later ``sparsify`` to apply."""
+    name = os.fspath(name_or_dir)
+    source, _ = _base_and_adapter(name)
+    config = _served_config(name, dense)
     with _quiet():
         model, report = _from_pretrained(source, config, dtype)
     if missing := sorted(report["missing_keys"]):
@@ -55,13 +83,15 @@ def load_model(
             f"{missing[0]}; download or save the checkpoint again"
         )
     model.config.name_or_path = source  # which loading from a state dict loses
+    if source != name:
+        _load_adapter(model, name, dense)
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return model.to(device).eval()
 
 
 def load_outline(name_or_dir: str | os.PathLike[str], *, dense: bool = False) -> Any:
-    """Return the model that ``load_model`` would, on the meta device. Only the config is read."""
+    """Return the model that ``load_stock_model`` would, on the meta device. Only the config is read."""
     config = _served_config(os.fspath(name_or_dir), dense)
     if _is_block_fp8(config):
         del config.quantization_config
@@ -80,6 +110,8 @@ def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
         The tokenizer.
     """
     source = os.fspath(name_or_dir)
+    if not cached_file(source, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False):
+        source, _ = _base_and_adapter(source)
     missing = ValueError(
         f"{source} must hold a tokenizer, got no tokenizer.json; save the model's tokenizer there"
     )
@@ -96,6 +128,7 @@ def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
 
 def load_config(source: str) -> Any:
     """Return a model's config. One of a family's other names, such as Kimi K2's, gives the family's type."""
+    source, _ = _base_and_adapter(source)
     values = PreTrainedConfig.get_config_dict(source)[0]
     for family in FAMILIES:
         if values.get("model_type") in family.model_types[1:]:
@@ -104,11 +137,37 @@ def load_config(source: str) -> Any:
     return AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
+def _base_and_adapter(name: str) -> tuple[str, dict[str, Any]]:
+    """Return where the weights of ``name`` are, and its adapter's config. That is empty for a whole model."""
+    file = find_adapter_config_file(name)
+    if file is None or cached_file(name, CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
+        return name, {}
+    adapter = json.loads(Path(file).read_bytes())
+    if not adapter.get("base_model_name_or_path"):
+        raise ValueError(f"{file} must name its base_model_name_or_path, got none; write it in there")
+    return adapter["base_model_name_or_path"], adapter
+
+
+def _load_adapter(model: Any, name: str, dense: bool) -> None:
+    report = model.load_adapter(name)
+    if unused := sorted(key for key in report.unexpected_keys if not (dense and ".indexer." in key)):
+        raise ValueError(
+            f"{name} must adapt only what its base model has, got {len(unused)} more weights, such as "
+            f"{unused[0]}; make the model that it was trained on, and load it there with peft"
+        )
+    for adapter in model.peft_config.values():
+        (adapter.auto_mapping or {}).pop(saved.KEY, None)  # the model's config has taken it over
+
+
 def _served_config(source: str, dense: bool) -> Any:
+    """Return the config to load with. An adapter's saved settings take the place of its base model's."""
     config = load_config(source)
+    config.name_or_path, adapter = _base_and_adapter(source)
+    if record := (adapter.get("auto_mapping") or {}).get(saved.KEY):
+        setattr(config, saved.KEY, record | {"folder": source})
     if not _is_multimodal(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"{source} must be a causal language model, got one of type {config.model_type}")
-    return _without_indexer(config) if dense else config
+    return _dense_config(config) if dense else config
 
 
 def _is_multimodal(config: Any) -> bool:
@@ -138,7 +197,10 @@ def _is_block_fp8(config: Any) -> bool:
     return quantization.get("quant_method") == "fp8" and bool(quantization.get("weight_block_size"))
 
 
-def _without_indexer(config: Any) -> DeepseekV3Config:
+def _dense_config(config: Any) -> Any:
+    vars(config).pop(saved.KEY, None)
+    if not any(family.indexed and config.model_type in family.model_types for family in FAMILIES):
+        return config
     if config.model_type != "deepseek_v32":
         raise ValueError(
             f"a dense model needs a deepseek_v32 checkpoint, got {config.model_type}; "

@@ -12,24 +12,30 @@ class Override:
     """Calls ``replacement(model, stock method, ...)`` while the decoder's attention is ours.
 
     Another library may wrap this in turn, so it steps aside by itself whenever stock attention is selected.
+    With ``always``, it does so only when the model is no longer sparsified.
     """
 
-    def __init__(self, model: Any, name: str, replacement: Callable[..., Any], decoder: Any) -> None:
+    def __init__(
+        self, model: Any, name: str, replacement: Callable[..., Any], decoder: Any, always: bool
+    ) -> None:
         self.model, self.replacement, self.decoder = model, replacement, decoder
+        self.always = always
         self.covers_attribute = name in vars(model)
         self.__wrapped__ = getattr(model, name)  # by which transformers reads the signature of ``forward``
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_selected(self.decoder.config) and "sparsified" in vars(self.decoder):
+        if (self.always or is_selected(self.decoder.config)) and "sparsified" in vars(self.decoder):
             return self.replacement(self.model, self.__wrapped__, *args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
 
-def override(model: Any, name: str, replacement: Callable[..., Any], decoder: Any) -> None:
+def override(
+    model: Any, name: str, replacement: Callable[..., Any], decoder: Any, *, always: bool = False
+) -> None:
     """Do this once for each model and name, even if another library has wrapped the result since."""
     done = vars(model).setdefault(_DONE, set())
     if hasattr(model, name) and name not in done:
-        vars(model)[name] = Override(model, name, replacement, decoder)
+        vars(model)[name] = Override(model, name, replacement, decoder, always)
         done.add(name)
 
 

@@ -31,10 +31,11 @@ class Settings:
     gate: GateSource | None = None
     candidates: Selection | str | None = None
     indexer: IndexerSource | None = None
-    kv_cache: str = "auto"
+    kv_cache: str | None = None
     offload: bool = False
-    reuse: int = 1
+    reuse: int | None = None
     backend: str = "auto"
+    gate_name: str | None = None  # "keys" or "mean", once ``gate`` has been made from that name
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class Choice:
 
 def choose(decoder: Any, settings: Settings) -> Choice:
     config, modules, gated = layer_config(decoder), attention_modules(decoder), gated_layers(decoder)
-    reuse, added = check_count("reuse", settings.reuse), None
+    reuse, added = check_count("reuse", 1 if settings.reuse is None else settings.reuse), None
+    settings = replace(settings, reuse=reuse)
     if settings.indexer is not None:
         added = open_indexers(settings.indexer, decoder, settings.budget, settings.backend)
         config = added.config
@@ -76,28 +78,35 @@ def choose(decoder: Any, settings: Settings) -> Choice:
 
 
 def selection_sizes(model: Any) -> dict[str, Any]:
-    """Return the ``budget`` and ``candidates`` of a sparsified ``model``, with their defaults worked out."""
+    """Return the settings of a sparsified ``model`` that have defaults, with those worked out."""
     settings = find_decoder(model).sparsified.settings
-    return {"budget": settings.budget, "candidates": settings.candidates}
+    return {name: getattr(settings, name) for name in ("budget", "candidates", "kv_cache", "reuse")}
 
 
 def _behind_indexer(settings: Settings, spec: GateSpec, config: Any) -> Settings:
     budget, gate = config.index_topk, None
     if settings.gate is not None:
         gate = open_gate(settings.gate, spec, CANDIDATES_PER_TOKEN * budget)
+        settings = replace(settings, gate_name=_name_of(settings.gate))
     return replace(settings, budget=budget, gate=gate, candidates=_candidates(settings, gate, budget))
 
 
 def _without_indexer(settings: Settings, decoder: Any) -> Settings:
     _refuse_indexer_options(settings)
-    gate = open_gate("keys" if settings.gate is None else settings.gate, describe(decoder), DEFAULT_BUDGET)
-    return replace(settings, gate=gate, budget=resolve(gate, settings.budget, settings.tolerance))
+    source = "keys" if settings.gate is None else settings.gate
+    gate = open_gate(source, describe(decoder), DEFAULT_BUDGET)
+    budget = resolve(gate, settings.budget, settings.tolerance)
+    return replace(settings, gate=gate, gate_name=_name_of(source), budget=budget)
+
+
+def _name_of(source: GateSource | None) -> str | None:
+    return source if isinstance(source, str) and source in ("keys", "mean") else None
 
 
 def _all_sliding(settings: Settings, decoder: Any) -> Settings:
     """No layer is left for a gate to serve, so one that is made on the spot is simply not made."""
     _refuse_indexer_options(settings)
-    if settings.gate not in (None, "keys", "mean"):
+    if settings.gate is not None and _name_of(settings.gate) is None:
         describe(decoder)
     return replace(settings, gate=None, budget=None)
 
@@ -107,7 +116,7 @@ def _refuse_indexer_options(settings: Settings) -> None:
         raise ValueError(
             f"candidates are for an indexer, got {settings.candidates!r} and no indexer; pass budget"
         )
-    if settings.reuse > 1:
+    if settings.reuse != 1:
         raise ValueError(f"reuse is for a model with indexers, got {settings.reuse} and none; leave it out")
 
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from sparse_attn.config import check_count
 from sparse_attn.hf.families import describe, find_decoder
-from sparse_attn.hf.loading import load_config, load_model, load_outline, load_tokenizer
+from sparse_attn.hf.loading import load_config, load_outline, load_stock_model, load_tokenizer
 
 GPU_TOKENS = 32768
 CPU_TOKENS = 4096
@@ -62,13 +62,13 @@ class ModelSource:
     def model(self) -> Any:
         """Return a stock model in eval mode, which the caller may sparsify."""
         with loading("weights", self.name):
-            model = load_model(self.name, dtype=self._dtype(), dense=self.without_indexer)
+            model = load_stock_model(self.name, dtype=self._dtype(), dense=self.without_indexer)
         return model.requires_grad_(False)
 
     def as_stored(self) -> Any:
         """Like ``model``, but on the CPU and in the checkpoint's own dtype."""
         with loading("weights", self.name):
-            return load_model(self.name, device="cpu", dense=self.without_indexer)
+            return load_stock_model(self.name, device="cpu", dense=self.without_indexer)
 
     def sample_length(self, length: int | None) -> int:
         """Return ``length`` if the model reads that many tokens, and without one what suits the device."""

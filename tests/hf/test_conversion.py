@@ -150,7 +150,6 @@ def test_what_cannot_be_converted_or_saved_is_refused(convert, make_model, tmp_p
         (lambda: sparsify(dense, indexer=True), 'a path or "new"'),
         (lambda: sparsify(dense, indexer="new", gate=MeanGate(describe(dense))), "another model"),
         (lambda: save_indexers(dense, tmp_path), "must have indexers"),
-        (lambda: convert().save_pretrained(tmp_path, push_to_hub=True), "call model.push_to_hub"),
     ]:
         with pytest.raises(ValueError, match=reason):
             call()
