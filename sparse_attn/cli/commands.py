@@ -4,9 +4,11 @@ To add a command, write its record and list it in ``COMMANDS``. A ``run`` checks
 the work afterwards, so that ``--help`` and mistakes do not wait for transformers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, Protocol
+
+from cyclopts import Parameter
 
 from sparse_attn.cli import flags
 from sparse_attn.cli.flags import SEVERAL, Amount, Count, Counts, Dtype, counting, one_of
@@ -49,13 +51,34 @@ class Demo:
 
 
 @dataclass(kw_only=True)
-class Generate(flags.SparsityFlags, flags.ModelFlags):
+class Chat(flags.AnsweringFlags, flags.LoadingFlags):
+    """Read a document once, and answer questions about it."""
+
+    model: str = field(kw_only=False)
+    """A folder or a hub id, of an instruct model or an adapter for one."""
+    document: Path
+    """The text to read."""
+    question: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
+    """May be repeated. By default each line of standard input is one."""
+    max_new_tokens: Count = 1024
+    """The longest answer."""
+
+    def run(self) -> None:
+        document = read_text(self.document, self.encoding)
+        sparsity = self.sparsity()
+        source = self.loading()
+        from sparse_attn.cli.chat import chat, typed_questions
+
+        questions = self.question or typed_questions()
+        chat(source, document, questions, new_tokens=self.max_new_tokens, sparsity=sparsity)
+
+
+@dataclass(kw_only=True)
+class Generate(flags.AnsweringFlags, flags.ModelFlags):
     """Continue a prompt greedily, with sparse attention."""
 
     prompt_file: Path
     """The text to continue."""
-    encoding: str | None = None
-    """The file's encoding, if it is not Unicode."""
     max_new_tokens: Count = 128
     """The longest answer."""
 
@@ -228,4 +251,4 @@ class Bench(flags.SparsityFlags, flags.LoadingFlags):
         )
 
 
-COMMANDS = (Demo, Generate, Precompile, Distill, Convert, Eval, Bench)
+COMMANDS = (Chat, Demo, Generate, Precompile, Distill, Convert, Eval, Bench)

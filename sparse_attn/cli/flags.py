@@ -120,6 +120,17 @@ class SparsityFlags(KernelFlags):
 
 
 @dataclass(kw_only=True)
+class AnsweringFlags(SparsityFlags):
+    tolerance: Amount | None = None
+    """In the place of a budget, the mean KL divergence from dense attention to accept. By default 0.003."""
+    encoding: str | None = None
+    """The file's encoding, if it is not Unicode."""
+
+    def sparsity(self) -> dict[str, Any]:
+        return super().sparsity() | {"tolerance": self.tolerance}
+
+
+@dataclass(kw_only=True)
 class TextFlags:
     data: Annotated[tuple[Path, ...], SEVERAL] = ()
     """Files and folders of text. By default Python's standard library."""

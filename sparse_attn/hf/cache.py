@@ -144,6 +144,12 @@ def has_stock_state(cache: Cache) -> bool:
     return not all(isinstance(layer, PagedLayer) for layer in cache.layers)
 
 
+def can_rewind(cache: Cache) -> bool:
+    """Whether ``crop`` can go far back. A ring has lost old tokens, linear attention old states."""
+    shared = shared_of(cache)
+    return shared is not None and not shared.rings and not has_stock_state(cache)
+
+
 def adopt(cache: object, decoder: Any) -> tuple[ModelCache, dict[int, tuple[Tensor, Tensor]]]:
     """Return our part of ``cache``, which is put there if need be.
 

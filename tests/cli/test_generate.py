@@ -74,7 +74,7 @@ def test_a_gate_and_its_candidates_reach_the_model(run):
 
 
 def test_a_slow_prefill_shows_progress(run, monkeypatch):
-    monkeypatch.setattr(command, "PROGRESS_DELAY", 0)
+    monkeypatch.setattr("sparse_attn.cli.streaming.PROGRESS_DELAY", 0)
     assert "%|" in run("--max-new-tokens", "1")[2]
 
 
