@@ -44,7 +44,7 @@ class LayerCache:
     @property
     def length(self) -> int:
         """The positions in each row, padding included."""
-        return self.own_planner("length").length
+        return self._own_planner("length").length
 
     @property
     def nbytes(self) -> int:
@@ -53,13 +53,13 @@ class LayerCache:
 
     def truncate(self, length: int) -> None:
         """Keep the first ``length`` positions. At 0, a cache that is not static releases its memory."""
-        self.own_planner("truncate").truncate(length, [self.buffers])
+        self._own_planner("truncate").truncate(length, [self.buffers])
 
     def select(self, rows: Tensor | Sequence[int]) -> None:
         """Reorder, repeat or drop ``rows``. A static cache stays in place if the batch keeps its size."""
-        self.own_planner("select").select(rows, [self.buffers])
+        self._own_planner("select").select(rows, [self.buffers])
 
-    def own_planner(self, use: str) -> GrowingPlanner:
+    def _own_planner(self, use: str) -> GrowingPlanner:
         if isinstance(self.planner, SequencePool):
             raise ValueError(f"{use} does not serve a pool's cache, whose sequences the pool keeps")
         return self.planner

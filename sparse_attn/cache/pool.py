@@ -225,9 +225,8 @@ class SequencePool:
             states[sequence] = _State(run, drafts)
             for path, fork in drafts:
                 for past, draft in zip(count(run.length), path):
-                    rows.append(
-                        Row(fork.cut(past + 1).pages, past, range(tokens + draft, tokens + draft + 1))
-                    )
+                    token = tokens + draft
+                    rows.append(Row(fork.cut(past + 1).pages, past, range(token, token + 1)))
             tokens += len(parents)
         if taken > len(free):
             raise PoolFullError(

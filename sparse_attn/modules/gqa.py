@@ -14,15 +14,7 @@ from sparse_attn.config import SparseGQAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
 from sparse_attn.modules import layer
-from sparse_attn.modules.layer import (
-    Attention,
-    AttentionLayer,
-    check_tokens,
-    compute_dtype,
-    join,
-    make_selector,
-    split,
-)
+from sparse_attn.modules.layer import Attention, AttentionLayer, compute_dtype, join, make_selector, split
 from sparse_attn.ops.prompts import causal_attention
 from sparse_attn.ops.rope import Rotation
 from sparse_attn.selectors import Inputs, Selector
@@ -40,33 +32,17 @@ class GQAAttention(Attention):
         backend: Handed to the ops.
     """
 
+    kernel_dtypes = (torch.bfloat16, torch.float16)
+
     def __init__(self, groups: int, head_dim: int, selector: Selector, backend: str = "auto") -> None:
         self.groups, self.head_dim, self.selector, self.backend = groups, head_dim, selector, backend
-
-    def cache_spec(
-        self, kv_cache: str = "auto", *, dtype: torch.dtype, device: torch.device | str
-    ) -> dict[str, BufferSpec]:
-        """Describe the buffers that ``attend`` needs.
-
-        Args:
-            kv_cache: ``"auto"`` or ``"fp8"``.
-            dtype: That of the values that it will be given.
-            device: Where it will run.
-
-        Returns:
-            Each buffer's spec, by its name.
-        """
-        dtype = _attention_dtype(dtype, torch.device(device))
-        return formats.heads_spec(kv_cache, self.groups, self.head_dim, dtype) | self.selector.cache_spec(
-            dtype
-        )
 
     def store(
         self, keys: Tensor, values: Tensor, batch: Batch, buffers: Buffers
     ) -> tuple[Tensor, Tensor, Any]:
         """Cache tokens. Return their keys and values in the dtype of attention, and the selector's state."""
         buffers.claim(self, values.dtype, values.device)
-        dtype = _attention_dtype(values.dtype, values.device)
+        dtype = self._attention_dtype(values.dtype, values.device)
         keys, values = keys.to(dtype), values.to(dtype)
         formats.write_heads(buffers, batch.slots, keys, values, self.backend)
         inputs = Inputs(keys, partial(formats.read_heads, buffers, "key", dtype))
@@ -136,6 +112,9 @@ class GQAAttention(Attention):
         q, chunks = q.to(keys.dtype), [chunk for group in batch.groups for chunk in chunks_of(group)]
         return buffers.guard(join(map(attend_chunk, chunks, split(q, chunks)), q).to(given))
 
+    def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
+        return formats.heads_spec(kv_cache, self.groups, self.head_dim, dtype)
+
     def _fits(self, group: Group) -> bool:
         """Whether the group is whole prompts, of which nothing is left out."""
         return group.prompts and group.new_tokens <= self.selector.dense_up_to(group)
@@ -173,13 +152,6 @@ class SparseGQA(GQAAttention, AttentionLayer):
         self.v_proj = nn.Linear(hidden, config.num_key_value_heads * width, bias=bias)
         self.o_proj = nn.Linear(config.num_attention_heads * width, hidden, bias=bias)
 
-    def cache_spec(
-        self, kv_cache: str = "auto", *, dtype: torch.dtype | None = None, device: Any = None
-    ) -> dict[str, BufferSpec]:
-        """``GQAAttention.cache_spec``, by default for the dtype and device of the weights."""
-        dtype, device = self._compute_place(dtype, device)
-        return super().cache_spec(kv_cache, dtype=dtype, device=device)
-
     def run(self, x: Tensor, batch: Batch, buffers: Buffers) -> Tensor:
         """Project, cache, select, attend and project out.
 
@@ -191,7 +163,7 @@ class SparseGQA(GQAAttention, AttentionLayer):
         Returns:
             [T, hidden].
         """
-        check_tokens(x, batch)
+        self._check_tokens(x, batch)
         rotation = Rotation.at(batch.positions, self.config)
         q, keys, values = (
             project(x).unflatten(1, (-1, self.head_dim))
@@ -202,7 +174,3 @@ class SparseGQA(GQAAttention, AttentionLayer):
 
     def _call_chunks(self, group: Group) -> Iterable[Group]:
         return [group] if self._fits(group) else super()._call_chunks(group)
-
-
-def _attention_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" and dtype != torch.float16 else dtype

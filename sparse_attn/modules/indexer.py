@@ -1,13 +1,13 @@
 """DeepSeek's lightning indexer: a few narrow FP8 heads that choose the tokens worth attending to."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sparse_attn.batch import Batch
-from sparse_attn.cache import Buffers, BufferSpec, LatentCache
+from sparse_attn.cache import Buffers, LatentCache
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.modules import plain
 from sparse_attn.modules.layer import Layer, check_states, join
@@ -65,29 +65,24 @@ class Indexer(Layer):
         Args:
             x: [batch, seq, hidden], the attention's input.
             q_latent: [batch, seq, q_lora_rank], its normed query latent, or ``x`` if it has none.
-            cache: One of its own, as for ``SparseMLA``, but not a pool's.
+            cache: One of its own, as for ``SparseMLA``.
             mask: As for ``SparseMLA``.
             position_ids: As for ``SparseMLA``.
 
         Returns:
-            int32 [batch, seq, index_topk]: tokens, numbered among the real ones of their row, and then -1.
+            int32 [batch, seq, index_topk]: tokens, numbered among the real ones of their row or sequence,
+            and then -1.
         """
         check_states("x", x, self.config.hidden_size)
         check_states("q_latent", q_latent, self.q_lora_rank)
         if q_latent.shape[:2] != x.shape[:2]:
             raise ValueError(f"q_latent must begin {list(x.shape[:2])} like x, got {list(q_latent.shape)}")
-        if isinstance(cache, LatentCache):
-            cache.own_planner("an indexer on its own")
         with torch.no_grad():
-            return self._call(self.run, [x, q_latent], cache, mask, position_ids)
-
-    def cache_spec(self, kv_cache: str = "auto", **_: Any) -> dict[str, BufferSpec]:
-        return self.selector.cache_spec(torch.float32)
+            return self._call([x, q_latent], cache, mask, position_ids)
 
     def run(self, x: Tensor, q_latent: Tensor, batch: Batch, buffers: Buffers) -> Tensor:
-        index = self.prepare(
-            LayerInputs(x, q_latent, Rotation.at(batch.positions, self.config), batch, buffers)
-        )
+        rotation = Rotation.at(batch.positions, self.config)
+        index = self.prepare(LayerInputs(x, q_latent, rotation, batch, buffers))
         columns = (self.selector.best(index, batch, group, buffers, slots=False) for group in batch.groups)
         return join(columns, batch.ends.new_empty(0, self.budget))
 

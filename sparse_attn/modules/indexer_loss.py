@@ -1,38 +1,26 @@
 """The sparse stage of an indexer's training: it learns its layer's attention over the selected tokens."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_attn import ops
-from sparse_attn.batch import Group
+from sparse_attn.batch import Batch, Group
 from sparse_attn.cache import Buffers
 from sparse_attn.modules.aux_loss import AuxLoss
 from sparse_attn.modules.indexer import Indexer, LayerInputs
 from sparse_attn.modules.layer import split
 
 
-class NoLoss:
-    """The loss of a call that trains no indexer."""
-
-    def add(self, values: Tensor, *_: object) -> Tensor:
-        return values
+def has_loss(batch: Batch, buffers: Buffers) -> bool:
+    """The loss needs unquantised latents, and the index keys of all tokens, which a cache has in FP8."""
+    whole = all(group.length == group.new_tokens for group in batch.groups)
+    return whole and len(batch) > 0 and not buffers.no_gradient
 
 
 class IndexerLoss:
     """One call's loss, chunk by chunk. It is the mean over the tokens that have more than one key to rank."""
-
-    @staticmethod
-    def begin(
-        indexer: Any, aux_loss: AuxLoss | None, inputs: LayerInputs, chunks: list[Group]
-    ) -> "IndexerLoss | NoLoss":
-        """The loss needs unquantised latents, and the index keys of all tokens, which a cache has in FP8."""
-        whole = all(group.length == group.new_tokens for group in inputs.batch.groups)
-        if aux_loss is None or not chunks or not whole or inputs.buffers.no_gradient:
-            return NoLoss()
-        return IndexerLoss(indexer, aux_loss, inputs, chunks)
 
     def __init__(self, indexer: Indexer, aux_loss: AuxLoss, inputs: LayerInputs, chunks: list[Group]) -> None:
         x, q_latent, rotation, batch, buffers = inputs
@@ -49,20 +37,14 @@ class IndexerLoss:
         self._tokens = (batch.ends - batch.starts).gt(1).sum().clamp(min=1)
 
     def add(
-        self,
-        values: Tensor,
-        group: Group,
-        absorbed: Callable[[], Tensor],
-        slots: Tensor | None = None,
-        lse: Tensor | None = None,
+        self, values: Tensor, group: Group, q: Tensor, slots: Tensor | None, lse: Tensor | None
     ) -> Tensor:
         """Return the next chunk's ``values``, with its loss riding on them.
 
-        Its ``absorbed`` queries attended to ``slots``, or without them to their whole windows.
+        Its absorbed queries ``q`` attended to ``slots``, or without them to their whole windows.
         """
         seen: dict[str, Any] = self._batch.windows(group) if slots is None else {"indices": slots}
-        with torch.no_grad():
-            attention = absorbed().detach(), self._latents, self._indexer.config.softmax_scale
+        attention = q.detach(), self._latents, self._indexer.config.softmax_scale
         index = next(self._q).to(self._keys.dtype), self._keys, self._weights[group.tokens]
         lse = None if lse is None else lse.detach()
         loss = ops.indexer_loss(*index, *attention, **seen, lse=lse, backend=self._indexer.backend)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sparse_attn import ops
 from sparse_attn.batch import Batch, Group
-from sparse_attn.cache import Buffers, LayerCache
+from sparse_attn.cache import Buffers, BufferSpec, LayerCache
 from sparse_attn.config import LayerConfig, SparseMLAConfig
 from sparse_attn.gates import Gate, GateSpec
 from sparse_attn.gates.selection import Selection, resolve
@@ -22,10 +22,11 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Attention:
-    """What ``Buffers`` ask of whatever fills them, beside ``cache_spec``."""
+    """What ``Buffers`` ask of whatever fills them."""
 
     selector: Selector
     backend: str
+    kernel_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.bfloat16,)
 
     @property
     def identity(self) -> object:
@@ -40,23 +41,43 @@ class Attention:
     def pages_needed(self, planner: Any) -> int:
         return planner.pages
 
+    def cache_spec(
+        self, kv_cache: str = "auto", *, dtype: torch.dtype | None = None, device: Any = None
+    ) -> dict[str, BufferSpec]:
+        """Describe the buffers that it needs, its selector's included.
+
+        Args:
+            kv_cache: ``"auto"`` or ``"fp8"``.
+            dtype: That of the projections, by default that of its weights, or without any PyTorch's default.
+            device: Where it will run, with a like default.
+
+        Returns:
+            Each buffer's spec, by its name.
+        """
+        weights = self.parameters() if isinstance(self, nn.Module) else ()
+        like = next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
+        dtype = self._attention_dtype(dtype or like.dtype, torch.device(device or like.device))
+        return self._keys_spec(kv_cache, dtype) | self.selector.cache_spec(dtype)
+
+    def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
+        return {}
+
+    def _attention_dtype(self, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+        return dtype if device.type != "cuda" or dtype in self.kernel_dtypes else torch.bfloat16
+
 
 class Layer(Attention, nn.Module):
     """A layer that can be called on its own, with a cache of ``cache_type``."""
 
     cache_type: ClassVar[type]
     config: Any
+    run: Callable[..., Tensor]
 
     def extra_repr(self) -> str:
         return f"selector={self.selector}, backend={self.backend!r}"
 
     def _call(
-        self,
-        run: Callable[..., Tensor],
-        inputs: list[Tensor],
-        cache: LayerCache | None,
-        mask: Tensor | None,
-        position_ids: Tensor | None,
+        self, inputs: list[Tensor], cache: LayerCache | None, mask: Tensor | None, position_ids: Tensor | None
     ) -> Tensor:
         """Plan the call, hand ``run`` the tokens of ``inputs`` [rows, seq, n], and commit them."""
         if cache is None:
@@ -77,20 +98,18 @@ class Layer(Attention, nn.Module):
         buffers.reserve(self, cache.planner, compute_dtype(x), x.device)
         if plan.copies is not None:
             buffers.copy_pages(*plan.copies)
-        y = self._run_in_chunks(run, [part.flatten(0, 1)[plan.inputs] for part in inputs], batch, buffers)
+        y = self._run_in_chunks([part.flatten(0, 1)[plan.inputs] for part in inputs], batch, buffers)
         cache.planner.commit(buffers)
         y = y if plan.overflow is None or not y.is_floating_point() else y + plan.overflow[0]
         return y[plan.outputs].unflatten(0, shape)
 
-    def _run_in_chunks(
-        self, run: Callable[..., Tensor], inputs: list[Tensor], batch: Batch, buffers: Buffers
-    ) -> Tensor:
+    def _run_in_chunks(self, inputs: list[Tensor], batch: Batch, buffers: Buffers) -> Tensor:
         """Bound the working memory of a long call, unless autograd would keep all of it anyway."""
         if len(batch) <= CHUNK_TOKENS or needs_gradient(inputs[0], *self.parameters()):
-            return run(*inputs, batch, buffers)
+            return self.run(*inputs, batch, buffers)
         y = None
         for chunk in (chunk for group in batch.groups for chunk in self._call_chunks(group)):
-            part = run(*(tokens[chunk.tokens] for tokens in inputs), batch.part(chunk), buffers)
+            part = self.run(*(tokens[chunk.tokens] for tokens in inputs), batch.part(chunk), buffers)
             y = part.new_empty(len(batch), part.shape[1]) if y is None else y
             y[chunk.tokens] = part
         return y  # type: ignore[return-value]
@@ -98,17 +117,9 @@ class Layer(Attention, nn.Module):
     def _call_chunks(self, group: Group) -> Iterable[Group]:
         return group.chunks(CHUNK_TOKENS)
 
-    def _compute_place(
-        self, dtype: torch.dtype | None, device: torch.device | str | None
-    ) -> tuple[torch.dtype, torch.device]:
-        weight = next(weight for weight in self.parameters() if weight.is_floating_point())
-        return dtype or weight.dtype, torch.device(device or weight.device)
-
 
 class AttentionLayer(Layer):
     """A layer whose ``run`` maps hidden states to the same."""
-
-    run: Callable[..., Tensor]
 
     def forward(
         self,
@@ -130,7 +141,13 @@ class AttentionLayer(Layer):
         Returns:
             [batch, seq, hidden].
         """
-        return self._call(self.run, [x], cache, mask, position_ids)
+        return self._call([x], cache, mask, position_ids)
+
+    def _check_tokens(self, x: Tensor, batch: Batch) -> None:
+        if x.shape[:-1].numel() != len(batch):
+            raise ValueError(
+                f"x must have a row for each of the batch's {len(batch)} tokens, got {list(x.shape)}"
+            )
 
 
 def make_selector(
@@ -158,9 +175,7 @@ def make_selector(
 
 def split(tensor: Tensor, chunks: list[Group]) -> Iterable[Tensor]:
     """Cut ``tensor`` [T, ...] at once: each slice of its own would get a gradient as large as all of it."""
-    return (
-        [tensor] if len(chunks) == 1 else tensor.split([chunk.size for chunk in chunks] or [0])[: len(chunks)]
-    )
+    return tensor.split([chunk.size for chunk in chunks]) if len(chunks) > 1 else [tensor] * len(chunks)
 
 
 def join(parts: Iterator[Tensor], empty: Tensor) -> Tensor:
@@ -201,11 +216,4 @@ def check_states(name: str, states: Tensor, width: int) -> None:
     if states.ndim != 3 or states.shape[2] != width or not states.is_floating_point():
         raise ValueError(
             f"{name} must be a floating tensor [batch, seq, {width}], got {states.dtype} {list(states.shape)}"
-        )
-
-
-def check_tokens(x: Tensor, batch: Batch) -> None:
-    if x.shape[:-1].numel() != len(batch):
-        raise ValueError(
-            f"x must have a row for each of the batch's {len(batch)} tokens, got {list(x.shape)}"
         )

@@ -1,7 +1,6 @@
 """Multi-head latent attention over the tokens that an indexer, a gate, or one after the other selects."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +17,8 @@ from sparse_attn.modules.absorb import Absorber, UpProjection, project_heads
 from sparse_attn.modules.aux_loss import AuxLoss
 from sparse_attn.modules.forward_pass import ForwardPass
 from sparse_attn.modules.indexer import Indexer, LayerInputs
-from sparse_attn.modules.indexer_loss import IndexerLoss
-from sparse_attn.modules.layer import AttentionLayer, check_tokens, compute_dtype, join, make_selector, split
+from sparse_attn.modules.indexer_loss import IndexerLoss, has_loss
+from sparse_attn.modules.layer import AttentionLayer, compute_dtype, join, make_selector, split
 from sparse_attn.ops import cache as cache_ops
 from sparse_attn.ops.prompts import causal_attention
 from sparse_attn.ops.rope import Rotation
@@ -75,22 +74,6 @@ class SparseMLA(AttentionLayer):
         self.aux_loss: AuxLoss | None = None  # of the last forward pass with gradients
         self._absorber = Absorber()
 
-    def cache_spec(
-        self, kv_cache: str = "auto", *, dtype: torch.dtype | None = None, device: Any = None
-    ) -> dict[str, BufferSpec]:
-        """Describe the buffers that ``run`` needs.
-
-        Args:
-            kv_cache: ``"auto"`` or ``"fp8"``.
-            dtype: That of its projections, by default that of its weights.
-            device: Where it will run, by default where its weights are.
-
-        Returns:
-            Each buffer's spec, by its name.
-        """
-        dtype = _attention_dtype(*self._compute_place(dtype, device))
-        return formats.latents_spec(kv_cache, self.config, dtype) | self.selector.cache_spec(dtype)
-
     def run(self, x: Tensor, batch: Batch, buffers: Buffers, shared: ForwardPass | None = None) -> Tensor:
         """Project, cache, select, attend and project out.
 
@@ -103,7 +86,7 @@ class SparseMLA(AttentionLayer):
         Returns:
             A tensor of the shape of ``x``.
         """
-        check_tokens(x, batch)
+        self._check_tokens(x, batch)
         shared = shared or ForwardPass([self])
         aux_loss = shared.aux_losses.get(self.identity) if torch.is_grad_enabled() else None
         if aux_loss is not None and torch.compiler.is_compiling():  # a trace would fix its factor at 1
@@ -117,7 +100,8 @@ class SparseMLA(AttentionLayer):
         keys, q_rope = self._store(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
         # The loss comes before the selector, as autocast may keep weights that it casts without a graph.
         inputs = LayerInputs(x, q_latent, rotation, batch, buffers)
-        loss = IndexerLoss.begin(self.indexer, aux_loss, inputs, chunks)
+        learns = aux_loss is not None and has_loss(batch, buffers)
+        loss = IndexerLoss(self.indexer, aux_loss, inputs, chunks) if learns else None  # type: ignore[arg-type]
         index = self.indexer and partial(self.indexer.prepare, inputs)
         read_keys = partial(formats.read_latents, buffers, self.backend)
         state = self.selector.update(Inputs(keys[:, None], read_keys, shared.indices, index), batch, buffers)
@@ -126,14 +110,17 @@ class SparseMLA(AttentionLayer):
         def attend(group: Group, q_nope: Tensor, q_rope: Tensor) -> Tensor:
             if self._dense_head(group) == group.new_tokens:
                 values = self._attend_densely(q_nope, q_rope, read_keys(batch.slots[group.tokens]), up, group)
-                return loss.add(values, group, lambda: self.absorb(q_nope, q_rope, up))
+                return (
+                    loss.add(values, group, self.absorb(q_nope, q_rope, up), None, None) if loss else values
+                )
             q = self.absorb(q_nope, q_rope, up)
             slots = self.selector.select(q, state, batch, group, buffers).to_slots(batch, group)
             if up.exact:
                 values, lse = self._attend(q, slots, up, group, buffers, q_nope.dtype)
             else:
                 values, lse = self._attend_expanded(q_nope, q_rope, slots, buffers)
-            return loss.add(self._finish(values, lse), group, lambda: q, slots, lse if up.exact else None)
+            values = self._finish(values, lse)
+            return loss.add(values, group, q, slots, lse if up.exact else None) if loss else values
 
         values = map(attend, chunks, split(q_nope, chunks), split(q_rope, chunks))
         joined = join(values, q_nope.new_empty(0, q_nope.shape[1], config.v_head_dim))
@@ -160,12 +147,10 @@ class SparseMLA(AttentionLayer):
     def keys(self, projected: Tensor, rotation: Rotation) -> Tensor:
         """Return each token's normed latent and rotated key, [T, rank + rope]."""
         latent, rope = projected.split([self.config.kv_lora_rank, self.config.qk_rope_head_dim], -1)
-        parts = (
-            self.kv_a_layernorm(latent).flatten(0, -2),
-            self.rotate(rope.flatten(0, -2)[:, None], rotation)[:, 0],
-        )
-        dtype = _attention_dtype(projected.dtype, projected.device)
-        return torch.cat([part.to(dtype) for part in parts], 1)
+        latent = self.kv_a_layernorm(latent).flatten(0, -2)
+        rope = self.rotate(rope.flatten(0, -2)[:, None], rotation)[:, 0]
+        dtype = self._attention_dtype(projected.dtype, projected.device)
+        return torch.cat([latent.to(dtype), rope.to(dtype)], 1)
 
     def rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
         return rotation.apply(heads, interleaved=self.config.rope_interleave).to(heads.dtype)
@@ -176,9 +161,8 @@ class SparseMLA(AttentionLayer):
         if plain.is_linear(module) and not plain.is_hooked(module):
             return UpProjection(module.weight, module.bias, exact=True)
         latents = keys.detach()[:, : self.config.kv_lora_rank].to(compute_dtype(x))
-        return self._absorber(
-            module, latents.reshape(x.shape[:-2].numel(), 1, x.shape[-2], latents.shape[1]), new_prompt
-        )
+        stock_shape = x.shape[:-2].numel(), 1, x.shape[-2], latents.shape[1]
+        return self._absorber(module, latents.reshape(stock_shape), new_prompt)
 
     def absorb(self, q_nope: Tensor, q_rope: Tensor, up: UpProjection) -> Tensor:
         """Return queries over latents, [T, H, rank + rope]. A key's bias would change no softmax."""
@@ -186,7 +170,10 @@ class SparseMLA(AttentionLayer):
         q = q_nope.new_empty(*q_nope.shape[:2], rank + q_rope.shape[2])
         project_heads(q_nope, up.weight.unflatten(0, (q.shape[1], -1))[:, :nope], q[..., :rank])
         q[..., rank:] = q_rope
-        return q.to(_attention_dtype(q.dtype, q.device))
+        return q.to(self._attention_dtype(q.dtype, q.device))
+
+    def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
+        return formats.latents_spec(kv_cache, self.config, dtype)
 
     def _store(
         self, projected: Tensor, q_rope: Tensor, rotation: Rotation, batch: Batch, buffers: Buffers
@@ -247,10 +234,9 @@ class SparseMLA(AttentionLayer):
     ) -> Tensor:
         """Attend within whole prompts, to each head's own keys and values: a third of the arithmetic."""
         parts = torch.cat([q_nope, q_rope], 2), *self._expand(keys, up if up.exact else None, q_nope.dtype)
-        q, keys, values = (part.to(_attention_dtype(part.dtype, part.device)) for part in parts)
-        return causal_attention(q, keys, values, len(group.page_table), self.config.softmax_scale).to(
-            q_nope.dtype
-        )
+        q, keys, values = (part.to(self._attention_dtype(part.dtype, part.device)) for part in parts)
+        out = causal_attention(q, keys, values, len(group.page_table), self.config.softmax_scale)
+        return out.to(q_nope.dtype)
 
     def _attend_expanded(
         self, q_nope: Tensor, q_rope: Tensor, slots: Tensor, buffers: Buffers
@@ -260,7 +246,3 @@ class SparseMLA(AttentionLayer):
         seen = slots.new_zeros(len(slots), len(used)).scatter_add_(1, places, (slots >= 0).int()).bool()
         keys, values = self._expand(formats.read_latents(buffers, self.backend, used), None, q_nope.dtype)
         return masked_attention(torch.cat([q_nope, q_rope], 2), keys, values, seen, self.config.softmax_scale)
-
-
-def _attention_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" else dtype

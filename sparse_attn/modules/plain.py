@@ -20,13 +20,9 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return any(hooks) or "forward" in vars(module)
+    forward = module._forward_hooks or module._forward_pre_hooks
+    backward = module._backward_hooks or module._backward_pre_hooks
+    return bool(forward or backward) or "forward" in vars(module)
 
 
 def fuses(config: SparseMLAConfig, norm: nn.Module, backend: str, pages: Tensor, *inputs: Tensor) -> bool:

@@ -127,9 +127,8 @@ class SlidingWindow(Selector):
         return self.size
 
     def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks:
-        return every_block(
-            self.size, batch.starts[group.tokens].maximum(batch.ends[group.tokens] - self.size)
-        )
+        starts = batch.starts[group.tokens].maximum(batch.ends[group.tokens] - self.size)
+        return every_block(self.size, starts)
 
 
 def every_block(length: int, starts: Tensor) -> Blocks:

@@ -98,6 +98,5 @@ class GatedIndexerSelector(IndexerSelector):
             return super().choose(q, index, batch, group, buffers)
         q, weights = index.q[group.tokens], index.weights[group.tokens]
         blocks, size, _ = self.gate.choose(q, layer, batch, group, buffers, weights)
-        return Tokens(
-            self.best(index, batch, group, buffers, slots=True, blocks=blocks[:, 0], block_size=size)
-        )
+        slots = self.best(index, batch, group, buffers, slots=True, blocks=blocks[:, 0], block_size=size)
+        return Tokens(slots)

@@ -50,6 +50,15 @@ def test_one_call_mixes_prompts_chunks_and_decode_steps(
     assert [server.pool.length(sequence) for sequence in named] == [span.stop for span in spans]
 
 
+def test_an_indexer_on_its_own_selects_within_each_sequence(make_layer, states):
+    indexer, x, pool = make_layer().indexer, states(1, 100), SequencePool(256)
+    cache = LatentCache(pool=pool)
+    with pool.step({pool.add(): 70, pool.add(): 30}):
+        found = indexer(x, x[..., :32], cache=cache)
+    expected = torch.cat([indexer(part, part[..., :32]) for part in x.split([70, 30], 1)], 1)
+    assert torch.equal(found.sort().values, expected.sort().values)
+
+
 @pytest.mark.parametrize(
     ("target", "kind", "selection"),
     [
@@ -178,7 +187,7 @@ def test_misuse_is_refused(make_layer, states):
         (lambda: layer(x, cache=cache), "inside `with pool.step"),
         (lambda: in_a_step(lambda: pool.free(sequence)), "while a step is open"),
         (lambda: in_a_step(lambda: layer(x, cache=cache, mask=torch.ones(1, 2).bool())), "leave out mask"),
-        (lambda: in_a_step(lambda: layer.indexer(x, x[..., :32], cache=cache)), "a pool's cache"),
+        (lambda: in_a_step(lambda: layer.indexer(x, x[..., :32], cache=cache)), "another layer"),
         (lambda: cache.truncate(0), "truncate does not serve"),
         (lambda: cache.select([0]), "select does not serve"),
         (lambda: LatentCache(pool=pool), "before the first step"),
