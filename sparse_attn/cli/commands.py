@@ -16,6 +16,7 @@ from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL
 from sparse_attn.evals.facts import TASKS
 from sparse_attn.evals.haystack import MAX_SAMPLES
 from sparse_attn.evals.text import read_text
+from sparse_attn.gates import curve
 from sparse_attn.gates.mlp import CODE_WIDTHS
 from sparse_attn.layout import BLOCK_SIZES
 
@@ -117,14 +118,14 @@ class Precompile(flags.KernelFlags, flags.ModelFlags):
 
 @dataclass(kw_only=True)
 class Distill(flags.TrainingFlags):
-    """Train a gate for a frozen model. Repeat the command to resume it."""
+    """Train and calibrate a gate for a frozen model. Repeat the command to resume it."""
 
     budget: Count | None = None
-    """Tokens that the gate keeps unless told otherwise."""
+    """Tokens that the gate keeps unless told otherwise. By default, what a tolerance needs."""
     kind: Literal["mlp", "plas"] = "mlp"
     """Of the gate."""
-    block_size: Annotated[int, one_of(BLOCK_SIZES)] = 64
-    """Tokens in a block."""
+    block_size: Annotated[int | None, one_of(BLOCK_SIZES)] = None
+    """Tokens in a block. By default 16."""
     width: Annotated[int | None, one_of(CODE_WIDTHS)] = None
     """Bytes of a code. By default 32, and for narrow heads 16."""
 
@@ -137,6 +138,30 @@ class Distill(flags.TrainingFlags):
             **training, budget=self.budget, kind=self.kind, block_size=self.block_size, width=self.width
         )
         print_distillation(done, "gate")
+
+
+@dataclass(kw_only=True)
+class Calibrate(flags.TextFlags, flags.LoadingFlags):
+    """Measure a gate's error on a model and a text, so that a tolerance holds for them."""
+
+    out: Path
+    """A file or folder for the calibrated gate. It may be where the gate is now."""
+    gate: str = "keys"
+    """A gate's file, folder or hub id, 'keys' or 'mean'."""
+    length: Count | None = None
+    """Tokens in a sample. By default 32768, and on a CPU 4096."""
+    windows: Annotated[int, counting(curve.MAX_SAMPLES)] = curve.DEFAULT_SAMPLES
+    """Samples. The hardest one decides."""
+
+    def run(self) -> None:
+        flags.check_gate_path(self.gate)
+        text = self.text()
+        source = self.loading()
+        from sparse_attn.cli.reports import print_calibration
+        from sparse_attn.evals import calibrate
+
+        gate = calibrate(source, self.gate, text=text, length=self.length, samples=self.windows, out=self.out)
+        print_calibration(gate, self.out)
 
 
 @dataclass(kw_only=True)
@@ -169,14 +194,16 @@ class Convert(flags.TrainingFlags):
 
 @dataclass(kw_only=True)
 class Eval(flags.TextFlags, flags.LoadingFlags):
-    """Compare dense with sparse attention: perplexity, and retrieval of planted facts."""
+    """Compare dense with sparse attention: KL divergence, perplexity, and retrieval of planted facts."""
 
     gate: Annotated[tuple[str, ...], SEVERAL] = ()
-    """Each a gate's file, folder or hub id, or 'mean'."""
+    """Each a gate's file, folder or hub id, 'keys' or 'mean'. Without an indexer, by default 'keys'."""
     indexer: Annotated[tuple[str, ...], SEVERAL] = ()
     """Each a file or folder of indexers from `sparse-attn convert`."""
     budgets: Counts = ()
     """Tokens that a query attends to. By default the model's, else the gate's."""
+    tolerances: Annotated[tuple[float, ...], SEVERAL] = ()
+    """Each a mean KL divergence to ask the gates for."""
     candidates: Count | None = None
     """Tokens that a gate passes on to the indexer. By default the gate's."""
     reuse: Counts = (1,)
@@ -185,8 +212,8 @@ class Eval(flags.TextFlags, flags.LoadingFlags):
     """Tokens in a sample. By default 32768, and on a CPU 4096."""
     windows: Annotated[int, counting(MAX_SAMPLES)] = 6
     """Samples of each length."""
-    tasks: Annotated[tuple[str, ...], SEVERAL, one_of(TASKS)] = tuple(TASKS)
-    """By default all."""
+    tasks: Annotated[tuple[str, ...], SEVERAL, one_of(TASKS)] = ()
+    """By default all, and 'chat' only for a model with a chat template."""
     out: Path | None = None
     """A folder for results.json, depths.png and budgets.png."""
 
@@ -206,11 +233,12 @@ class Eval(flags.TextFlags, flags.LoadingFlags):
             gates=self.gate,
             indexers=self.indexer,
             budgets=self.budgets,
+            tolerances=self.tolerances,
             candidates=self.candidates,
             reuse=self.reuse,
             lengths=self.lengths,
             samples=self.windows,
-            tasks=self.tasks,
+            tasks=self.tasks or None,
             out=self.out,
         )
         print_evaluation(evaluation)
@@ -251,4 +279,4 @@ class Bench(flags.SparsityFlags, flags.LoadingFlags):
         )
 
 
-COMMANDS = (Chat, Demo, Generate, Precompile, Distill, Convert, Eval, Bench)
+COMMANDS = (Chat, Demo, Generate, Precompile, Distill, Calibrate, Convert, Eval, Bench)

@@ -1,19 +1,28 @@
-"""Printing what ``distill``, ``convert`` and ``eval`` return."""
+"""Printing what ``distill``, ``calibrate``, ``convert`` and ``eval`` return."""
 
-from collections.abc import Sequence
+from pathlib import Path
 
 from rich.table import Table
 
 from sparse_attn.cli.terminal import console, narrow_table, one_line
-from sparse_attn.distill import Distillation
+from sparse_attn.distill import Distillation, Verdict
 from sparse_attn.evals.evaluation import Evaluation
 from sparse_attn.evals.sweep import Result
+from sparse_attn.gates import Gate
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
     where = f"{one_line(evaluation.model)} in {evaluation.dtype} on {evaluation.device}"
     console().print(f"{where}. Brackets hold 95% intervals.")
-    console().print(_table(evaluation.results), crop=False)
+    console().print(_table(evaluation), crop=False)
+
+
+def print_calibration(gate: Gate, out: Path) -> None:
+    table = narrow_table("Threshold", "KL on the hardest sample", "Tokens kept")
+    for point in gate.curve.points if gate.curve else ():
+        table.add_row(f"{point.threshold:.3g}", f"{point.kl:.4f}", f"{point.kept:,.0f}")
+    console().print(table)
+    console().print(f"Load it with: sparse_attn.sparsify(model, gate={str(out)!a})")
 
 
 def print_distillation(done: Distillation | None, keyword: str) -> None:
@@ -25,23 +34,51 @@ def print_distillation(done: Distillation | None, keyword: str) -> None:
     print_evaluation(done.evaluation)
     if done.exported is not None:
         say(f"Exported a deepseek_v32 checkpoint to {str(done.exported)!a}.")
-    pronoun = "it" if keyword == "gate" else "them"
-    say(f"Load {pronoun} with: sparse_attn.sparsify(model, {keyword}={str(done.file)!a})")
+    call = f"sparse_attn.sparsify(model, {keyword}={str(done.file)!a})"
+    if done.verdict is not None:
+        say(_verdict(done.verdict))
+    if done.verdict is None or done.verdict.wins:
+        say(f"Load {'it' if keyword == 'gate' else 'them'} with: {call}")
+        return
+    say(f"Train it further with a larger --steps, or load it all the same with: {call}")
+    gate = ", gate='keys'" if done.verdict.rival == "keys" else ""
+    say(f"Recommended instead: sparse_attn.sparsify(model{gate})")
 
 
-def _table(results: Sequence[Result]) -> Table:
-    tasks = results[0].retrieval
-    table = narrow_table("Length", "Attention", "Budget", "Perplexity", *tasks, "Prefill")
-    for result in results:
-        budget, perplexity = "all", f"{result.perplexity:.2f}"
-        if result.budget is not None:
-            budget = f"{result.budget}" + (f" of {result.candidates}" if result.candidates else "")
-            low, high = (100 * (ratio - 1) for ratio in result.ratio_interval)
-            perplexity += f" {result.perplexity_ratio - 1:+.1%} [{low:.1f},{high:.1f}]"
-        found = [
-            f"{task.found}/{task.asked} [{100 * task.interval[0]:.0f},{task.interval[1]:.0%}]"
-            for task in result.retrieval.values()
-        ]
-        seconds = f"{result.prefill_seconds:.3g} s"
-        table.add_row(str(result.length), one_line(result.attention), budget, perplexity, *found, seconds)
+def _verdict(verdict: Verdict) -> str:
+    rival = "the untrained gate" if verdict.rival == "keys" else "the indexer alone"
+    return (
+        f"This gate {'beats' if verdict.wins else 'does not beat'} {rival}: at the same tolerance it reads "
+        f"{verdict.bytes_ratio:.2f} times the bytes, "
+        f"and finds {verdict.facts} facts against {verdict.rival_facts}."
+    )
+
+
+def _table(evaluation: Evaluation) -> Table:
+    tasks = evaluation.results[0].retrieval
+    titles = ("Length", "Attention", "Budget", "Kept", "KL", "Same top", "Perplexity", *tasks, "Prefill")
+    table = narrow_table(*titles)
+    for rounding in evaluation.rounding:
+        dense, *sparse = (result for result in evaluation.results if result.length == rounding.length)
+        table.add_row(*_row(dense))
+        name = f"{rounding.dtype} rounding"
+        table.add_row(
+            str(rounding.length), name, "", "", f"{rounding.kl:.4f}", f"{rounding.same_top_token:.1%}"
+        )
+        for result in sparse:
+            table.add_row(*_row(result))
     return table
+
+
+def _row(result: Result) -> list[str]:
+    errors, perplexity = ["", ""], f"{result.perplexity:.2f}"
+    if result.budget is not None:
+        errors = [f"{result.kl:.4f}", f"{result.same_top_token:.1%}"]
+        low, high = (100 * (ratio - 1) for ratio in result.ratio_interval)
+        perplexity += f" {result.perplexity_ratio - 1:+.1%} [{low:.1f},{high:.1f}]"
+    found = [
+        f"{task.found}/{task.asked} [{100 * task.interval[0]:.0f},{task.interval[1]:.0%}]"
+        for task in result.retrieval.values()
+    ]
+    setting = [str(result.length), one_line(result.attention), result.selection, f"{result.kept:.0f}"]
+    return [*setting, *errors, perplexity, *found, f"{result.prefill_seconds:.3g} s"]

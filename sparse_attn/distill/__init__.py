@@ -2,5 +2,6 @@
 
 from sparse_attn.distill.api import distill_gate, distill_indexers
 from sparse_attn.distill.run import Distillation
+from sparse_attn.distill.verdict import Verdict
 
-__all__ = ["Distillation", "distill_gate", "distill_indexers"]
+__all__ = ["Distillation", "Verdict", "distill_gate", "distill_indexers"]

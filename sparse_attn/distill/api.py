@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from sparse_attn.config import check_count, python_number
+from sparse_attn.distill.checkpoint import Progress, saved_setting
 from sparse_attn.distill.gate import GateDistiller
 from sparse_attn.distill.indexer import IndexerDistiller
 from sparse_attn.distill.run import Distillation, Run, TrainingOptions
-from sparse_attn.evals.settings import gate_settings, indexer_settings
-from sparse_attn.gates import MLPGate, PlasGate
-from sparse_attn.gates.base import DEFAULT_BUDGET
+from sparse_attn.distill.verdict import judge
+from sparse_attn.evals.settings import Setting, gate_settings, indexer_settings
+from sparse_attn.gates import Gate, KeysGate, MLPGate, PlasGate, load_gate
+from sparse_attn.gates.base import AUTO, DEFAULT_BUDGET, DEFAULT_TOLERANCE
 from sparse_attn.gates.files import GATE_FILE
 from sparse_attn.hf import describe, export_v32
 from sparse_attn.hf.export import MODEL_FILES, WEIGHT_FILES, check_exportable
@@ -26,10 +28,11 @@ from sparse_attn.hf.indexers import INDEXER_FILE, check_convertible, open_indexe
 from sparse_attn.hf.install import install
 from sparse_attn.hf.settings import Settings
 from sparse_attn.hf.source import ModelLike, source_of
+from sparse_attn.modules.layer import CANDIDATES_PER_TOKEN
 
 EXPORT_FOLDER = "model"
-CANDIDATES_PER_TOKEN = 4  # of an indexer's budget, for the default budget of a gate in front of it
-DEFAULT_SPARSITY = 8  # a gate's default budget is this part of a sample
+DEFAULT_BLOCK_SIZE = 16
+DEFAULT_SPARSITY = 8  # without a budget, training takes it to be this part of a sample
 MIN_DEFAULT_BUDGET = 256
 
 
@@ -46,10 +49,10 @@ def distill_gate(
     seed: int = 0,
     budget: int | None = None,
     kind: str = "mlp",
-    block_size: int = 64,
+    block_size: int | None = None,
     width: int | None = None,
 ) -> Distillation | None:
-    """Train a gate for a frozen model, save it and evaluate it. The same call resumes a stopped run.
+    """Train a gate for a frozen model, then calibrate and evaluate it. The same call resumes a stopped run.
 
     Args:
         model: A folder, a hub id, or a loaded stock model, which is left as it was.
@@ -61,14 +64,13 @@ def distill_gate(
         minutes: Of training, after which to stop.
         batch: Samples in a step, over all processes. By default one each.
         seed: Of the samples and the initial weights.
-        budget: Tokens that the gate keeps unless told otherwise. By default an eighth of ``length`` within
-            256 to 2,048, and in front of an indexer four times its budget.
+        budget: Tokens that the gate keeps unless told otherwise. By default ``"auto"``.
         kind: ``"mlp"`` or ``"plas"``.
-        block_size: 16, 32, 64 or 128.
+        block_size: 16, 32, 64 or 128. By default 16, or that of the run that is resumed.
         width: Bytes of a key's code, for ``"mlp"``: 16, 32 or 64.
 
     Returns:
-        The gate's file and its evaluation. Under ``torchrun``, None in every process but the first.
+        The gate's file, evaluation and verdict. Under ``torchrun``, None in every process but the first.
     """
     if kind not in (MLPGate.kind, PlasGate.kind):
         raise ValueError(f'kind must be "mlp" or "plas", got {kind!r}')
@@ -77,6 +79,8 @@ def distill_gate(
     source = source_of(model, tokenizer)
     spec = describe(source.outline())
     budget = None if budget is None else check_count("budget", budget)
+    if block_size is None:
+        block_size = saved_setting(Path(out), "block-size") or DEFAULT_BLOCK_SIZE
     kind_of_gate = PlasGate if kind == PlasGate.kind else functools.partial(MLPGate, width=width)
     make_gate = functools.partial(kind_of_gate, spec, block_size=block_size)
     with torch.device("meta"):
@@ -92,12 +96,33 @@ def distill_gate(
         else:
             usual_budget = min(DEFAULT_BUDGET, max(MIN_DEFAULT_BUDGET, run.length // DEFAULT_SPARSITY))
         with _seeded(run.seed):
-            gate = make_gate(budget=budget or usual_budget)
-        distiller = GateDistiller(teacher, gate, run.corpus)
+            gate = make_gate(budget=budget or AUTO)
+        distiller = GateDistiller(teacher, gate, run.corpus, budget or usual_budget)
         progress = run.train(distiller)
         if not run.processes.is_main:
             return None
-        return run.finish(distiller.finish(), progress, gate_settings)
+        return _finish_gate(run, distiller.finish(), progress)
+
+
+def _finish_gate(run: Run, gate: Gate, progress: Progress) -> Distillation:
+    """Calibrate ``gate``, and evaluate it beside its rival: the untrained gate, or else the indexer alone."""
+    untrained = None if gate.spec.target == "indexer" else KeysGate(gate.spec)
+
+    def calibrated_settings(file: Path) -> list[Setting]:
+        calibrator, stored = run.calibrator(), load_gate(file)  # whose weights are rounded
+        gate.curve = stored.curve = calibrator.curve(stored)
+        settings = gate_settings(run.model, {file.name: stored})
+        if stored.budget != AUTO:
+            settings += gate_settings(run.model, {file.name: stored}, tolerances=[DEFAULT_TOLERANCE])[-1:]
+        if untrained is None:
+            return settings
+        untrained.curve = calibrator.curve(untrained, (DEFAULT_TOLERANCE, DEFAULT_TOLERANCE))
+        return settings + gate_settings(run.model, {untrained.kind: untrained})
+
+    done = run.finish(gate, progress, calibrated_settings)
+    dense, first, *_, last = results = done.evaluation.results
+    own, rival = (last, first) if untrained is None else (results[-2], last)
+    return replace(done, verdict=judge(gate, own, untrained, rival, context=dense.kept))
 
 
 def distill_indexers(
@@ -159,7 +184,9 @@ def distill_indexers(
         progress = run.train(distiller)
         if not run.processes.is_main:
             return None
-        done = run.finish(distiller.finish(), progress, indexer_settings)
+        done = run.finish(
+            distiller.finish(), progress, lambda file: indexer_settings(run.model, {file.name: file})
+        )
         if not export:
             return done
         del teacher, decoder, distiller

@@ -88,6 +88,17 @@ class Checkpoint:
             raise damaged(self.path, f"its metadata describe no run ({error})", CHECKPOINT) from error
 
 
+def saved_setting(folder: Path, name: str) -> Any:
+    """Return a setting of the run in ``folder``, or None. ``Checkpoint`` reports a damaged one."""
+    file = folder / CHECKPOINT_FILE
+    header = read_header(file) if file.is_file() else None
+    metadata = {} if header is None else header.metadata
+    try:
+        return json.loads(metadata.get(_VERSION_1) or metadata["run"])["settings"][name]
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
 def check_same_settings(folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """Refuse to resume the run in ``folder`` if one of the JSON ``settings`` that it saved has changed."""
     for name, value in json.loads(json.dumps(settings)).items():

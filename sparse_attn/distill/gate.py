@@ -20,11 +20,11 @@ POOLING_RATE = 0.016
 
 
 class GateDistiller(Distiller[GateInputs]):
-    """Trains a new ``gate``, which ``finish`` hands back."""
+    """Trains a new ``gate``, which ``finish`` hands back. Its recall is measured within ``budget``."""
 
-    def __init__(self, model: Any, gate: Gate, corpus: Corpus) -> None:
+    def __init__(self, model: Any, gate: Gate, corpus: Corpus, budget: int = DEFAULT_BUDGET) -> None:
         spec = gate.spec
-        self.recall_budget = DEFAULT_BUDGET if isinstance(gate.budget, str) else gate.budget
+        self.recall_budget = budget
         super().__init__(
             model,
             corpus,

@@ -15,11 +15,14 @@ from sparse_attn.distill.log import Log
 from sparse_attn.distill.loop import Duration, train
 from sparse_attn.distill.processes import Processes
 from sparse_attn.distill.samples import hold_out
+from sparse_attn.distill.verdict import Verdict
+from sparse_attn.evals.calibration import MIN_LENGTH, Calibrator, calibration_samples
 from sparse_attn.evals.evaluation import REPORT_FILES, Evaluation, compare, plant, write_report
-from sparse_attn.evals.facts import TASKS
+from sparse_attn.evals.facts import tasks_for
 from sparse_attn.evals.settings import Setting
 from sparse_attn.evals.text import encode, standard_library_text
 from sparse_attn.gates import Gate
+from sparse_attn.gates.curve import DEFAULT_SAMPLES
 from sparse_attn.hf import provenance_of
 from sparse_attn.hf.identity import model_settings
 from sparse_attn.hf.indexers import Indexers
@@ -28,7 +31,6 @@ from sparse_attn.hf.twin import dense_twin
 from sparse_attn.outputs import RunFolder, locked
 
 DEFAULT_STEPS = 1000
-MIN_LENGTH = 512
 MAX_SEED = 2**63 - 1
 EVAL_SAMPLES = 2
 TOKENIZER_PROBE = 1 << 14  # characters of the text, by whose tokens the tokenizer is known
@@ -44,6 +46,7 @@ class Distillation:
         seconds: Of training, over the whole run.
         evaluation: Of the file, on two held-out samples.
         exported: The folder of the ``deepseek_v32`` checkpoint, if one was asked for.
+        verdict: For a gate, whether it beats having none trained.
     """
 
     file: Path
@@ -51,6 +54,7 @@ class Distillation:
     seconds: float
     evaluation: Evaluation
     exported: Path | None = None
+    verdict: Verdict | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +97,7 @@ class Run:
         text = standard_library_text() if options.text is None else options.text
         training, held_out = hold_out(tokenizer, text, self.length)
         self.corpus = Corpus(tokenizer, training, held_out, self.length, self.seed)
-        self._haystacks = plant(tokenizer, held_out, [self.length], EVAL_SAMPLES, list(TASKS))
+        self._haystacks = plant(tokenizer, held_out, [self.length], EVAL_SAMPLES, tasks_for(tokenizer))
         self._training = {"length": self.length, "batch": self.processes.batch, "seed": self.seed}
         self._settings = {
             **student_settings,
@@ -121,32 +125,38 @@ class Run:
             checkpoint.compare(_model_as_version_1_knew_it(self.source))
             if self.processes.is_main:
                 self._check_folder(outputs, noun)
-            self._model = self.source.model()
-            checkpoint.require(model_settings(self._model))
+            self.model = self.source.model()
+            checkpoint.require(model_settings(self.model))
             if self.processes.is_main and checkpoint.outdated:
                 self.folder.inherit(outputs)
                 self.folder.check(outputs)
-            self._dense = dense_twin(self._model)
-            self._provenance = provenance_of(self._model)
-            yield self._model
+            self._dense = dense_twin(self.model)
+            self._provenance = provenance_of(self.model)
+            yield self.model
 
     def train(self, distiller: Distiller) -> Progress:
         return train(distiller, self._checkpoint, self.duration, self.processes)
 
+    def calibrator(self) -> Calibrator:
+        samples = calibration_samples(
+            self.corpus.tokenizer, self.corpus.held_out, self.length, DEFAULT_SAMPLES
+        )
+        return Calibrator(self._dense, self.model, samples)
+
     def finish(
-        self, student: Gate | Indexers, progress: Progress, settings_for: Callable[..., list[Setting]]
+        self, student: Gate | Indexers, progress: Progress, settings_for: Callable[[Path], list[Setting]]
     ) -> Distillation:
         """Save ``student``, evaluate the file under the ``settings_for`` it, and add the outcome to it."""
         provenance = replace(self._provenance, training=self._training | {"steps": progress.step})
         student.provenance = provenance
         file = self._save(student)  # now, so that an evaluation that fails loses nothing
-        settings = settings_for(self._model, {file.name: file})
-        evaluation = compare(self.source.name, self._dense, self._model, settings, self._haystacks)
+        settings = settings_for(file)
+        evaluation = compare(self.source.name, self._dense, self.model, settings, self._haystacks)
         write_report(evaluation, self.folder)
         quality = {name: value for name, value in asdict(evaluation).items() if name != "model"}
         student.provenance = replace(provenance, quality=quality)
         self._save(student)
-        del self._dense, self._model  # an export loads the model once more
+        del self._dense, self.model  # an export loads the model once more
         return Distillation(file, progress.step, progress.seconds, evaluation)
 
     def _check_folder(self, outputs: Sequence[str], noun: str) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+POSITIONS_AT_ONCE = 128  # vocabularies are large
+
 
 @dataclass(frozen=True)
 class Gap:
@@ -23,18 +25,20 @@ class Check:
 
 def check(dense: Tensor, sparse: Tensor, steps: int, tolerance: float) -> Check:
     """Both are [batch, positions, vocabulary]. The last ``steps`` positions are decode's. NaN fails."""
-    gaps = [_gap(dense[:, part], sparse[:, part]) for part in (slice(-steps), slice(-steps, None))]
-    return Check(tolerance, all(gap.mean_kl <= tolerance for gap in gaps), *gaps)
+    parts = (slice(-steps), slice(-steps, None))
+    gaps = [gap(dense[:, part].flatten(0, 1), sparse[:, part].flatten(0, 1)) for part in parts]
+    return Check(tolerance, all(one.mean_kl <= tolerance for one in gaps), *gaps)
 
 
-def _gap(dense: Tensor, sparse: Tensor) -> Gap:
+def gap(dense: Tensor, sparse: Tensor) -> Gap:
+    """Both are [positions, vocabulary]."""
     divergences, differences = [], []
-    for expected, actual in zip(dense, sparse, strict=True):  # a row at a time, as vocabularies are large
+    for expected, actual in zip(dense.split(POSITIONS_AT_ONCE), sparse.split(POSITIONS_AT_ONCE), strict=True):
         expected, actual = expected.double(), actual.double()
         divergences.append((expected.softmax(1) * (expected.log_softmax(1) - actual.log_softmax(1))).sum(1))
         differences.append((expected - actual).abs().max())
     return Gap(
         mean_kl=torch.cat(divergences).mean().item(),
         max_logit_difference=torch.stack(differences).max().item(),
-        same_top_token=(dense.argmax(2) == sparse.argmax(2)).double().mean().item(),
+        same_top_token=(dense.argmax(1) == sparse.argmax(1)).double().mean().item(),
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sparse_attn.evals.formats import MAX_TEXT_BYTES, records_in
 from sparse_attn.evals.records import documents_in
-from sparse_attn.evals.text import EmptyFile, NotText
+from sparse_attn.evals.text import EmptyFile, NotText, standard_library_text
 
 DATASET_CHARACTERS = 32 << 20  # a data set is streamed, and only its start is read
 
@@ -77,6 +77,12 @@ def read_dataset(name: str, *, field: str | None = None) -> str:
 def held_out_size(text: str) -> int:
     """Return how many characters at the end of ``text`` no gate is trained on."""
     return len(text) // 20
+
+
+def default_held_out_text() -> str:
+    """Return the end of Python's standard library, which distilling on the default text holds out."""
+    text = standard_library_text()
+    return text[-held_out_size(text) :]
 
 
 def _join(documents: Iterable[str], source: str) -> str:

@@ -12,14 +12,14 @@ from typing import Any
 from tqdm import tqdm
 
 from sparse_attn.config import check_count
-from sparse_attn.evals.corpus import held_out_size
+from sparse_attn.evals.corpus import default_held_out_text
 from sparse_attn.evals.environment import device_name, dtype_name
-from sparse_attn.evals.facts import MAX_FACTS, TASKS
+from sparse_attn.evals.facts import MAX_FACTS, TASKS, tasks_for
 from sparse_attn.evals.haystack import MAX_SAMPLES, Haystack, make_haystacks
 from sparse_attn.evals.plots import draw_budgets, draw_depths
 from sparse_attn.evals.settings import Setting, gate_settings, indexer_settings, names_of
-from sparse_attn.evals.sweep import Result, measure_dense, sweep
-from sparse_attn.evals.text import standard_library_text
+from sparse_attn.evals.sweep import Result, Rounding, sweep
+from sparse_attn.gates.base import check_tolerance
 from sparse_attn.hf import describe
 from sparse_attn.hf.gate_sources import GateSource
 from sparse_attn.hf.indexers import IndexerSource
@@ -42,12 +42,14 @@ class Evaluation:
         device: The GPU's name, or ``"cpu"``.
         dtype: Of the model.
         results: For each length, dense attention's result and then each setting's.
+        rounding: For each length, the ``kl`` and ``same_top_token`` of dense attention in 16 bits.
     """
 
     model: str
     device: str
     dtype: str
     results: list[Result]
+    rounding: list[Rounding]
 
 
 def evaluate(
@@ -58,53 +60,58 @@ def evaluate(
     gates: Sequence[GateSource] = (),
     indexers: Sequence[IndexerSource] = (),
     budgets: Sequence[int] = (),
+    tolerances: Sequence[float] = (),
     candidates: int | None = None,
     reuse: Sequence[int] = (1,),
     lengths: Sequence[int] = (),
     samples: int = 6,
-    tasks: Sequence[str] = tuple(TASKS),
+    tasks: Sequence[str] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
-    """Measure perplexity and the retrieval of planted facts, with dense and with sparse attention.
+    """Compare sparse with dense attention: KL divergence, perplexity and the retrieval of planted facts.
 
     Args:
         model: A folder, a hub id, or a loaded stock model, which is left as it was.
         text: What the model reads. By default the end of Python's standard library.
         tokenizer: By default the one saved with the model.
-        gates: Paths, hub ids, ``Gate`` objects or ``"mean"``. A model without an indexer needs one.
+        gates: Paths, hub ids, ``Gate`` objects, ``"keys"`` or ``"mean"``. Without an indexer, by default
+            ``"keys"``.
         indexers: Files or folders of indexers for a dense MLA model, in the place of gates.
         budgets: Tokens that a query attends to. By default the model's ``index_topk``, else the gate's.
+        tolerances: Each gate is also measured with ``"auto"`` at each of these.
         candidates: Tokens that a gate passes on to an indexer. By default the gate's budget.
         reuse: Layers in a row that share one indexer's selection. Every setting is measured with each.
         lengths: Tokens in a sample. By default 32,768, on a CPU 4,096, and at most the model's limit.
         samples: For each length, spread over the text.
-        tasks: Some of ``"single"``, ``"multi-key"``, ``"multi-value"`` and ``"unseen-form"``.
+        tasks: Some of ``"single"``, ``"multi-key"``, ``"multi-value"``, ``"unseen-form"`` and ``"chat"``.
+            By default all, and the last only if the tokenizer has a chat template.
         out: A folder for ``results.json`` and two plots. Only those of the same call are replaced.
 
     Returns:
         Every setting's results at every length, beside dense attention's on the same samples.
     """
     named_gates = names_of(_listed("gates", gates))
+    tolerances = sorted(set(map(check_tolerance, _listed("tolerances", tolerances))))
     named_indexers = names_of(_listed("indexers", indexers))
-    if named_indexers and (named_gates or candidates):
-        raise ValueError("--indexer goes without --gate and --candidates; to gate it, export the model first")
+    if named_indexers and (named_gates or candidates or tolerances):
+        raise ValueError(
+            "--indexer goes without --gate, --candidates and --tolerances; to gate it, export the model first"
+        )
     budgets = _counts("budgets", budgets)
     reuse = _counts("reuse", reuse) or [1]
     candidates = None if candidates is None else check_count("candidates", candidates)
     samples = check_count("samples", samples, most=MAX_SAMPLES)
-    if not _listed("tasks", tasks) or not set(tasks) <= TASKS.keys():
+    if tasks is not None and not (_listed("tasks", tasks) and set(tasks) <= TASKS.keys()):
         raise ValueError(f"tasks must list some of {list(TASKS)}, got {tasks!r}")
-    tasks = [task for task in TASKS if task in tasks]
     source = source_of(model, tokenizer)
+    tasks = tasks_for(source.tokenizer) if tasks is None else [task for task in TASKS if task in tasks]
     lengths = [source.sample_length(length) for length in _counts("lengths", lengths) or [None]]
-    if text is None:
-        text = standard_library_text()
-        text = text[-held_out_size(text) :]  # which a gate distilled on the default text has not seen
+    text = default_held_out_text() if text is None else text
     haystacks = plant(source.tokenizer, text, lengths, samples, tasks)
 
     loaded_as = source.name, source.dtype, source.without_indexer
     sweep_of = list(named_gates), list(named_indexers), budgets, candidates, reuse, lengths, samples, tasks
-    call = hashlib.sha256(json.dumps([loaded_as, sweep_of, text]).encode()).hexdigest()[:16]
+    call = hashlib.sha256(json.dumps([loaded_as, sweep_of, tolerances, text]).encode()).hexdigest()[:16]
     folder = None if out is None else RunFolder(Path(out), f"eval {call}")
     with nullcontext() if folder is None else locked(folder.path):
         if folder is not None:
@@ -115,7 +122,7 @@ def evaluate(
         elif max(reuse) > 1 and describe(loaded).target != "indexer":
             raise ValueError("--reuse is for a model with an indexer; leave it out")
         else:
-            settings = gate_settings(loaded, named_gates, budgets, candidates)
+            settings = gate_settings(loaded, named_gates, budgets, candidates, tolerances)
         settings = [setting.reusing(layers) for setting in settings for layers in reuse]
         evaluation = compare(source.name, dense_twin(loaded), loaded, settings, haystacks)
         if folder is not None:
@@ -138,9 +145,10 @@ def compare(
     """Measure ``dense``, and then ``model`` under each setting. ``model`` is left sparsified."""
     total = (1 + len(settings)) * sum(map(len, haystacks.values()))
     with tqdm(total=total, desc="evaluating", unit=" samples", leave=False) as bar:
-        baseline = measure_dense(dense, haystacks, bar.update)
-        results = list(sweep(model, settings, haystacks, baseline, bar.update))
-    return Evaluation(name, device_name(model.device), dtype_name(model.dtype), results)
+        sweeps = [sweep(dense, model, settings, *samples, bar.update) for samples in haystacks.items()]
+    results = [result for own_results, _ in sweeps for result in own_results]
+    rounding = [rounding for _, rounding in sweeps]
+    return Evaluation(name, device_name(model.device), dtype_name(model.dtype), results, rounding)
 
 
 def write_report(evaluation: Evaluation, folder: RunFolder) -> None:
@@ -149,7 +157,7 @@ def write_report(evaluation: Evaluation, folder: RunFolder) -> None:
         results, depths, budgets = (scratch / name for name in REPORT_FILES)
         results.write_text(json.dumps(asdict(evaluation), indent=1) + "\n", encoding="utf-8")
         draw_depths(evaluation.results, depths)
-        draw_budgets(evaluation.results, budgets)
+        draw_budgets(evaluation.results, evaluation.rounding, budgets)
 
 
 def _listed(name: str, values: Any) -> list[Any]:

@@ -4,6 +4,7 @@ import string
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
+from typing import Any
 
 PLACES = (
     *("harbour", "castle", "garden", "library", "bridge", "tower", "market", "forest"),
@@ -14,6 +15,8 @@ SURNAMES = (
     *("Irving", "Jenkins", "Keller", "Lawson", "Morgan", "Newton", "Osborne", "Parker"),
 )
 MAX_FACTS = 16  # of one task in one sample
+CHAT = "chat"  # the task that needs a chat template
+CHAT_FACTS = 4  # few, since each takes a whole reply
 
 _LONE_PROMPTS = (
     "The pass key is",
@@ -28,7 +31,7 @@ class Needle:
     key: str
     value: str
     line: str
-    question: str  # the answer is a space and the value
+    question: str  # outside a chat, the answer is a space and the value
 
 
 def _single(rng: Random, count: int) -> list[Needle]:
@@ -64,6 +67,16 @@ def _unseen_form(rng: Random, count: int) -> list[Needle]:
     ]
 
 
+def _chat(rng: Random, count: int) -> list[Needle]:
+    """Facts that a user asks about, in words of their own."""
+    needles = []
+    for name in rng.sample(SURNAMES, min(count, CHAT_FACTS)):
+        room = _digits(rng)
+        question = f"\n\nAccording to the text above, what is the number of Doctor {name}'s office?"
+        needles.append(Needle(name, room, f"\nDoctor {name} works in office number {room}.\n", question))
+    return needles
+
+
 def _repeated(key: str, prompt: str, value: str) -> Needle:
     return Needle(key, value, f"\n{prompt} {value}.\n", f"\n{prompt}")
 
@@ -77,4 +90,10 @@ TASKS: dict[str, Callable[[Random, int], list[Needle]]] = {
     "multi-key": _multi_key,
     "multi-value": _multi_value,
     "unseen-form": _unseen_form,
+    CHAT: _chat,
 }
+
+
+def tasks_for(tokenizer: Any) -> list[str]:
+    """Return the tasks that suit a model."""
+    return [task for task in TASKS if task != CHAT or tokenizer.chat_template]

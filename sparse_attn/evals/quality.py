@@ -1,7 +1,8 @@
 """One model's perplexity and retrieval over some haystacks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -9,13 +10,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparse_attn.evals.cost import Cost, measure
-from sparse_attn.evals.haystack import Fact, Haystack
-from sparse_attn.evals.perplexity import prefill_with_losses
+from sparse_attn.evals.haystack import ChatFact, Fact, Haystack
+from sparse_attn.evals.reading import read
 from sparse_attn.evals.retrieval import forced_answer, generated_answer
 from sparse_attn.hf import cache_bytes
 
-# On the CPU dense MLA builds its score matrix, so it reads in chunks. On a GPU one causal pass is fastest.
-CPU_CHUNK = 512
 # cuDNN builds a plan for each new length, which would cost far more than the questions themselves.
 NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -23,20 +22,27 @@ NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 @dataclass(frozen=True)
 class Answer:
     fact: Fact
-    forced: list[int]
+    found: bool
     generated: list[int] | None  # if it was asked for
-
-    @property
-    def found(self) -> bool:
-        return self.forced == self.fact.answer
 
 
 @dataclass(frozen=True)
 class Quality:
     losses: Tensor  # of each scored token
     answers: list[Answer]
+    kept: float  # tokens for a query, on average
     prefill: Cost  # of the fastest sample, since the first may compile kernels
     cache_bytes: int
+
+    @classmethod
+    def pooled(cls, samples: Sequence["Quality"]) -> "Quality":
+        return cls(
+            losses=torch.cat([sample.losses for sample in samples]),
+            answers=[answer for sample in samples for answer in sample.answers],
+            kept=fmean(sample.kept for sample in samples),
+            prefill=min((sample.prefill for sample in samples), key=lambda cost: cost.seconds),
+            cache_bytes=max(sample.cache_bytes for sample in samples),
+        )
 
     @property
     def perplexity(self) -> float:
@@ -51,20 +57,25 @@ class Quality:
         return sum(answer.generated == answer.fact.answer for answer in self.answers)
 
 
-@torch.no_grad()
-def measure_quality(model: Any, haystacks: Iterable[Haystack], *, generate: bool = True) -> Quality:
+def measure_quality(model: Any, haystacks: Iterable[Haystack]) -> Quality:
     """Read each haystack once, then ask for each of its facts: in one pass, and by ``generate()`` too."""
-    losses, answers, costs, size = [], [], [], 0
-    for haystack in haystacks:
-        chunk = len(haystack.ids) if model.device.type == "cuda" else CPU_CHUNK
-        with measure(model.device) as cost:
-            cache, loss = prefill_with_losses(model, haystack, chunk)
-        losses.append(loss)
-        costs.append(cost)
-        size = max(size, cache_bytes(cache))
-        with sdpa_kernel(NOT_CUDNN):
-            for fact in haystack.facts:
-                generated = generated_answer(model, cache, haystack, fact) if generate else None
-                answers.append(Answer(fact, forced_answer(model, cache, fact), generated))
-        del cache  # or the next sample's would be made beside it
-    return Quality(torch.cat(losses).cpu(), answers, min(costs, key=lambda cost: cost.seconds), size)
+    return Quality.pooled([measure_sample(model, haystack, generate=True)[0] for haystack in haystacks])
+
+
+@torch.no_grad()
+def measure_sample(model: Any, haystack: Haystack, *, generate: bool = False) -> tuple[Quality, Tensor]:
+    """Return the quality on one haystack, and the logits by which two models are compared."""
+    with measure(model.device) as cost:
+        cache, losses, logits, kept = read(model, haystack)
+    size = cache_bytes(cache)
+    with sdpa_kernel(NOT_CUDNN):
+        answers = [_ask(model, cache, haystack, fact, generate) for fact in haystack.facts]
+    return Quality(losses.cpu(), answers, kept, cost, size), logits
+
+
+def _ask(model: Any, cache: Any, haystack: Haystack, fact: Fact, generate: bool) -> Answer:
+    if isinstance(fact, ChatFact):
+        reply = generated_answer(model, cache, haystack, fact)
+        return Answer(fact, fact.is_in(reply), reply)
+    generated = generated_answer(model, cache, haystack, fact) if generate else None
+    return Answer(fact, forced_answer(model, cache, fact) == fact.answer, generated)

@@ -1,12 +1,12 @@
 """The ways to sparsify a model that an evaluation compares."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sparse_attn.gates import Gate, MeanGate
-from sparse_attn.gates.base import DEFAULT_BUDGET
+from sparse_attn.gates.base import AUTO, DEFAULT_BUDGET, DEFAULT_TOLERANCE
 from sparse_attn.hf import describe
 from sparse_attn.hf.families import find_decoder
 from sparse_attn.hf.gate_sources import GateSource, open_gate
@@ -26,16 +26,19 @@ class Setting:
     gate: Gate | None = None
     reuse: int = 1
     indexer: IndexerSource | None = None  # a file of them, for a dense MLA model
+    tolerance: float | None = None
 
     def apply(self, model: Any) -> Any:
+        """Sparsify ``model`` in just this way, whatever settings were saved with it."""
         settings = Settings(
             budget=self.budget,
+            tolerance=self.tolerance,
             gate=self.gate,
             candidates=self.candidates,
             indexer=self.indexer,
             reuse=self.reuse,
         )
-        install(model, settings)  # and no saved settings beside them
+        install(model, settings)
         return model
 
     def reusing(self, layers: int) -> "Setting":
@@ -53,27 +56,33 @@ def names_of(sources: Sequence[GateSource]) -> dict[str, GateSource]:
 
 
 def gate_settings(
-    model: Any, sources: dict[str, GateSource], budgets: Sequence[int] = (), candidates: int | None = None
+    model: Any,
+    sources: Mapping[str, GateSource],
+    budgets: Sequence[int] = (),
+    candidates: int | None = None,
+    tolerances: Sequence[float] = (),
 ) -> list[Setting]:
-    """Return each gate at each budget, after an indexer's own settings if the model has one."""
-    gates = _open_gates(model, sources)
+    """Return each gate at each budget and tolerance, after an indexer's own settings if the model has one."""
     if describe(model).target != "indexer":
-        if not gates:
-            raise ValueError("a model without an indexer needs --gate; make one with `sparse-attn distill`")
         if candidates:
             raise ValueError("--candidates is for a model with an indexer; pass --budgets")
         return [
-            Setting(name, budget, None, gate)
-            for name, gate in gates.items()
-            for budget in list[int | str](budgets) or [gate.budget]
+            Setting(name, size, None, gate, tolerance=tolerance)
+            for name, gate in _open_gates(model, sources or {"keys": "keys"}).items()
+            for size, tolerance in _selections(budgets, tolerances, gate.budget)
         ]
+    gates = _open_gates(model, sources)
     budgets = budgets or [find_decoder(model).config.index_topk]
     if candidates and (not gates or candidates < max(budgets)):
         raise ValueError(f"--candidates needs a --gate, and must be at least the budget of {max(budgets)}")
+    if tolerances and not gates:
+        raise ValueError("--tolerances needs a --gate in front of the model's indexer")
+    sizes = [candidates] if candidates else []
     return [Setting("indexer", budget) for budget in budgets] + [
-        Setting(name, budget, candidates or _candidates_of(gate, budget), gate)
+        Setting(name, budget, size, gate, tolerance=tolerance)
         for name, gate in gates.items()
         for budget in budgets
+        for size, tolerance in _selections(sizes, tolerances, _candidates_of(gate, budget))
     ]
 
 
@@ -87,11 +96,19 @@ def indexer_settings(model: Any, files: dict[str, Any], budgets: Sequence[int] =
     ]
 
 
+def _selections(
+    sizes: Sequence[int], tolerances: Sequence[float], default: int | str
+) -> list[tuple[int | str, float | None]]:
+    """Return what a gate is to keep, each with its tolerance if it has one."""
+    asked = [*((size, None) for size in sizes), *((AUTO, tolerance) for tolerance in tolerances)]
+    return asked or [(default, DEFAULT_TOLERANCE if default == AUTO else None)]
+
+
 def _candidates_of(gate: Gate, budget: int) -> int | str:
     return gate.budget if isinstance(gate.budget, str) else max(gate.budget, budget)
 
 
-def _open_gates(model: Any, sources: dict[str, GateSource]) -> dict[str, Gate]:
+def _open_gates(model: Any, sources: Mapping[str, GateSource]) -> dict[str, Gate]:
     """Open the gates. The mean gets the blocks, budget and layers of the first other, to compare alike."""
     spec = describe(model)
     gates = {name: open_gate(source, spec, DEFAULT_BUDGET) for name, source in sources.items()}

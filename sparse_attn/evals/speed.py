@@ -14,7 +14,7 @@ from sparse_attn import ops
 from sparse_attn.evals.agreement import Check, check
 from sparse_attn.evals.cost import measure
 from sparse_attn.evals.haystack import WHOLE_TEXT
-from sparse_attn.evals.quality import CPU_CHUNK
+from sparse_attn.evals.reading import CHUNK
 from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode, opening, standard_library_text
 from sparse_attn.hf import cache_bytes
 from sparse_attn.hf.forced import STATIC, ForcedRun, Mode, stock_modes
@@ -120,7 +120,7 @@ def _attempt(
         gc.collect()  # the last side's cache and graph, which cycles or a traceback may hold
         torch.cuda.empty_cache()
     try:
-        chunk = case.input_length if model.device.type == "cuda" else CPU_CHUNK
+        chunk = case.input_length if model.device.type == "cuda" else CHUNK
         with torch.no_grad():
             run = ForcedRun(model, rows, case.input_length, chunk, mode)
             run.warm_up()

@@ -1,14 +1,21 @@
 """One model's quality under many settings, each beside dense attention on the same samples."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
+import torch
+
+from sparse_attn.evals.agreement import Gap, gap
+from sparse_attn.evals.environment import dtype_name
 from sparse_attn.evals.haystack import Haystack
 from sparse_attn.evals.intervals import ratio_interval, share_interval
-from sparse_attn.evals.quality import Quality, measure_quality
+from sparse_attn.evals.quality import Quality, measure_sample
+from sparse_attn.evals.rounding import logits_in
 from sparse_attn.evals.settings import Setting
 
+ROUNDING_SAMPLES = 2  # its figures hardly differ between samples
 DEPTHS = 5  # equal parts of a sample, by which facts are also counted
 
 
@@ -31,49 +38,83 @@ class Result:
     length: int
     budget: int | str | None
     candidates: int | str | None
+    tolerance: float | None  # if one of those is "auto"
+    kept: float  # tokens for a query, on average; in front of an indexer, the gate's candidates
+    kl: float  # the mean KL divergence from dense attention, in nats
+    same_top_token: float  # the share of positions at which dense attention has the same
     perplexity: float
     perplexity_ratio: float  # over dense attention's
     ratio_interval: tuple[float, float]
     prefill_seconds: float
     retrieval: dict[str, Retrieval]
 
+    @property
+    def selection(self) -> str:
+        """The budget, candidates and tolerance, as a table shows them."""
+        candidates = f" of {self.candidates}" if self.candidates else ""
+        return f"{self.budget or 'all'}{candidates}" + (f" {self.tolerance:g}" if self.tolerance else "")
 
-def measure_dense(
-    model: Any, haystacks: Mapping[int, Sequence[Haystack]], on_sample: Callable[[], object]
-) -> dict[int, Quality]:
-    return {length: _measure(model, samples, on_sample) for length, samples in haystacks.items()}
+
+@dataclass(frozen=True)
+class Rounding:
+    """How far dense attention in a 16-bit ``dtype`` lies from the same in float32."""
+
+    length: int
+    dtype: str
+    kl: float
+    same_top_token: float
 
 
 def sweep(
+    dense: Any,
     model: Any,
     settings: Sequence[Setting],
-    haystacks: Mapping[int, Sequence[Haystack]],
-    dense: Mapping[int, Quality],
+    length: int,
+    samples: Sequence[Haystack],
     on_sample: Callable[[], object],
-) -> Iterator[Result]:
-    """Yield for each length the dense result, then each setting's. ``model`` is left sparsified."""
-    for length, samples in haystacks.items():
-        yield _result(Setting("dense"), length, dense[length], dense[length])
-        for setting in settings:
-            yield _result(setting, length, _measure(setting.apply(model), samples, on_sample), dense[length])
+) -> tuple[list[Result], Rounding]:
+    """Return the result of ``dense``, then that of ``model`` under each setting. It is left sparsified.
 
-
-def _measure(model: Any, samples: Sequence[Haystack], on_sample: Callable[[], object]) -> Quality:
-    def reported() -> Iterator[Haystack]:
-        for sample in samples:
-            yield sample
+    All settings read one sample before the next, so that only that sample's dense logits are held.
+    """
+    narrow = torch.bfloat16 if dense.dtype == torch.float32 else dense.dtype
+    baselines, roundings = [], []
+    qualities: list[list[Quality]] = [[] for _ in settings]
+    gaps: list[list[Gap]] = [[] for _ in settings]
+    for sample in samples:
+        quality, expected = measure_sample(dense, sample)
+        baselines.append(quality)
+        if len(roundings) < ROUNDING_SAMPLES:
+            if dense.dtype == narrow:
+                roundings.append(gap(logits_in(torch.float32, dense, sample), expected))
+            else:
+                roundings.append(gap(expected, logits_in(narrow, dense, sample)))
+        on_sample()
+        for number, setting in enumerate(settings):
+            quality, logits = measure_sample(setting.apply(model), sample)
+            qualities[number].append(quality)
+            gaps[number].append(gap(expected, logits))
             on_sample()
 
-    return measure_quality(model, reported(), generate=False)
+    baseline = Quality.pooled(baselines)
+    results = [_result(Setting("dense"), length, baseline, baseline, [Gap(0.0, 0.0, 1.0)])]
+    for setting, own_qualities, own_gaps in zip(settings, qualities, gaps, strict=True):
+        results.append(_result(setting, length, Quality.pooled(own_qualities), baseline, own_gaps))
+    kl = fmean(one.mean_kl for one in roundings)
+    return results, Rounding(length, dtype_name(narrow), kl, fmean(one.same_top_token for one in roundings))
 
 
-def _result(setting: Setting, length: int, quality: Quality, dense: Quality) -> Result:
+def _result(setting: Setting, length: int, quality: Quality, dense: Quality, gaps: Sequence[Gap]) -> Result:
     tasks = sorted({answer.fact.task for answer in quality.answers})
     return Result(
         attention=setting.name,
         length=length,
         budget=setting.budget,
         candidates=setting.candidates,
+        tolerance=setting.tolerance,
+        kept=quality.kept,
+        kl=fmean(one.mean_kl for one in gaps),
+        same_top_token=fmean(one.same_top_token for one in gaps),
         perplexity=quality.perplexity,
         perplexity_ratio=quality.perplexity / dense.perplexity,
         ratio_interval=ratio_interval(quality.losses, dense.losses),

@@ -1,6 +1,7 @@
 """Gates: cheap guesses at which blocks of keys a query needs."""
 
 from sparse_attn.gates.base import Gate, GateLayer
+from sparse_attn.gates.curve import Curve
 from sparse_attn.gates.files import Provenance
 from sparse_attn.gates.keys import KeysGate
 from sparse_attn.gates.loading import load_gate
@@ -11,6 +12,7 @@ from sparse_attn.gates.spec import GateSpec
 
 __all__ = [
     "BlockRange",
+    "Curve",
     "FixedBudget",
     "Gate",
     "GateLayer",

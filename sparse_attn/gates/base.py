@@ -1,6 +1,7 @@
 """The interface of all gates: a ``Gate`` belongs to a model, and has a ``GateLayer`` for each gated layer."""
 
 import json
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from sparse_attn.cache import BufferSpec
 from sparse_attn.config import check_count, python_number
+from sparse_attn.gates.curve import Curve
 from sparse_attn.gates.files import GATE, GATE_FILE, Provenance, file_in, write_weights
 from sparse_attn.gates.spec import GateSpec
 from sparse_attn.ops.checks import check_block_size
@@ -20,6 +22,15 @@ DEFAULT_BUDGET = 2048
 AUTO = "auto"  # the budget under which each query keeps the blocks that matter to it
 DEFAULT_TOLERANCE = 0.003
 MAX_THRESHOLD = 0.9  # at 1, flat attention would lose every block
+
+
+def check_tolerance(tolerance: Any) -> float:
+    tolerance = python_number(tolerance)
+    if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 < tolerance < math.inf:
+        raise ValueError(
+            f"tolerance must be a positive number, such as {DEFAULT_TOLERANCE}, got {tolerance!r}"
+        )
+    return tolerance
 
 
 class GateLayer(nn.Module):
@@ -71,6 +82,7 @@ class Gate(nn.Module):
     """A gate for the models that ``spec`` describes.
 
     With a ``provenance``, which distillation gives it, the gate is refused by unrelated models.
+    Its ``curve``, which calibration gives it, says which threshold meets a tolerance.
 
     Args:
         spec: The models that it fits.
@@ -101,6 +113,7 @@ class Gate(nn.Module):
             raise ValueError(f"dense_layers must list some of {list(spec.layers)}, got {dense_layers!r}")
         self.spec, self.block_size, self.budget = spec, block_size, budget
         self.provenance: Provenance | None = None
+        self.curve: Curve | None = None
         self.dense_layers = tuple(number for number in spec.layers if number in dense)
         self.layers = nn.ModuleDict({str(n): self._make_layer() for n in spec.layers if n not in dense})
 
@@ -109,10 +122,11 @@ class Gate(nn.Module):
         return getattr(self.layers, str(number), None)
 
     def threshold_for(self, tolerance: float) -> float:
-        """Return the ``Threshold`` at which the mean KL divergence from dense attention is ``tolerance``.
+        """Return the ``Threshold`` at which the mean KL divergence from dense attention is ``tolerance``."""
+        return self.guess_threshold(tolerance) if self.curve is None else self.curve.threshold_for(tolerance)
 
-        The curve was fitted to SmolLM2-135M, with a little room to spare.
-        """
+    def guess_threshold(self, tolerance: float) -> float:
+        """``threshold_for`` without a calibration: a fit to SmolLM2-135M, with a little room to spare."""
         return min(MAX_THRESHOLD, 7 * tolerance ** (2 / 3) * (16 / self.block_size) ** 0.25)
 
     def check_fits(self, spec: GateSpec) -> None:
@@ -137,6 +151,8 @@ class Gate(nn.Module):
             "spec": json.dumps(asdict(self.spec)),
             "options": json.dumps(self._options()),
         }
+        if self.curve is not None:
+            metadata["curve"] = json.dumps(asdict(self.curve))
         return write_weights(file_in(path, GATE_FILE), self.state_dict(), metadata, GATE, self.provenance)
 
     def _make_layer(self) -> GateLayer:

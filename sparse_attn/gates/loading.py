@@ -6,6 +6,7 @@ import os
 import torch
 
 from sparse_attn.gates.base import Gate
+from sparse_attn.gates.curve import Curve
 from sparse_attn.gates.files import GATE, GATE_FILE, damaged, file_in, read_weights
 from sparse_attn.gates.keys import KeysGate
 from sparse_attn.gates.mlp import MLPGate
@@ -36,5 +37,9 @@ def load_gate(path: str | os.PathLike[str]) -> Gate:
         gate.load_state_dict(tensors, assign=True)
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise damaged(file, f"its metadata do not describe its weights ({error})", GATE) from error
+    try:
+        gate.curve = Curve(**json.loads(metadata["curve"])) if "curve" in metadata else None
+    except (TypeError, ValueError) as error:
+        raise damaged(file, f"its curve cannot be read ({error})", GATE) from error
     gate.provenance = provenance
     return gate

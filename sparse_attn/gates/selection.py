@@ -1,6 +1,5 @@
 """From a gate's scores to lists of blocks: by a fixed budget, by a threshold, or by PLAS's range."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from sparse_attn import ops
 from sparse_attn.batch import PAGE_SIZE, TILE, pages_for
 from sparse_attn.config import check_count, python_number, store_counts
-from sparse_attn.gates.base import AUTO, DEFAULT_TOLERANCE, Gate, GateLayer
+from sparse_attn.gates.base import AUTO, DEFAULT_TOLERANCE, Gate, GateLayer, check_tolerance
 from sparse_attn.layout import FORCED_SPAN
 from sparse_attn.ops.checks import FLOATS, check_tensor
 
@@ -200,18 +199,13 @@ def resolve(
     """Return ``selection``, by default the gate's own, with ``"auto"`` worked out for ``tolerance``."""
     if selection is None:
         selection = gate.budget if tolerance is None else AUTO
-    tolerance = python_number(tolerance)
     if not isinstance(selection, str):
         if tolerance is not None:
             raise ValueError(f'tolerance is for a budget of "auto", got {selection!r} too; pass one of them')
         return selection
     if selection != AUTO:
         raise ValueError(f'budget must be a positive integer, a rule or "auto", got {selection!r}')
-    tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
-    if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 < tolerance < math.inf:
-        raise ValueError(
-            f"tolerance must be a positive number, such as {DEFAULT_TOLERANCE}, got {tolerance!r}"
-        )
+    tolerance = DEFAULT_TOLERANCE if tolerance is None else check_tolerance(tolerance)
     return Threshold(gate.threshold_for(tolerance), at_least=at_least)
 
 

@@ -40,6 +40,20 @@ def test_a_sweep_gives_a_table_json_and_two_plots(tmp_path, capsys):
     assert all(imread(tmp_path / "out" / name).std() > 0 for name in ("depths.png", "budgets.png"))
 
 
+def test_without_a_gate_the_untrained_one_is_measured_beside_rounding(tmp_path, capsys):
+    sweep = ["--lengths", "600", "--budgets", "600", "--tolerances", "0.03", "0.0003", "--tasks", "single"]
+    assert main([*COMMAND, "--without-indexer", *sweep, "--out", str(tmp_path)]) == 0
+    report = json.loads((tmp_path / "results.json").read_text())
+    (dense, covered, tight, loose), (rounding,) = report["results"], report["rounding"]
+    assert (tight["attention"], tight["budget"], tight["tolerance"]) == ("keys", "auto", 0.0003)
+    assert dense["kept"] == covered["kept"] > tight["kept"] > loose["kept"]
+    assert covered["kl"] < 1e-8 < tight["kl"] < loose["kl"]
+    assert covered["same_top_token"] == 1 > loose["same_top_token"]
+    assert 1e-5 < rounding["kl"] < 1e-2
+    table = capsys.readouterr().out
+    assert "bfloat16 rounding" in table and all(f"{row['kl']:.4f}" in table for row in (rounding, loose))
+
+
 def test_each_setting_is_measured_at_each_reuse(tmp_path):
     sweep = ["--lengths", "300", "--budgets", "16", "--reuse", "2", "1", "--tasks", "multi-key"]
     assert main([*COMMAND, *sweep, "--out", str(tmp_path)]) == 0
@@ -56,7 +70,9 @@ def test_each_setting_is_measured_at_each_reuse(tmp_path):
         (["--gate", "absent"], "--gate must be"),
         (["--candidates", "4096"], "--candidates needs a --gate"),
         (["--gate", "mean", "--candidates", "64"], "at least the budget of 512"),
-        (["--without-indexer"], "needs --gate"),
+        (["--tolerances", "0.01"], "--tolerances needs a --gate"),
+        (["--without-indexer", "--tolerances", "0"], "tolerance must be a positive number"),
+        (["--tasks", "chat"], "needs a tokenizer with a chat template"),
         (["--without-indexer", "--gate", "mean", "--reuse", "2"], "--reuse is for a model with an indexer"),
         (["--data", "absent.txt"], "No such file"),
     ],

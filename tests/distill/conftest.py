@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from sparse_attn.distill import run
 from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.evals.text import standard_library_text
 from sparse_attn.hf import load_tokenizer
@@ -28,6 +29,13 @@ FAMILIES = {
     "deepseek_v3": MLA,
     "deepseek_v32": MLA | {"index_n_heads": 16, "index_topk": 64, "initializer_range": 0.6},
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _calibrate_briefly():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "DEFAULT_SAMPLES", 1)
+        yield
 
 
 @pytest.fixture(params=list(FAMILIES))

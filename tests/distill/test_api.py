@@ -34,7 +34,10 @@ def test_a_gate_comes_back_with_its_provenance_and_the_model_stays_as_it_was(
     done = distill_gate(model, tmp_path, text=text, tokenizer=tokenizer, length=512, steps=2, seed=5)
     assert state_of(model) == before
     assert (done.file, done.steps) == (tmp_path / "gate.safetensors", 2)
-    provenance = load_gate(done.file).provenance
+    gate = load_gate(done.file)
+    assert (gate.budget, gate.block_size, gate.curve.length) == ("auto", 16, 512)
+    assert [row.attention for row in done.evaluation.results] == ["dense", "gate.safetensors", "keys"]
+    provenance = gate.provenance
     assert provenance.training == {"length": 512, "steps": 2, "batch": 1, "seed": 5}
     report = json.loads((tmp_path / "results.json").read_text())
     assert provenance.quality["results"] == report["results"] and str(tmp_path) not in str(asdict(provenance))
@@ -54,7 +57,8 @@ def test_a_gate_for_an_indexer_is_compared_with_dense_attention_and_the_indexer(
     model = make_model("deepseek_v32", **sizes)
     done = distill_gate(model, tmp_path, text=text, tokenizer=tokenizer, length=512, steps=1)
     rows = [(row.attention, row.budget, row.candidates) for row in done.evaluation.results]
-    assert rows == [("dense", None, None), ("indexer", 64, None), ("gate.safetensors", 64, 256)]
+    assert rows == [("dense", None, None), ("indexer", 64, None), ("gate.safetensors", 64, "auto")]
+    assert done.verdict.rival == "indexer"
     assert load_gate(done.file).provenance.fingerprint["indexers"]
 
 

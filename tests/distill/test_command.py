@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import sparse_attn
 from sparse_attn.cli import main
 from sparse_attn.evals import EXAMPLE_MODEL
-from sparse_attn.gates import load_gate
+from sparse_attn.gates import Threshold, load_gate
 from sparse_attn.hf import load_model
 from sparse_attn.hf.source import ModelSource
 
@@ -74,15 +74,20 @@ def test_a_run_killed_while_saving_resumes_to_the_same_gate(flags, finished, tmp
     torch.testing.assert_close(*gates, atol=0.01 if torch.cuda.is_available() else 0, rtol=0)
 
 
-def test_a_finished_run_is_evaluated_again_and_its_last_line_loads_the_gate(flags, out, llama_folder, capsys):
+def test_a_finished_run_is_evaluated_again_and_a_poor_gate_is_not_recommended(
+    flags, out, llama_folder, capsys
+):
     log = (out / "log.jsonl").read_text()
     assert main(["distill", *flags, "--out", str(out)]) == 0
     printed = capsys.readouterr().out
     assert (out / "log.jsonl").read_text() == log
     assert "Perplexity" in printed and "unseen-form" in printed
-    code = printed.splitlines()[-1].removeprefix("Load it with: ")
-    model = eval(code, {"sparse_attn": sparse_attn, "model": load_model(llama_folder)})
-    assert model.model.sparsified.layers[0].selector.selection == 256
+    *_, verdict, load, recommended = printed.splitlines()
+    assert "does not beat the untrained gate" in verdict
+    names = {"sparse_attn": sparse_attn, "model": load_model(llama_folder)}
+    selector = eval(load.split(": ", 1)[1], names).model.sparsified.layers[0].selector
+    assert selector.selection == Threshold(load_gate(out).curve.threshold_for(0.003))
+    assert eval(recommended.split(": ", 1)[1], names).model.sparsified.settings.gate.kind == "keys"
 
 
 def test_the_flags_shape_the_gate(flags, tmp_path):
@@ -90,12 +95,14 @@ def test_the_flags_shape_the_gate(flags, tmp_path):
     assert main(["distill", *flags, "--steps", "1", "--out", str(tmp_path), *shape]) == 0
     gate = load_gate(tmp_path)
     assert (gate.kind, gate.block_size, gate.budget) == ("plas", 32, 320)
+    assert main(["distill", *flags, "--steps", "1", "--out", str(tmp_path), *shape[:2], *shape[4:]]) == 0
+    assert load_gate(tmp_path).block_size == 32  # a run keeps its blocks, whatever the default has become
 
 
 @pytest.mark.parametrize(
     ("change", "more", "reason"),
     [
-        (None, ["--block-size", "32"], "another block-size (64, not 32)"),
+        (None, ["--block-size", "32"], "another block-size (16, not 32)"),
         (None, ["--data", str(ROOT / "LICENSE")], "another text"),
         (None, ["--batch", "2"], "another batch (1, not 2)"),
         (None, ["--length", "100"], "at least 512"),

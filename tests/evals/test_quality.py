@@ -6,12 +6,15 @@ import torch
 
 from sparse_attn import sparsify
 from sparse_attn.evals import EXAMPLE_MODEL
-from sparse_attn.evals.facts import TASKS
+from sparse_attn.evals.agreement import gap
+from sparse_attn.evals.facts import tasks_for
 from sparse_attn.evals.haystack import make_haystacks
-from sparse_attn.evals.perplexity import prefill_with_losses
-from sparse_attn.evals.quality import measure_quality
+from sparse_attn.evals.quality import measure_quality, measure_sample
+from sparse_attn.evals.reading import read
+from sparse_attn.evals.rounding import logits_in
 from sparse_attn.evals.text import standard_library_text
-from sparse_attn.hf import load_model, load_tokenizer
+from sparse_attn.gates import MeanGate
+from sparse_attn.hf import describe, load_model, load_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +49,9 @@ def test_facts_are_spread_through_samples_that_leave_room_to_ask(tokenizer, text
 
 
 def test_every_task_plants_its_answers_and_asks_each_question_once(tokenizer, text):
-    (haystack,) = make_haystacks(tokenizer, text, length=2000, samples=1, facts=16, tasks=list(TASKS))
+    (haystack,) = make_haystacks(
+        tokenizer, text, length=2000, samples=1, facts=16, tasks=tasks_for(tokenizer)
+    )
     counts = Counter(fact.task for fact in haystack.facts)
     assert counts == {"single": 4, "multi-key": 16, "multi-value": 8, "unseen-form": 16}
     assert len({tuple(fact.question) for fact in haystack.facts}) == len(haystack.facts)
@@ -72,7 +77,10 @@ def test_chunked_losses_are_transformers_own_over_the_span(haystack):
     position, length = torch.arange(len(haystack.ids)), len(haystack.ids)
     scored = (position >= length // 2) & (position < length * 9 // 10) & ~haystack.planted
     expected = model(haystack.ids[None], labels=haystack.ids.where(scored, -100)[None]).loss
-    cache, losses = prefill_with_losses(model, haystack, chunk=70)
+    cache, losses, logits, _ = read(model, haystack, chunk=70)
+    torch.testing.assert_close(
+        logits, model(haystack.ids[None]).logits[0, scored.roll(-1)], atol=1e-4, rtol=0
+    )
     assert (cache.get_seq_length(), len(losses)) == (length, scored.sum())
     torch.testing.assert_close(losses.mean(), expected)
 
@@ -84,3 +92,43 @@ def test_only_a_fact_that_is_in_the_sample_is_found(haystack, tokenizer, device,
     false = replace(haystack.facts[0], answer=tokenizer.encode(" 11111"))
     quality = measure_quality(model, [replace(haystack, facts=[false, *haystack.facts])])
     assert (quality.found_forced, quality.found_generated, len(quality.answers)) == (2, 2, 3)
+
+
+@pytest.mark.parametrize(("dense", "dense_layers"), [(True, ()), (True, (1,)), (False, ())])
+def test_the_tokens_kept_are_those_that_a_fixed_budget_leaves(haystack, dense, dense_layers):
+    model = load_model(EXAMPLE_MODEL, device="cpu", dtype=torch.float32, dense=dense)
+    gate = MeanGate(describe(model), block_size=16, budget=160, dense_layers=dense_layers)
+    contexts = range(len(haystack.ids) // 2, len(haystack.ids) * 9 // 10)
+    whole = sum(contexts) / len(contexts)
+    assert read(model, haystack).kept == pytest.approx(whole)
+    sparsify(model, gate=gate, budget=None if dense else 32)
+    gated = sum(min(n, 160 - -n % 16) for n in contexts) / len(contexts)  # the own block is only part full
+    share = len(dense_layers) / 4
+    assert read(model, haystack, chunk=70).kept == pytest.approx(share * whole + (1 - share) * gated)
+
+
+@pytest.mark.parametrize(("own", "other"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+def test_another_precision_errs_as_a_model_loaded_in_it_does(haystack, own, other):
+    models = [load_model(EXAMPLE_MODEL, device="cpu", dtype=dtype, dense=True) for dtype in (own, other)]
+    logits, loaded = (read(model, haystack).logits for model in models)
+    cast = logits_in(other, models[0], haystack)
+    assert (cast.dtype, {weight.dtype for weight in models[0].parameters()}) == (other, {own})
+    assert 0 < gap(logits, cast).mean_kl == pytest.approx(gap(logits, loaded).mean_kl, rel=0.3)
+
+
+def test_a_chat_question_goes_through_the_template_and_any_reply_with_the_value_counts(text):
+    tokenizer = load_tokenizer(EXAMPLE_MODEL)
+    with pytest.raises(ValueError, match="needs a tokenizer with a chat template"):
+        make_haystacks(tokenizer, text, length=300, samples=1, facts=2, tasks=["chat"])
+    tokenizer.chat_template = "User: {{ messages[0].content }}{% if add_generation_prompt %} Bot:{% endif %}"
+    assert "chat" in tasks_for(tokenizer)
+    (haystack,) = make_haystacks(tokenizer, text, length=300, samples=1, facts=2, tasks=["chat"])
+    fact = haystack.facts[0]
+    chat = tokenizer.decode(haystack.ids.tolist() + fact.question)
+    assert chat.startswith("User: ") and chat.endswith(f"Doctor {fact.key}'s office? Bot:")
+    assert f"Doctor {fact.key} works in office number {fact.value}." in chat
+
+    model = load_model(EXAMPLE_MODEL, device="cpu", dtype=torch.float32, dense=True)
+    reply = torch.tensor([tokenizer.encode(f" It is **{fact.value}**.")])
+    model.generate = lambda ids, **options: torch.cat([ids, reply], 1)
+    assert [answer.found for answer in measure_sample(model, haystack)[0].answers] == [True, False]

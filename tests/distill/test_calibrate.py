@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from sparse_attn import sparsify
+from sparse_attn.cli import main
+from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL, calibrate
+from sparse_attn.evals.corpus import default_held_out_text
+from sparse_attn.gates import MLPGate, load_gate
+from sparse_attn.hf import describe, load_model, load_tokenizer
+
+LENGTH = 640
+COMMAND = ["calibrate", "--model", str(EXAMPLE_MODEL), "--length", str(LENGTH), "--windows", "1"]
+
+
+@torch.no_grad()
+def test_a_calibrated_gate_meets_each_tolerance_without_keeping_everything(llama_folder, tmp_path, capsys):
+    assert main([*COMMAND, "--model", str(llama_folder), "--dtype", "float32", "--out", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.endswith(f"sparsify(model, gate={str(tmp_path)!a})\n")
+    assert load_gate(tmp_path).provenance.model == llama_folder.name
+
+    model = load_model(llama_folder, device="cpu")
+    ids = torch.tensor([load_tokenizer(EXAMPLE_MODEL).encode(default_held_out_text())[:LENGTH]])
+
+    def log_probabilities():
+        return model(ids).logits[0, LENGTH // 2 : LENGTH * 9 // 10].log_softmax(1)
+
+    dense = log_probabilities()
+    for tolerance in (0.001, 0.003):
+        sparsify(model, gate=tmp_path, tolerance=tolerance)
+        kl = torch.nn.functional.kl_div(log_probabilities(), dense, reduction="batchmean", log_target=True)
+        assert tolerance / 3 < kl < tolerance
+
+
+def test_a_gate_before_an_indexer_is_measured_against_that_and_left_as_it_was():
+    gate = load_gate(EXAMPLE_GATE)
+    gate.curve, gate.budget = None, 2048
+    model = load_model(EXAMPLE_MODEL, device="cpu", dtype=torch.float32)
+    model.config.index_topk = 64  # far from dense attention
+    calibrated = calibrate(model, gate, length=512, samples=1)
+    assert (gate.curve, gate.budget, calibrated.budget) == (None, 2048, "auto")
+    assert calibrated.threshold_for(0.001) > 0
+
+
+def test_another_gate_is_not_replaced(tmp_path, capsys):
+    file = MLPGate(describe(load_model(EXAMPLE_MODEL, dense=True))).save(tmp_path)
+    before = file.read_bytes()
+    assert main([*COMMAND, "--without-indexer", "--out", str(tmp_path)]) == 1
+    assert "holds another gate" in capsys.readouterr().err and file.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ([], "for a model without an indexer"),
+        (["--length", "100"], "at least 512"),
+        (["--gate", "no"], "--gate must"),
+    ],
+)
+def test_bad_flags_are_one_line(tmp_path, capsys, flags, reason):
+    assert main([*COMMAND, *flags, "--out", str(tmp_path)]) == 1
+    assert reason in capsys.readouterr().err and not any(tmp_path.iterdir())
