@@ -48,8 +48,8 @@ def print_distillation(done: Distillation | None, keyword: str) -> None:
 def _verdict(verdict: Verdict) -> str:
     rival = "the untrained gate" if verdict.rival == "keys" else "the indexer alone"
     return (
-        f"This gate {'beats' if verdict.wins else 'does not beat'} {rival}: at the same tolerance it reads "
-        f"{verdict.bytes_ratio:.2f} times the bytes, "
+        f"This gate {'beats' if verdict.wins else 'does not beat'} {rival}. At the same tolerance it reads "
+        f"{verdict.reads:.0%} of the cache's bytes against {verdict.rival_reads:.0%}, "
         f"and finds {verdict.facts} facts against {verdict.rival_facts}."
     )
 

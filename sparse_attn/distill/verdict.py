@@ -20,13 +20,15 @@ class Verdict:
 
     Attributes:
         rival: ``"keys"`` or ``"indexer"``.
-        bytes_ratio: What a query reads of codes and of the tokens that it keeps, over the rival's.
+        reads: A query's bytes of codes and of kept tokens, as a share of the bytes of all tokens.
+        rival_reads: The same for the rival.
         facts: How many planted facts the gate finds.
         rival_facts: How many the rival finds.
     """
 
     rival: str
-    bytes_ratio: float
+    reads: float
+    rival_reads: float
     facts: int
     rival_facts: int
 
@@ -37,27 +39,23 @@ class Verdict:
 
     @property
     def wins(self) -> bool:
-        """Whether it keeps retrieval and reads less."""
-        return self.keeps_retrieval and self.bytes_ratio < 1
+        """Whether it keeps retrieval and reads less than both the rival and a model without a gate."""
+        return self.keeps_retrieval and self.reads < min(1, self.rival_reads)
 
 
 def judge(gate: Gate, result: Result, untrained: Gate | None, rival: Result, context: float) -> Verdict:
     """Compare results on queries with ``context`` keys. Without ``untrained``, the rival is an indexer."""
-    if untrained is None:
-        rival_bytes = context * _token_bytes(gate.spec)
-    else:
-        rival_bytes = _bytes_read(untrained, rival.kept, context)
+    rival_reads = 1.0 if untrained is None else _share_read(untrained, rival.kept / context)
     facts, rival_facts = (sum(task.found for task in one.retrieval.values()) for one in (result, rival))
-    return Verdict(rival.attention, _bytes_read(gate, result.kept, context) / rival_bytes, facts, rival_facts)
+    return Verdict(rival.attention, _share_read(gate, result.kept / context), rival_reads, facts, rival_facts)
 
 
-def _bytes_read(gate: Gate, kept: float, context: float) -> float:
-    """Return the bytes for a query in an average layer. They bound the speed of decoding."""
-    codes = [
-        layer.code_spec(torch.bfloat16) for layer in map(gate.layer, gate.spec.layers) if layer is not None
-    ]
+def _share_read(gate: Gate, kept: float) -> float:
+    """Return the share of the cache's bytes that a query reads, which bounds the speed of decoding."""
+    layers = [layer for layer in map(gate.layer, gate.spec.layers) if layer is not None]
+    codes = [layer.code_spec(torch.bfloat16) for layer in layers]
     page_bytes = sum(math.prod(code.row) * code.dtype.itemsize * code.page_rows for code in codes)
-    return context * page_bytes / PAGE_SIZE / len(gate.spec.layers) + kept * _token_bytes(gate.spec)
+    return kept + page_bytes / (PAGE_SIZE * len(gate.spec.layers) * _token_bytes(gate.spec))
 
 
 def _token_bytes(spec: GateSpec) -> int:

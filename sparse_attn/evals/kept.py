@@ -36,7 +36,7 @@ def counting_kept(model: Any, span: range) -> Iterator[Callable[[], float]]:
         contexts = contexts.clamp(max=selectors[0].budget)
     dropped: list[Tensor] = []
 
-    def counted(choose: Callable[..., Blocks]) -> Callable[..., Blocks]:
+    def counted(choose: Callable[..., Any]) -> Callable[..., Blocks]:
         def choose_and_count(q: Tensor, state: Any, batch: Batch, group: Group, *more: Any) -> Blocks:
             chosen = choose(q, state, batch, group, *more)
             lengths = batch.ends[group.tokens] - batch.starts[group.tokens]

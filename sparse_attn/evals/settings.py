@@ -100,7 +100,8 @@ def _selections(
     sizes: Sequence[int], tolerances: Sequence[float], default: int | str
 ) -> list[tuple[int | str, float | None]]:
     """Return what a gate is to keep, each with its tolerance if it has one."""
-    asked = [*((size, None) for size in sizes), *((AUTO, tolerance) for tolerance in tolerances)]
+    asked: list[tuple[int | str, float | None]] = [(size, None) for size in sizes]
+    asked += [(AUTO, tolerance) for tolerance in tolerances]
     return asked or [(default, DEFAULT_TOLERANCE if default == AUTO else None)]
 
 

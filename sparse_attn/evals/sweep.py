@@ -78,7 +78,8 @@ def sweep(
     All settings read one sample before the next, so that only that sample's dense logits are held.
     """
     narrow = torch.bfloat16 if dense.dtype == torch.float32 else dense.dtype
-    baselines, roundings = [], []
+    baselines: list[Quality] = []
+    roundings: list[Gap] = []
     qualities: list[list[Quality]] = [[] for _ in settings]
     gaps: list[list[Gap]] = [[] for _ in settings]
     for sample in samples:

@@ -27,7 +27,12 @@ def test_a_gate_must_read_less_and_keep_retrieval(kept, found, rival_found, wins
     assert verdict.wins == wins
 
 
+def test_a_gate_that_keeps_everything_loses_even_to_a_rival_that_reads_more():
+    verdict = judge(MLPGate(GQA), result(4000, 9), KeysGate(GQA), result(4000, 9), context=4000)
+    assert verdict.reads < verdict.rival_reads and not verdict.wins
+
+
 def test_the_bytes_are_those_of_the_codes_and_of_the_tokens_kept():
     spec = GateSpec(target="indexer", layers=(0,), heads=16, groups=1, head_dim=128, scale=0.1)
     verdict = judge(MLPGate(spec, width=32), result(1000, 0), None, result(512, 0), context=8000)
-    assert verdict.bytes_ratio == pytest.approx((8000 * 32 + 1000 * 132) / (8000 * 132))
+    assert verdict.reads == pytest.approx((8000 * 32 + 1000 * 132) / (8000 * 132))
