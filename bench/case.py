@@ -9,6 +9,7 @@ import torch
 
 K = 1024
 OURS = "sparse_attn"
+DISTILLED = f"{OURS}, MLP gate"
 
 Results = dict[str, dict[str, Any]]  # side -> figure -> value; a side that failed has the figure "error"
 

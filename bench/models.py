@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, StoppingCriteria
 
-from bench.case import OURS, K, Options, Results
+from bench.case import DISTILLED, OURS, K, Options, Results
+from bench.contest import failure
 from sparse_attn import SequencePool, sparsify
 from sparse_attn.evals.cost import measure
 from sparse_attn.gates import MLPGate
@@ -28,7 +29,7 @@ BUDGET = 2048
 NEW_TOKENS = 128
 SECONDS = 1.0  # calls are repeated until they have taken this long, and the fastest counts
 POOL_STEPS = 32
-DISTILLED, OWN_STATIC = f"{OURS}, MLP gate", f"{OURS}, static cache"
+OWN_STATIC = f"{OURS}, static cache"
 SHAPES: dict[str, dict[str, Any]] = {
     "llama": {  # Llama-3.1-8B
         "hidden_size": 4096,
@@ -89,8 +90,11 @@ def generate(options: Options, *, shape: str, layers: int, tokens: int, compiled
     results = {}
     for side, (prepare, reading, writing) in sides.items():
         warm = model if writing is STATIC or tokens <= 8 * K else _first_layers(model)
-        _one_call(prepare(warm), ids, reading, writing, NEW_TOKENS if writing is STATIC else 4)
-        results[side] = _fastest(functools.partial(_one_call, prepare(model), ids, reading, writing))
+        try:
+            _one_call(prepare(warm), ids, reading, writing, NEW_TOKENS if writing is STATIC else 4)
+            results[side] = _fastest(functools.partial(_one_call, prepare(model), ids, reading, writing))
+        except Exception as error:
+            results[side] = failure(error)
     return results
 
 

@@ -3,7 +3,7 @@
     <!-- bench: NAME -->
     <!-- /bench -->
 
-NAME is a suite, ``headline``, ``versions``, or one of the plots ``ratios`` and ``latency``.
+NAME is a suite, ``models``, ``headline``, ``versions``, or one of the plots ``ratios`` and ``latency``.
 """
 
 import re
@@ -14,7 +14,11 @@ from bench.report import plots, tables
 from bench.report.records import Record
 
 BLOCK = re.compile(r"<!-- bench: (\w+) -->(?:(?!<!-- bench:).)*?<!-- /bench -->", re.DOTALL)
-OVERVIEWS = {"headline": tables.headline_table, "versions": tables.versions_table}
+OVERVIEWS = {
+    "models": tables.models_table,
+    "headline": tables.headline_table,
+    "versions": tables.versions_table,
+}
 PLOTS = {"ratios": plots.ratios, "latency": plots.latency}
 
 

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from bench.case import OURS
+from bench.case import DISTILLED, OURS, K
 from bench.report.records import Record
 
 Figures = dict[str, Any]
 
 WORK = {"flops": "TFLOPS", "fp8_flops": "TFLOPS", "bytes": "TB/s"}
+HEADLINE_MODEL = "Llama-3.1-8B"
 HEADLINE = {
     ("prefill_pipeline", "keys=128K real=1"): "Prefill at 128K",
     ("decode_pipeline", "batch=64 keys=128K real=1"): "Decode at 128K, batch 64",
     ("gated_prefill_pipeline", "keys=128K candidates=8K real=1"): "Gated prefill at 128K",
     ("gated_prefill_pipeline", "keys=1M candidates=8K real=1"): "Gated prefill at 1M",
     ("gated_decode_pipeline", "batch=64 keys=128K candidates=8K real=1"): "Gated decode at 128K, batch 64",
-    ("shared_prefill", "keys=128K blocks=55"): "Gated GQA prefill at 128K, on random inputs",
 }
 RECALL = "Exact selection kept"
 
@@ -39,6 +39,28 @@ def headline_table(records: list[Record]) -> str:
         for title, record in chosen.items()
     ]
     return f"{_markdown(rows)}\n\n{_caption(list(chosen.values()))}"
+
+
+def models_table(records: list[Record]) -> str:
+    """Return the speed-ups of ``generate()`` on the headline's model."""
+    chosen = [one for one in records if one.suite == "generate" and one.case.startswith(HEADLINE_MODEL)]
+    if not chosen:
+        raise ValueError(f"the results hold no case of generate for {HEADLINE_MODEL}")
+    columns = {
+        "First token": (OURS, "first_token_us"),
+        "First token, distilled gate": (DISTILLED, "first_token_us"),
+        "Decoding": (OURS, "step_us"),
+        "Decoding, distilled gate": (DISTILLED, "step_us"),
+    }
+    rows = [
+        {"Prompt": f"{record.params['tokens'] // K}K", "Layers": str(record.params["layers"])}
+        | {
+            title: _shown(record.results[side], partial(_speed_up, record, phase))
+            for title, (side, phase) in columns.items()
+        }
+        for record in sorted(chosen, key=lambda record: record.params["tokens"])
+    ]
+    return f"{_markdown(rows)}\n\n{_caption(chosen)}"
 
 
 def versions_table(records: list[Record]) -> str:
@@ -106,22 +128,26 @@ def _layer_rows(job: str, record: Record) -> list[dict[str, str]]:
 
 
 def _generate_rows(record: Record) -> list[dict[str, str]]:
-    def speed_up(phase: str, figures: Figures) -> str:
-        stock = [theirs[phase] for side, theirs in record.results.items() if not side.startswith(OURS)]
-        return f"{min(stock) / figures[phase]:.2f}" if stock else ""
-
     return [
         {
             "Case": "" if number else record.case,
             "Attention": side,
             "First token": _shown(figures, lambda f: f"{f['first_token_us'] / 1e6:.3f} s"),
-            "Stock's fastest over it": _shown(figures, partial(speed_up, "first_token_us")),
+            "Stock's fastest over it": _shown(figures, partial(_speed_up, record, "first_token_us")),
             "Tokens a second": _shown(figures, lambda f: f"{1e6 / f['step_us']:.0f}"),
-            "Over stock's fastest": _shown(figures, partial(speed_up, "step_us")),
+            "Over stock's fastest": _shown(figures, partial(_speed_up, record, "step_us")),
             "Working memory": _shown(figures, lambda f: f"{f['working_bytes'] / 2**30:.1f} GiB"),
         }
         for number, (side, figures) in enumerate(record.results.items())
     ]
+
+
+def _speed_up(record: Record, phase: str, figures: Figures) -> str:
+    """Return the time of stock's fastest mode over that of ``figures``. If a mode failed, that is unknown."""
+    stock = [theirs for side, theirs in record.results.items() if not side.startswith(OURS)]
+    if not stock or any("error" in theirs for theirs in stock):
+        return ""
+    return f"{min(theirs[phase] for theirs in stock) / figures[phase]:.2f}"
 
 
 def _offload_rows(record: Record) -> list[dict[str, str]]:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from bench.case import OURS
+from bench.case import DISTILLED, OURS
 from bench.report import pages, records, tables
 from bench.suites import SUITES
 
@@ -42,6 +42,17 @@ def test_the_headline_shows_real_inputs_with_the_share_that_the_gate_keeps(tmp_p
     page = render(tmp_path, block("headline"), gated(" real=1", 0.991), gated("", 0.014))
     assert "| Gated prefill at 1M | 2.0 µs | peers | 5.0 µs | 2.50 | 99.1% |" in page
     assert "1.4%" not in page
+
+
+def test_a_model_is_set_against_stocks_fastest_mode_or_against_none(tmp_path):
+    def case(tokens, flash):
+        times = {OURS: (4, 2), DISTILLED: (2, 1), "cuDNN": (6, 9)}
+        sides = {side: {"first_token_us": first, "step_us": step} for side, (first, step) in times.items()}
+        return record("generate", f"Llama-3.1-8B {tokens}", sides | {"flash": flash}, layers=4, tokens=tokens)
+
+    lines = case(8192, {"error": "no"}), case(1024, {"first_token_us": 8, "step_us": 5})
+    page = render(tmp_path, block("models"), *lines)
+    assert "| 1K | 4 | 1.50 | 3.00 | 2.50 | 5.00 |\n| 8K | 4 |  |  |  |  |" in page
 
 
 def test_a_kernel_is_held_against_the_ceiling_that_bounds_it(tmp_path):
