@@ -8,9 +8,11 @@ from torch import nn
 from sparse_attn.batch import Batch, Group
 from sparse_attn.cache import (
     Buffers,
+    BufferSpec,
     GrowingPlanner,
     KVCache,
     LatentCache,
+    Plan,
     PoolFullError,
     SequencePool,
     StaticPlanner,
@@ -25,6 +27,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Batch",
+    "BufferSpec",
     "Buffers",
     "GQAAttention",
     "Group",
@@ -32,6 +35,7 @@ __all__ = [
     "Indexer",
     "KVCache",
     "LatentCache",
+    "Plan",
     "PoolFullError",
     "SequencePool",
     "SparseGQA",

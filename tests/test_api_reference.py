@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("griffe")
 
-from tools.api_reference import PAGE, parameters_of, public_names, render
+from tools.api_reference import PAGE, methods_of, parameters_of, public_names, render
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +35,14 @@ def faults_of(member):
 
 def faults_in(names):
     return [
-        f"{module.path}.{member.name} {fault}"
+        f"{module.path}.{name} {fault}"
         for module, members in names.items()
         for member in members
-        for fault in faults_of(member)
+        for name, each in [
+            (member.name, member),
+            *((f"{member.name}.{m.name}", m) for m in methods_of(member)),
+        ]
+        for fault in faults_of(each)
     ]
 
 
@@ -60,9 +64,11 @@ def test_a_new_package_is_public_and_its_gaps_are_found(tmp_path):
     (package / "run.py").write_text(
         'def run(x, *, y) -> int:\n    """Run.\n\n    Args:\n        x: Known.\n        z: Gone.\n    """\n'
         'class Plan:\n    """A plan."""\n    def __init__(self, size): ...\n'
+        '    def grow(self, by) -> None:\n        """Grow."""\n'
     )
     assert faults_in(public_names(tmp_path)) == [
         "sparse_attn.later.Plan lacks size in Args",
+        "sparse_attn.later.Plan.grow lacks by in Args",
         "sparse_attn.later.run lacks y in Args",
         "sparse_attn.later.run has z in Args, but does not take it",
         "sparse_attn.later.run lacks Returns",

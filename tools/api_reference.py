@@ -10,6 +10,23 @@ import griffe
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "api.md"
 INTERNAL = ("sparse_attn.cache", "sparse_attn.modules", "sparse_attn.reference")  # despite their __all__
+INTERNAL_MEMBERS = {  # of public classes: what only the package's own modules call
+    "Attention": "identity stamp",
+    "Blocks": "to_slots",
+    "Buffers": "claim fetch guard invalidate rebuild",
+    "Curve": "threshold_for",
+    "FixedBudget": "choose dense_up_to list_shape",
+    "GQAAttention": "store",
+    "Gate": "check_fits guess_threshold threshold_for",
+    "GateLayer": "store_codes",
+    "GrowingPlanner": "hide next_position windows",
+    "Indexer": "keys prepare queries",
+    "IndexerSelector": "best",
+    "Selector": "entries select",
+    "SequencePool": "attach commit plan",
+    "SparseMLA": "absorb keys open_aux_loss query_heads up_projection",
+    "StaticPlanner": "next_position",
+}
 HEADER = "# API reference\n\n<!-- Made from the docstrings by `make docs`. Edit those, not this page. -->"
 LINE_LENGTH = 100
 STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
@@ -43,12 +60,21 @@ def render(names: dict[griffe.Module, list[Any]]) -> str:
     """Return the page."""
     contents = [f"- [`{module.path}`](#{module.path.replace('.', '')})" for module in names]
     parts = [HEADER, "\n".join(contents)]
+    public = {member.canonical_path for members in names.values() for member in members}
     for module, members in names.items():
         parts += [f"## `{module.path}`", *_prose(module)]
         for member in members:
             parts += [f"### `{member.name}`", *_signature(member), *_prose(member)]
-            for method in _documented_members(member):
-                parts += [f"#### `{member.name}.{method.name}`", *_signature(method), *_prose(method)]
+            inherited = []
+            for method in methods_of(member):
+                owner = method.canonical_path.rpartition(".")[0]
+                if owner != member.canonical_path and owner in public:
+                    name = f"{owner.rpartition('.')[2]}.{method.name}"
+                    inherited.append(f"[`{name}`](#{name.replace('.', '').lower()})")
+                else:
+                    parts += [f"#### `{member.name}.{method.name}`", *_signature(method), *_prose(method)]
+            if inherited:
+                parts.append(f"**Inherited:** {', '.join(inherited)}")
     return "\n\n".join(parts) + "\n"
 
 
@@ -57,17 +83,22 @@ def parameters_of(member: Any) -> list[Any]:
     return [parameter for parameter in member.parameters if parameter.name not in ("self", "cls")]
 
 
+def methods_of(member: Any) -> list[Any]:
+    """Return a class's public methods and properties that have a docstring, its bases' among them."""
+    members = member.all_members.values() if member.is_class else []
+    return [each for each in members if each.docstring and not _is_internal(each)]
+
+
+def _is_internal(method: Any) -> bool:
+    owner = method.canonical_path.split(".")[-2]
+    return method.name.startswith("_") or method.name in INTERNAL_MEMBERS.get(owner, "").split()
+
+
 def _modules(module: Any) -> Iterator[griffe.Module]:
     yield module
     for _, member in sorted(module.members.items()):
         if not member.is_alias and member.is_module:
             yield from _modules(member)
-
-
-def _documented_members(member: Any) -> list[Any]:
-    """Return a class's methods and properties that have a docstring, its own bases' among them."""
-    members = member.all_members.values() if member.is_class else []
-    return [each for each in members if not each.name.startswith("_") and each.docstring]
 
 
 def _signature(member: Any) -> list[str]:

@@ -118,7 +118,14 @@ class Buffers:
         self._spec, self._content, self._owner = spec, (layer.stamp, dtype, device), layer.identity
 
     def write(self, name: str, slots: Tensor, rows: Tensor, backend: str) -> None:
-        """Store ``rows`` [T, ...] at ``slots``, skipping -1."""
+        """Store rows in one of the tensors.
+
+        Args:
+            name: Which one.
+            slots: int64 [T], where they go. -1 is skipped.
+            rows: [T, ...].
+            backend: Handed to the ops.
+        """
         pages = store_rows(rows.detach() if self.no_gradient else rows, slots, self[name], backend)
         if pages.requires_grad:
             self._tensors[name] = pages

@@ -52,11 +52,19 @@ class LayerCache:
         return self.buffers.nbytes
 
     def truncate(self, length: int) -> None:
-        """Keep the first ``length`` positions. At 0, a cache that is not static releases its memory."""
+        """Drop the last positions of every row.
+
+        Args:
+            length: How many to keep. At 0, a cache that is not static releases its memory.
+        """
         self._own_planner("truncate").truncate(length, [self.buffers])
 
     def select(self, rows: Tensor | Sequence[int]) -> None:
-        """Reorder, repeat or drop ``rows``. A static cache stays in place if the batch keeps its size."""
+        """Reorder, repeat or drop rows. A static cache stays in place if the batch keeps its size.
+
+        Args:
+            rows: The new batch, as numbers of the old one's rows.
+        """
         self._own_planner("select").select(rows, [self.buffers])
 
     def _own_planner(self, use: str) -> GrowingPlanner:

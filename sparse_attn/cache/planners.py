@@ -53,7 +53,7 @@ class GrowingPlanner:
     @property
     def rows(self) -> int:
         """The number of rows, which the first call fixes."""
-        return self._marks.shape[1]
+        return self._windows.shape[1]
 
     @property
     def length(self) -> int:
@@ -68,7 +68,7 @@ class GrowingPlanner:
     @property
     def room(self) -> int:
         """The positions that each row has room for."""
-        return self._marks.shape[2] - 2
+        return self._windows.shape[2] - 2
 
     @property
     def pages(self) -> int:
@@ -76,9 +76,9 @@ class GrowingPlanner:
         return self.rows * pages_for(self.room)
 
     @property
-    def marks(self) -> Tensor:
-        """int32 [2, rows, 1 + length]: zeros, then where each position's document begins and its end."""
-        return self._marks[:, :, : 1 + self.length]
+    def windows(self) -> Tensor:
+        """int32 [2, rows, 1 + length]: zeros, then the start and the end of each position's window."""
+        return self._windows[:, :, : 1 + self.length]
 
     @property
     def next_position(self) -> int | Tensor:
@@ -86,11 +86,17 @@ class GrowingPlanner:
         return self._length
 
     def reserve(self, rows: int, length: int, device: torch.device) -> None:
-        """Make room for ``rows`` rows of ``length`` positions, so that the buffers grow once."""
-        if (rows, device) != (self.rows, self._marks.device):
+        """Make room ahead of time, so that the buffers grow only once.
+
+        Args:
+            rows: The number of rows.
+            length: The positions in each.
+            device: Where the layers run.
+        """
+        if (rows, device) != (self.rows, self._windows.device):
             if not self.is_empty:
                 raise ValueError(
-                    f"the input must have the cache's {self.rows} rows and be on {self._marks.device}, "
+                    f"the input must have the cache's {self.rows} rows and be on {self._windows.device}, "
                     f"got {rows} rows on {device}; select or repeat the cache's rows, or start a new cache"
                 )
             self._allocate(rows, self.capacity or 0, device)
@@ -125,12 +131,12 @@ class GrowingPlanner:
         self.reserve(rows, past + seq, device)
         self._planned = length = past + seq
         plain = real is None and opens is None
-        real = self._marks.new_ones(rows, seq, dtype=torch.bool) if real is None else real
-        ends = self._marks[1, :, past, None] + real.cumsum(1, dtype=torch.int32)
-        starts = self._marks[0, :, past, None].expand_as(ends)
+        real = self._windows.new_ones(rows, seq, dtype=torch.bool) if real is None else real
+        ends = self._windows[1, :, past, None] + real.cumsum(1, dtype=torch.int32)
+        starts = self._windows[0, :, past, None].expand_as(ends)
         if opens is not None:
             starts = torch.where(opens & real, ends - 1, starts).cummax(1).values
-        self._marks[:, :, 1 + past : 1 + length] = torch.stack([starts, ends])
+        self._windows[:, :, 1 + past : 1 + length] = torch.stack([starts, ends])
         if not rows * seq:
             return Plan(Batch(ends.flatten(), ends.flatten().long(), ends.flatten(), ends.flatten(), ()))
         if not (plain or past or ends.is_meta):  # this waits for the GPU
@@ -141,7 +147,11 @@ class GrowingPlanner:
         return Plan(Batch(*tensors, (group,)))  # type: ignore[call-arg, arg-type]
 
     def commit(self, buffers: Buffers | None = None) -> None:
-        """Count the tokens of the last plan as cached. Only a pool needs to know in which ``buffers``."""
+        """Count the tokens of the last plan as cached.
+
+        Args:
+            buffers: Those that hold them. Only a ``SequencePool`` needs to know.
+        """
         if isinstance(self._planned, Tensor):
             self._count.copy_(self._planned)
             if not is_recording(self._count):
@@ -150,7 +160,12 @@ class GrowingPlanner:
             self._set_length(self._planned)
 
     def truncate(self, length: int, buffers: Sequence[Buffers] = ()) -> None:
-        """Keep the first ``length`` positions. At 0, all layers' ``buffers`` are released, unless static."""
+        """Drop the last positions of every row.
+
+        Args:
+            length: How many to keep.
+            buffers: Those of all layers. At 0 they are released, unless the planner is static.
+        """
         length, cached = python_number(length), self.length
         if type(length) is not int or not 0 <= length <= cached:
             raise ValueError(f"length must be an integer from 0 to the {cached} cached, got {length!r}")
@@ -161,17 +176,22 @@ class GrowingPlanner:
             elif length < cached:
                 one.invalidate(everything=not length)
         if not length and not self.capacity:
-            self._allocate(0, 0, self._marks.device)
+            self._allocate(0, 0, self._windows.device)
 
     def select(self, rows: Tensor | Sequence[int], buffers: Sequence[Buffers] = ()) -> None:
-        """Make ``rows`` the batch, in all layers' ``buffers``. A static one of equal size stays put."""
+        """Reorder, repeat or drop rows.
+
+        Args:
+            rows: The new batch, as numbers of the old one's rows.
+            buffers: Those of all layers. Static ones stay in place if the batch keeps its size.
+        """
         if not self.rows:
             return
-        rows, before = torch.as_tensor(rows, device=self._marks.device), self.rows
+        rows, before = torch.as_tensor(rows, device=self._windows.device), self.rows
         listed = rows.ndim == 1 and len(rows) and rows.dtype in (torch.int32, torch.int64)
         if not listed or ((rows < 0) | (rows >= before)).any():
             raise ValueError(f"rows must list one or more integers from 0 to {before - 1}, got {rows}")
-        marks, length = self._marks[:, rows], self.length
+        windows, length = self._windows[:, rows], self.length
         in_place = self.capacity and len(rows) == before
         for one in buffers:
             sources = torch.arange(one.pages, device=rows.device).view(-1, before)[:, rows].flatten()
@@ -181,12 +201,12 @@ class GrowingPlanner:
                 one.rebuild(len(sources), sources, slice(None))
         if not in_place:
             self._allocate(len(rows), self.room, rows.device)
-        self._marks.copy_(marks)
+        self._windows.copy_(windows)
         self._set_length(length)
 
     def hide(self, real: Tensor) -> None:
-        """Turn each row's last tokens into padding. ``real`` [rows, length] marks those that stay."""
-        starts, ends = self.marks[:, :, 1:]
+        """Turn each row's last tokens into padding. ``real`` [rows, length] windows those that stay."""
+        starts, ends = self.windows[:, :, 1:]
         starts.copy_((starts * real).cummax(1).values)
         ends.copy_(real.cumsum(1))
 
@@ -195,7 +215,7 @@ class GrowingPlanner:
     ) -> Plan:
         """Plan one position in one launch, from the length on the device."""
         length = self._step_length(rows, device)
-        results = advance(self._marks, self._count, PAGE_SIZE, real, opens, backend)
+        results = advance(self._windows, self._count, PAGE_SIZE, real, opens, backend)
         fields, slots, self._planned, overflow = results
         batch = Batch(fields[0], slots, fields[1], fields[2], (self._group(1, length),))
         return Plan(batch, overflow=overflow if self.capacity else None)
@@ -217,14 +237,14 @@ class GrowingPlanner:
                 f"a sequence must have at most {MAX_LENGTH} tokens, got {self.length} cached and "
                 f"{length - self.length} new; truncate the cache or start a new one"
             )
-        marks, held = self.marks, pages_for(self.room)
+        windows, held = self.windows, pages_for(self.room)
         room = min(max(pages_for(length), held + held // GROWTH) * PAGE_SIZE, MAX_LENGTH)
-        self._allocate(self.rows, room, marks.device)
-        self.marks.copy_(marks)
+        self._allocate(self.rows, room, windows.device)
+        self.windows.copy_(windows)
 
     def _allocate(self, rows: int, room: int, device: torch.device) -> None:
         with torch.inference_mode(False), torch.device(device):  # so that they can be changed in any mode
-            self._marks = torch.zeros(2, rows, 1 + room + 1, dtype=torch.int32)  # one for a step too many
+            self._windows = torch.zeros(2, rows, 1 + room + 1, dtype=torch.int32)  # one for a step too many
             self._count = torch.full((1,), self._length)
             pages = torch.arange(rows * pages_for(room), dtype=torch.int32).view(pages_for(room), rows)
             self._table = pages.T.clone(memory_format=torch.contiguous_format)

@@ -103,30 +103,62 @@ class SequencePool:
         return self.tokens - int(np.count_nonzero(self._holders)) * PAGE_SIZE
 
     def length(self, sequence: int) -> int:
-        """Return the tokens of ``sequence``, without those of an open step and without drafts."""
+        """Measure a sequence.
+
+        Args:
+            sequence: Its number.
+
+        Returns:
+            Its tokens, without those of an open step and without drafts.
+        """
         return self._state(sequence).kept.length
 
     def add(self) -> int:
-        """Return the number of a new, empty sequence."""
+        """Begin an empty sequence.
+
+        Returns:
+            Its number.
+        """
         return self._name(_Run(np.zeros(0, np.int32), 0))
 
     def fork(self, sequence: int) -> int:
-        """Return the number of a new sequence with the tokens of ``sequence``. The two share their pages."""
+        """Copy a sequence. The two share their pages.
+
+        Args:
+            sequence: Its number.
+
+        Returns:
+            That of the copy.
+        """
         return self._name(self._settled(sequence))
 
     def truncate(self, sequence: int, length: int) -> None:
-        """Keep the first ``length`` tokens of ``sequence``."""
+        """Drop the last tokens of a sequence.
+
+        Args:
+            sequence: Its number.
+            length: How many to keep.
+        """
         run = self._settled(sequence)
         length = check_count("length", length, 0, run.length)
         self._replace(sequence, _State(run.cut(length)))
 
     def free(self, sequence: int) -> None:
-        """Forget ``sequence``."""
+        """Forget a sequence.
+
+        Args:
+            sequence: Its number.
+        """
         self._state(sequence)
         self._replace(sequence, None)
 
     def accept(self, sequence: int, draft: int) -> None:
-        """Keep ``draft`` of the last step and its ancestors, or with -1 none, and drop the other drafts."""
+        """Settle a sequence's drafts.
+
+        Args:
+            sequence: Its number.
+            draft: The one to keep with its ancestors, or -1 for none. The others are dropped.
+        """
         kept, drafts = self._state(sequence)
         if not drafts:
             raise ValueError(f"sequence {sequence} has no drafts to accept; give it a tree in a step first")
@@ -171,10 +203,10 @@ class SequencePool:
         buffers.no_gradient = buffers.no_gradient or "a pool's cache"
         self._caches.add(buffers)
 
-    def plan(self, shape: Sequence[int], device: torch.device, **marks: object) -> Plan:
+    def plan(self, shape: Sequence[int], device: torch.device, **options: object) -> Plan:
         """Plan the open step, whose tokens are one row. It groups those sequences that bring equally many."""
         step = self._open_step()
-        if marks.get("real") is not None or marks.get("opens") is not None:
+        if options.get("real") is not None or options.get("opens") is not None:
             raise ValueError(
                 "a pool's step has no padding and counts positions itself; leave out mask and position_ids"
             )

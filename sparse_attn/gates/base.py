@@ -50,15 +50,39 @@ class GateLayer(nn.Module):
         self.spec, self.block_size, self.span = spec, block_size, span
 
     def forward(self, q: Tensor, keys: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Return the estimated logits [T, H or 1, N // span], for training: differentiable and unmasked."""
+        """Estimate the logits, for training.
+
+        Args:
+            q: [T, H, D].
+            keys: [N, G, D].
+            weights: [T, H], over an indexer only.
+
+        Returns:
+            [T, H or 1, N // span], differentiable and unmasked.
+        """
         raise NotImplementedError
 
     def code_spec(self, dtype: torch.dtype) -> BufferSpec:
-        """Return the buffer that holds the codes of keys of ``dtype``."""
+        """Describe the buffer that holds the codes.
+
+        Args:
+            dtype: That of the keys.
+
+        Returns:
+            Its spec.
+        """
         raise NotImplementedError
 
     def encode_keys(self, keys: Tensor, backend: str = "auto") -> Tensor:
-        """Return the codes to cache for ``keys`` [N, G, D], as [N // span, G, width]."""
+        """Make the codes to cache.
+
+        Args:
+            keys: [N, G, D].
+            backend: Handed to the ops.
+
+        Returns:
+            [N // span, G, width].
+        """
         raise NotImplementedError
 
     def score_blocks(
@@ -71,7 +95,20 @@ class GateLayer(nn.Module):
         page_table: Tensor,
         backend: str,
     ) -> Tensor:
-        """Return [T, H or 1, blocks] from paged ``codes``. Only blocks before a query's own mean anything."""
+        """Score each query's blocks.
+
+        Args:
+            q: [T, H, D].
+            weights: [T, H], over an indexer only.
+            codes: In pages, as ``code_spec`` says.
+            starts: int32 [T], the first column that each query may see.
+            ends: int32 [T], one past the last.
+            page_table: int32 [sequences, pages].
+            backend: Handed to the ops.
+
+        Returns:
+            [T, H or 1, blocks]. Only blocks before a query's own mean anything.
+        """
         raise NotImplementedError
 
     def extra_repr(self) -> str:
@@ -118,7 +155,14 @@ class Gate(nn.Module):
         self.layers = nn.ModuleDict({str(n): self._make_layer() for n in spec.layers if n not in dense})
 
     def layer(self, number: int) -> GateLayer | None:
-        """Return the gate of the model's layer ``number``, or None if it has none."""
+        """Look up the gate of one layer.
+
+        Args:
+            number: The layer's, in the model.
+
+        Returns:
+            Its gate, or None if it has none.
+        """
         return getattr(self.layers, str(number), None)
 
     def threshold_for(self, tolerance: float) -> float:

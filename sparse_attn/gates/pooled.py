@@ -137,7 +137,16 @@ class PlasGate(Gate):
     def load_plas(
         cls, path: str | os.PathLike[str], spec: GateSpec, *, budget: int = DEFAULT_BUDGET
     ) -> "PlasGate":
-        """Read FastDeploy's weight file, or the one in a folder. The layers that it lacks stay dense."""
+        """Read FastDeploy's weight file.
+
+        Args:
+            path: The file, or its folder.
+            spec: The model that it is for.
+            budget: The tokens that the gate keeps unless told otherwise.
+
+        Returns:
+            The gate. The layers that the file lacks stay dense.
+        """
         file = file_in(path, PLAS_FILE)
         tensors = as_float32(read_tensors(file, GATE)[0], file, GATE)
         weights = {n: tensors[name] for n in spec.layers if (name := _PLAS_NAME.format(n)) in tensors}

@@ -69,7 +69,15 @@ class GateSpec:
 
     @classmethod
     def of(cls, config: LayerConfig, layers: Iterable[int] = (0,)) -> "GateSpec":
-        """Return the spec for ``layers`` that all have ``config``."""
+        """Describe layers that are all alike.
+
+        Args:
+            config: Their dimensions.
+            layers: Their numbers.
+
+        Returns:
+            The spec of a gate for them.
+        """
         heads, groups, scale = config.num_attention_heads, 1, config.softmax_scale
         if isinstance(config, SparseGQAConfig):
             target, groups, width = "gqa", config.num_key_value_heads, config.head_dim

@@ -58,7 +58,7 @@ class ModelCache:
     def truncate(self, length: int) -> None:
         for ring in self.rings.values():
             if length:
-                ring.check_holds(self.planner.marks[1, :, length])
+                ring.check_holds(self.planner.windows[1, :, length])
             else:
                 ring.reset()
         self.planner.truncate(length, list(self.buffers.values()))

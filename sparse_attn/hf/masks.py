@@ -123,7 +123,7 @@ def read_marks(
     if isinstance(mask, Tensor) and mask.shape[2:] == (seq, total) and len(mask) in (1, rows):
         if opens is not None:
             raise ValueError("a 4-D attention_mask marks documents itself, got cu_seq_lens_q too; pass one")
-        return _read_square(mask.to(device).expand(rows, -1, -1, -1), cache.planner.marks)
+        return _read_square(mask.to(device).expand(rows, -1, -1, -1), cache.planner.windows)
     raise ValueError(
         f"attention_mask must be a tensor [{rows}, {total}] or [{rows}, 1, {seq}, {total}], over {past} "
         f"cached and {seq} new tokens, "
@@ -136,7 +136,7 @@ def _read_padding(mask: Tensor, cache: ModelCache) -> Tensor:
 
     That is the filler behind a row that ended early, when a batch takes its next turn.
     """
-    real, ends = mask.bool(), cache.planner.marks[1]
+    real, ends = mask.bool(), cache.planner.windows[1]
     past = ends.shape[1] - 1
     cached, kept = ends.diff() > 0, real[:, :past]
     only_the_end = kept == (cached & (ends[:, 1:] <= kept.sum(1, keepdim=True)))

@@ -78,4 +78,4 @@ class Ring:
         self._oldest = None
 
     def _ends(self) -> Tensor:
-        return self._planner.marks[1, :, -1]
+        return self._planner.windows[1, :, -1]

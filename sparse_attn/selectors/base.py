@@ -65,7 +65,7 @@ class Tokens(NamedTuple):
 
 
 class Selector:
-    """Decides what each query reads. A layer calls ``update`` once, then ``select`` for each group.
+    """Decides what each query reads. A layer calls ``update`` once, and then selects for each group.
 
     A kind of your own overrides ``dense_up_to`` and ``choose``, and ``cache_spec`` and ``update`` if it keeps
     something for each token. It must be causal. It holds no module, so it stays out of ``state_dict()``.
@@ -78,11 +78,25 @@ class Selector:
         return type(self).__name__
 
     def cache_spec(self, dtype: torch.dtype) -> dict[str, BufferSpec]:
-        """Return the buffers that it needs beside the layer's, whose keys have ``dtype``."""
+        """Describe the buffers that it needs beside the layer's.
+
+        Args:
+            dtype: That of the layer's keys.
+
+        Returns:
+            Each buffer's spec, by its name.
+        """
         return {}
 
     def dense_up_to(self, group: Group) -> int:
-        """Return the longest context of which it leaves nothing out."""
+        """Tell up to where it leaves nothing out.
+
+        Args:
+            group: The queries.
+
+        Returns:
+            The longest context that they read whole.
+        """
         raise NotImplementedError
 
     def entries(self, group: Group) -> int:
@@ -90,16 +104,36 @@ class Selector:
         return -(-group.length // self.block_size)
 
     def update(self, inputs: Inputs, batch: Batch, buffers: Buffers) -> Any:
-        """Store what later queries need of the new tokens. The result is handed to ``select``."""
+        """Store what later queries need of the new tokens.
+
+        Args:
+            inputs: What the layer shows of them.
+            batch: Describes them.
+            buffers: The layer's, with those of ``cache_spec``.
+
+        Returns:
+            Any state that ``choose`` needs.
+        """
 
     def select(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks | Tokens:
-        """Return what the queries ``q`` [tokens, heads, width] of ``group`` attend to."""
+        """Return every block of a short context, and otherwise what ``choose`` does."""
         if group.length <= self.dense_up_to(group):
             return every_block(group.length, batch.starts[group.tokens])
         return self.choose(q, state, batch, group, buffers)
 
     def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks | Tokens:
-        """``select``, for a context that is too long to keep whole."""
+        """Select in a context that is longer than ``dense_up_to``.
+
+        Args:
+            q: [tokens, heads, width], the group's queries.
+            state: What ``update`` returned.
+            batch: Has their windows.
+            group: One of its groups, or a chunk of one.
+            buffers: As for ``update``.
+
+        Returns:
+            What each query attends to.
+        """
         raise NotImplementedError
 
 

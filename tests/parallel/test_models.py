@@ -46,3 +46,6 @@ def test_logits_equal_one_processs_beyond_the_budget(world, tmp_path, name, fiel
     assert_near(found, expected)
     assert (found - dense).abs().max() > 0.01 * dense.abs().max()
     assert own_bytes * (world if shares_cache else 1) == all_bytes
+    if name.startswith("deepseek"):
+        with torch.enable_grad(), pytest.raises(NotImplementedError, match="MLA under tensor parallelism"):
+            sharded(ids[:, :8]).logits.sum().backward()
