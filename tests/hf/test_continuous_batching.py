@@ -29,6 +29,7 @@ def test_a_request_that_can_never_fit_is_refused():
         list(serve(with_budget(make("llama"), 208), [Request([1] * 60, 5)], pool_tokens=64))
 
 
+@pytest.mark.slow
 def test_the_example_model_finds_every_code(capsys):
     main()
     assert len(re.findall(r"is (\d{5})\. \| \1", capsys.readouterr().out)) == 6

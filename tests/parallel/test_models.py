@@ -49,3 +49,11 @@ def test_logits_equal_one_processs_beyond_the_budget(world, tmp_path, name, fiel
     if name.startswith("deepseek"):
         with torch.enable_grad(), pytest.raises(NotImplementedError, match="MLA under tensor parallelism"):
             sharded(ids[:, :8]).logits.sum().backward()
+    else:
+        assert_near(*(input_gradient(model, ids[:1]) for model in (sharded, whole)))
+
+
+@torch.enable_grad()
+def input_gradient(model, ids):
+    embeddings = model.get_input_embeddings()(ids).detach().requires_grad_()
+    return torch.autograd.grad(model(inputs_embeds=embeddings, labels=ids).loss, embeddings)[0]
