@@ -17,7 +17,7 @@ from sparse_attn.evals.environment import device_name, dtype_name
 from sparse_attn.evals.facts import MAX_FACTS, TASKS, tasks_for
 from sparse_attn.evals.haystack import MAX_SAMPLES, Haystack, make_haystacks
 from sparse_attn.evals.plots import draw_budgets, draw_depths
-from sparse_attn.evals.settings import Setting, gate_settings, indexer_settings, names_of
+from sparse_attn.evals.settings import Setting, gate_settings, indexer_settings, names_of, saved_setting
 from sparse_attn.evals.sweep import Result, Rounding, sweep
 from sparse_attn.gates.base import check_tolerance
 from sparse_attn.hf import describe
@@ -71,7 +71,8 @@ def evaluate(
     """Compare sparse with dense attention: KL divergence, perplexity and the retrieval of planted facts.
 
     Args:
-        model: A folder, a hub id, or a loaded stock model, which is left as it was.
+        model: A folder, a hub id, or a loaded stock model, which is left as it was. If it was saved while
+            sparse, the settings that it had then are the default.
         text: What the model reads. By default the end of Python's standard library.
         tokenizer: By default the one saved with the model.
         gates: Paths, hub ids, ``Gate`` objects, ``"keys"`` or ``"mean"``. Without an indexer, by default
@@ -117,7 +118,13 @@ def evaluate(
         if folder is not None:
             folder.check(REPORT_FILES)
         loaded = source.model()
-        if named_indexers:
+        saved = None if named_gates or named_indexers else saved_setting(loaded)
+        if saved is not None:
+            named_gates = {} if saved.gate is None else {saved.name: saved.gate}
+            named_indexers = {} if saved.indexer is None else {saved.name: saved.indexer}
+        if saved is not None and not (budgets or candidates or tolerances or max(reuse) > 1):
+            settings = [saved]
+        elif named_indexers:
             settings = indexer_settings(loaded, named_indexers, budgets)
         elif max(reuse) > 1 and describe(loaded).target != "indexer":
             raise ValueError("--reuse is for a model with an indexer; leave it out")

@@ -7,12 +7,14 @@ from typing import Any
 
 from sparse_attn.gates import Gate, MeanGate
 from sparse_attn.gates.base import AUTO, DEFAULT_BUDGET, DEFAULT_TOLERANCE
+from sparse_attn.gates.selection import Selection
 from sparse_attn.hf import describe
 from sparse_attn.hf.families import find_decoder
 from sparse_attn.hf.gate_sources import GateSource, open_gate
 from sparse_attn.hf.identity import check_related
 from sparse_attn.hf.indexers import IndexerSource, open_indexers
 from sparse_attn.hf.install import install
+from sparse_attn.hf.saved import find_record, with_saved
 from sparse_attn.hf.settings import Settings
 
 
@@ -21,9 +23,9 @@ class Setting:
     """A name, and the arguments of ``sparsify``."""
 
     name: str
-    budget: int | str | None = None  # None is dense attention
-    candidates: int | str | None = None
-    gate: Gate | None = None
+    budget: Selection | str | None = None  # None is dense attention
+    candidates: Selection | str | None = None
+    gate: GateSource | None = None
     reuse: int = 1
     indexer: IndexerSource | None = None  # a file of them, for a dense MLA model
     tolerance: float | None = None
@@ -53,6 +55,14 @@ def names_of(sources: Sequence[GateSource]) -> dict[str, GateSource]:
     ]
     spelled = ("".join(char if char.isprintable() else ascii(char)[1:-1] for char in name) for name in names)
     return dict(zip(spelled, sources, strict=True))
+
+
+def saved_setting(model: Any) -> Setting | None:
+    """Return the setting that ``model`` was saved with, if it was sparse then."""
+    if find_record(model) is None:
+        return None
+    saved = with_saved(Settings(), model)
+    return Setting("saved", saved.budget, saved.candidates, saved.gate, saved.reuse or 1, saved.indexer)
 
 
 def gate_settings(

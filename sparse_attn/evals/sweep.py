@@ -110,8 +110,8 @@ def _result(setting: Setting, length: int, quality: Quality, dense: Quality, gap
     return Result(
         attention=setting.name,
         length=length,
-        budget=setting.budget,
-        candidates=setting.candidates,
+        budget=_plain(setting.budget),
+        candidates=_plain(setting.candidates),
         tolerance=setting.tolerance,
         kept=quality.kept,
         kl=fmean(one.mean_kl for one in gaps),
@@ -122,6 +122,10 @@ def _result(setting: Setting, length: int, quality: Quality, dense: Quality, gap
         prefill_seconds=quality.prefill.seconds,
         retrieval={task: _retrieval(task, length, quality, dense) for task in tasks},
     )
+
+
+def _plain(selection: object) -> int | str | None:
+    return selection if isinstance(selection, int | str | None) else repr(selection)
 
 
 def _retrieval(task: str, length: int, quality: Quality, dense: Quality) -> Retrieval:

@@ -13,6 +13,7 @@ from charset_normalizer import from_bytes
 
 MAX_BYTES = 64 << 20  # of a file that is held whole: a prompt, or one in a code page
 CHARACTERS_PER_TOKEN = 8  # more than ordinary text has, under any tokenizer
+QUOTED_BYTES = 24  # before one that cannot be decoded, by which to find it
 BYTE_ORDER_MARK = "\ufeff"
 
 _WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")  # what looks like unmarked UTF-32 is binary
@@ -59,8 +60,10 @@ def decoded(file: Any, path: Path, encoding: str | None) -> Iterator[TextIO]:
     try:
         yield io.TextIOWrapper(buffered, name)
     except UnicodeDecodeError as error:
+        before = error.object[max(0, error.start - QUOTED_BYTES) : error.start].decode(name, errors="ignore")
         raise ValueError(
-            f"{path} is not {name} text (byte {error.object[error.start]:#04x}); save it as UTF-8, "
+            f"{path} is not {name} text (byte {error.object[error.start]:#04x} after {before!r}); "
+            "save it as UTF-8, "
             f"or for a file of up to {MAX_BYTES >> 20} MiB name its encoding, as in --encoding cp1252"
         ) from None
 

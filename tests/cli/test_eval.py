@@ -3,10 +3,11 @@ import json
 import pytest
 from matplotlib.image import imread
 
+from sparse_attn import sparsify
 from sparse_attn.cli import main
 from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.gates import MLPGate
-from sparse_attn.hf import describe, load_model
+from sparse_attn.hf import describe, load_model, load_tokenizer
 
 COMMAND = ["eval", "--model", str(EXAMPLE_MODEL), "--windows", "1"]
 
@@ -52,6 +53,18 @@ def test_without_a_gate_the_untrained_one_is_measured_beside_rounding(tmp_path, 
     assert 1e-5 < rounding["kl"] < 1e-2
     table = capsys.readouterr().out
     assert "bfloat16 rounding" in table and all(f"{row['kl']:.4f}" in table for row in (rounding, loose))
+
+
+def test_a_model_is_measured_with_the_settings_that_it_was_saved_with(tmp_path):
+    model = sparsify(load_model(EXAMPLE_MODEL, dense=True), gate="mean", tolerance=0.03)
+    for part in (model, load_tokenizer(EXAMPLE_MODEL)):
+        part.save_pretrained(tmp_path / "model")
+    command = [*COMMAND, "--model", str(tmp_path / "model"), "--lengths", "420", "--tasks", "single"]
+    rows = []
+    for name, flags in (("saved", []), ("named", ["--gate", "mean", "--tolerances", "0.03"])):
+        assert main([*command, *flags, "--out", str(tmp_path / name)]) == 0
+        rows.append(json.loads((tmp_path / name / "results.json").read_text())["results"][1])
+    assert rows[0]["attention"] == "saved" and rows[0]["kl"] == rows[1]["kl"] > 0
 
 
 def test_each_setting_is_measured_at_each_reuse(tmp_path):

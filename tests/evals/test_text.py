@@ -31,7 +31,7 @@ def test_a_mark_outranks_the_named_encoding(saved, encoding):
 
 def test_a_code_page_is_refused_until_it_is_named(saved):
     path = saved("one\ncafé\n".encode("cp1252"))
-    with pytest.raises(ValueError, match=r"byte 0xe9.*--encoding"):
+    with pytest.raises(ValueError, match=r"byte 0xe9 after .one.ncaf.*--encoding"):
         read_text(path)
     assert read_text(path, "cp1252") == "one\ncafé\n"
     with pytest.raises(ValueError, match="'latin-99' is not a text encoding"):
