@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from sparse_attn.distill import distill_gate
 from sparse_attn.evals import EXAMPLE_MODEL, calibrate, evaluate
-from sparse_attn.evals.corpus import default_held_out_text, held_out_size, read_files
+from sparse_attn.evals.corpus import held_out_size, read_files
 from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, standard_library_text
 from sparse_attn.gates.curve import DEFAULT_SAMPLES
 from sparse_attn.gates.files import GATE_FILE
@@ -62,7 +62,7 @@ def main() -> None:
             tasks=case.tasks if step == "table" else ["single"],
         )
         setting = {"case": args.case, "step": step, "device": evaluation.device, "dtype": evaluation.dtype}
-        print(json.dumps(setting | vars(evaluation.rounding[0]) | {"attention": "rounding"}), flush=True)
+        print(json.dumps(setting | {"rounding": vars(evaluation.rounding[0])}), flush=True)
         for result in evaluation.results:
             print(json.dumps(setting | figures(result)), flush=True)
 
@@ -82,7 +82,7 @@ def make_gate(kind: str, source: ModelSource, length: int, args: argparse.Namesp
         print(json.dumps({"case": args.case, "steps": done.steps, **vars(done.verdict)}), flush=True)
     else:
         gate = EXAMPLE_GATES / str(example) if kind == "distilled" else "keys"
-        text = novels[-held_out_size(novels) :] + default_held_out_text()
+        text = novels[-held_out_size(novels) :]
         calibrate(source, gate, text=text, length=length, samples=args.calibration_samples, out=folder)
     return str(folder)
 

@@ -151,7 +151,7 @@ class Calibrate(flags.TextFlags, flags.LoadingFlags):
     length: Count | None = None
     """Tokens in a sample. By default 32768, and on a CPU 4096."""
     windows: Annotated[int, counting(curve.MAX_SAMPLES)] = curve.DEFAULT_SAMPLES
-    """Samples. The hardest one decides."""
+    """Samples of the text. One of another kind is added, and the hardest decides."""
 
     def run(self) -> None:
         flags.check_gate_path(self.gate)

@@ -43,7 +43,7 @@ def demo(source: ModelSource, gate: str | None) -> None:
     say(f"Sparse: top {model.config.index_topk} tokens, FP8 cache, {backend} backend on {where}.")
     runs["Sparse"] = _evaluate_warm(model, haystacks)
     if gated is not None:
-        say(f"Gated: the same, but the indexer reads only the {gated.candidates} tokens that a gate selects.")
+        say("Gated: the same, but the indexer reads only the tokens that a gate selects.")
         sparsify(model, gate=gated.gate, candidates=gated.candidates, kv_cache="fp8")
         runs["Gated"] = _evaluate_warm(model, haystacks)
     say(_answers(runs, tokenizer, length), _summary(runs))

@@ -95,6 +95,7 @@ class Run:
             raise ValueError(f"--length must be at least {MIN_LENGTH} tokens, got {self.length}")
         tokenizer = source.tokenizer
         text = standard_library_text() if options.text is None else options.text
+        self._text_is_default = options.text is None
         training, held_out = hold_out(tokenizer, text, self.length)
         self.corpus = Corpus(tokenizer, training, held_out, self.length, self.seed)
         self._haystacks = plant(tokenizer, held_out, [self.length], EVAL_SAMPLES, tasks_for(tokenizer))
@@ -139,7 +140,11 @@ class Run:
 
     def calibrator(self) -> Calibrator:
         samples = calibration_samples(
-            self.corpus.tokenizer, self.corpus.held_out, self.length, DEFAULT_SAMPLES
+            self.corpus.tokenizer,
+            self.corpus.held_out,
+            self.length,
+            DEFAULT_SAMPLES,
+            is_default=self._text_is_default,
         )
         return Calibrator(self._dense, self.model, samples)
 

@@ -1,10 +1,12 @@
 """What ``sparse-attn calibrate`` does: measure a gate's error at some thresholds, and store the curve."""
 
 import copy
+import functools
 import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from pydoc_data.topics import topics
 from statistics import fmean
 from typing import Any
 
@@ -17,6 +19,7 @@ from sparse_attn.evals.corpus import default_held_out_text
 from sparse_attn.evals.haystack import Haystack, make_haystacks
 from sparse_attn.evals.reading import judged_span, read
 from sparse_attn.evals.settings import Setting
+from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode, standard_library_text
 from sparse_attn.gates import Curve, Gate, Threshold, load_gate
 from sparse_attn.gates.base import AUTO, DEFAULT_BUDGET, DEFAULT_TOLERANCE, MAX_THRESHOLD
 from sparse_attn.gates.curve import DEFAULT_SAMPLES, MARGIN, MAX_SAMPLES, Point
@@ -29,6 +32,7 @@ from sparse_attn.hf.install import install
 from sparse_attn.hf.settings import Settings
 from sparse_attn.hf.source import ModelLike, source_of
 from sparse_attn.hf.twin import dense_twin
+from sparse_attn.modules.layer import CANDIDATES_PER_TOKEN
 
 TOLERANCES = (0.001, 0.01)  # a curve reaches at least from the one to the other
 MIN_THRESHOLD = 1e-3  # a gate that needs less keeps nearly everything
@@ -54,7 +58,7 @@ def calibrate(
             library.
         tokenizer: By default the one saved with the model.
         length: Tokens in a sample. By default 32,768, on a CPU 4,096, and at most the model's limit.
-        samples: Up to 16, spread over the text. The hardest one decides.
+        samples: Up to 16, spread over the text. One of another kind is added, and the hardest one decides.
         out: A file or folder to save the result in. A gate there is replaced only if it has the same weights.
 
     Returns:
@@ -68,8 +72,8 @@ def calibrate(
     gate = copy.deepcopy(open_gate(gate, describe(source.outline()), DEFAULT_BUDGET))
     if out is not None:
         _check_replaceable(file_in(out, GATE_FILE), gate)
-    text = default_held_out_text() if text is None else text
-    haystacks = calibration_samples(source.tokenizer, text, length, samples)
+    own_text = default_held_out_text() if text is None else text
+    haystacks = calibration_samples(source.tokenizer, own_text, length, samples, is_default=text is None)
 
     loaded = source.model()
     check_related(gate.provenance, find_decoder(loaded), "a gate")
@@ -81,9 +85,18 @@ def calibrate(
     return gate
 
 
-def calibration_samples(tokenizer: Any, text: str, length: int, samples: int) -> list[Haystack]:
-    """Return samples of plain text."""
-    return make_haystacks(tokenizer, text, length=length, samples=samples, facts=1, tasks=())
+def calibration_samples(
+    tokenizer: Any, text: str, length: int, samples: int, *, is_default: bool
+) -> list[Haystack]:
+    """Return samples of ``text``, and one of another kind, as a gate may be good on only prose or only code.
+
+    That is the end of Python's standard library or, if ``text`` ``is_default`` and so that, of Python's manual.
+    """
+    plain = functools.partial(make_haystacks, tokenizer, length=length, facts=1, tasks=())
+    other = "\n".join(topics.values()) if is_default else standard_library_text()
+    other = other[-length * CHARACTERS_PER_TOKEN :]
+    fills = len(encode(tokenizer, other)) >= length
+    return plain(text, samples=samples) + (plain(other, samples=2)[1:] if fills else [])
 
 
 class Calibrator:
@@ -99,6 +112,10 @@ class Calibrator:
     def curve(self, gate: Gate, tolerances: tuple[float, float] = TOLERANCES) -> Curve:
         """Halve and double a first guess at the threshold, until the errors span ``tolerances``."""
         lowest, highest = (MARGIN * tolerance for tolerance in tolerances)
+        length, guess = len(self.samples[0].ids), gate.guess_threshold(DEFAULT_TOLERANCE)
+        budget = find_decoder(self.model).config.index_topk if self.has_indexer else 0
+        # Where an indexer's own budget covers much of a sample, any threshold looks harmless.
+        most = MAX_THRESHOLD if length >= CANDIDATES_PER_TOKEN * budget else guess
         with tqdm(desc="calibrating", unit=" samples", leave=False) as bar:
             rounding = [0.0] * len(self.samples)
             if self.model.dtype != torch.float32 or self.model.device.type != "cpu":
@@ -109,12 +126,11 @@ class Calibrator:
                 added = [error - floor for error, floor in zip(errors, rounding, strict=True)]
                 return Point(threshold, max(0.0, *added), kept)
 
-            points = [point(gate.guess_threshold(DEFAULT_TOLERANCE))]
-            while points[-1].kl < highest and points[-1].threshold < MAX_THRESHOLD:
-                points.append(point(min(MAX_THRESHOLD, 2 * points[-1].threshold)))
+            points = [point(guess)]
+            while points[-1].kl < highest and points[-1].threshold < most:
+                points.append(point(min(most, 2 * points[-1].threshold)))
             while points[0].kl > lowest and points[0].threshold / 2 >= MIN_THRESHOLD:
                 points.insert(0, point(points[0].threshold / 2))
-        length = len(self.samples[0].ids)
         if points[0].kl <= lowest:  # only then is the error known to fade with the threshold
             points.insert(0, Point(0.0, 0.0, fmean(judged_span(length))))
         return Curve(length, len(self.samples), tuple(points))

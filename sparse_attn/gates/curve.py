@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sparse_attn.config import store_counts
 
-DEFAULT_SAMPLES = 3  # of a calibration
+DEFAULT_SAMPLES = 2  # of the text of a calibration
 MAX_SAMPLES = 16  # it holds dense attention's logits for all of them
 MARGIN = 0.9  # the share of a tolerance that is aimed at, since other text may be harder
 

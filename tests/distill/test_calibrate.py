@@ -4,7 +4,9 @@ import torch
 from sparse_attn import sparsify
 from sparse_attn.cli import main
 from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL, calibrate
+from sparse_attn.evals.calibration import calibration_samples
 from sparse_attn.evals.corpus import default_held_out_text
+from sparse_attn.evals.text import standard_library_text
 from sparse_attn.gates import MLPGate, load_gate
 from sparse_attn.hf import describe, load_model, load_tokenizer
 
@@ -39,6 +41,20 @@ def test_a_gate_before_an_indexer_is_measured_against_that_and_left_as_it_was():
     calibrated = calibrate(model, gate, length=512, samples=1)
     assert (gate.curve, gate.budget, calibrated.budget) == (None, 2048, "auto")
     assert calibrated.threshold_for(0.001) > 0
+
+
+def test_samples_that_an_indexer_covers_do_not_raise_the_threshold(make_model, tokenizer, text):
+    narrow = {"kv_lora_rank": 16, "qk_rope_head_dim": 16, "index_head_dim": 32, "index_n_heads": 2}
+    model = make_model("deepseek_v32", **narrow, index_topk=512)
+    gate = calibrate(model, MLPGate(describe(model)), text=text, tokenizer=tokenizer, length=512, samples=1)
+    assert gate.threshold_for(0.003) == gate.guess_threshold(0.003)
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+def test_a_sample_of_another_kind_is_added(tokenizer, is_default):
+    own, other = calibration_samples(tokenizer, "Some prose. " * 999, 512, 1, is_default=is_default)
+    assert "Some prose" in tokenizer.decode(own.ids) and len(other.ids) == 512
+    assert (tokenizer.decode(other.ids[9:]) in standard_library_text()) != is_default
 
 
 def test_another_gate_is_not_replaced(tmp_path, capsys):

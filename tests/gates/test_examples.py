@@ -9,18 +9,18 @@ GATES = Path(__file__).parents[2] / "examples/gates"
 
 
 @pytest.mark.parametrize(
-    ("name", "target", "layers", "width", "budget"),
-    [("tiny-dsa", "indexer", 4, 32, 2048), ("smollm2-135m", "gqa", 30, 16, 512)],
+    ("name", "target", "layers", "width"), [("tiny-dsa", "indexer", 4, 32), ("smollm2-135m", "gqa", 30, 16)]
 )
-def test_an_example_gate_opens(name, target, layers, width, budget):
+def test_an_example_gate_opens(name, target, layers, width):
     gate = load_gate(GATES / name)
     assert isinstance(gate, MLPGate)
-    assert (gate.spec.target, len(gate.spec.layers), gate.width, gate.budget) == (
-        target,
-        layers,
-        width,
-        budget,
-    )
+    assert (gate.spec.target, len(gate.spec.layers), gate.width) == (target, layers, width)
+
+
+def test_the_gate_for_smollm2_is_calibrated():
+    gate = load_gate(GATES / "smollm2-135m")
+    assert (gate.budget, gate.curve.length) == ("auto", 4096)
+    assert 0 < gate.threshold_for(0.001) < gate.threshold_for(0.003) < gate.threshold_for(0.01)
 
 
 def test_the_example_gate_knows_the_example_model():
