@@ -90,7 +90,7 @@ def calibration_samples(
 ) -> list[Haystack]:
     """Return samples of ``text``, and one of another kind, as a gate may be good on only prose or only code.
 
-    That is the end of Python's standard library or, if ``text`` ``is_default`` and so that, of Python's manual.
+    That one is from Python's standard library, or from its manual if the text is the default: that library.
     """
     plain = functools.partial(make_haystacks, tokenizer, length=length, facts=1, tasks=())
     other = "\n".join(topics.values()) if is_default else standard_library_text()
