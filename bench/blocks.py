@@ -98,7 +98,7 @@ def token_prefill(backend: str, *, keys: int, budget: int, block_size: int) -> C
     for _ in range(10):
         middle = (low + high) / 2
         blocks = _gated(backend, mixed(middle), k, v, 1, gate, rule).ours()[1]
-        low, high = (middle, high) if _blocks_visited(blocks) * block_size < 2 * budget else (low, middle)
+        low, high = (middle, high) if blocks_visited(blocks) * block_size < 2 * budget else (low, middle)
     return _gated(backend, mixed(high), k, v, 1, gate, rule)
 
 
@@ -138,13 +138,13 @@ def _gated(
                 len(q), GROUPS, -1
             )
             return {"gap": _gap(out, q, k, v, ends, every, TILE)}
-        visited = _blocks_visited(blocks) if queries > 1 else blocks.shape[2]
+        visited = blocks_visited(blocks) if queries > 1 else blocks.shape[2]
         return {"gap": _gap(out, q, k, v, ends, blocks, gate.block_size), "blocks_visited": visited}
 
-    return Contest(ours, {"cuDNN, dense": _cudnn(q.unflatten(0, (batch, -1)), k, v)}, judge, LIMITS, LIMITS)
+    return Contest(ours, {"cuDNN, dense": cudnn(q.unflatten(0, (batch, -1)), k, v)}, judge, LIMITS, LIMITS)
 
 
-def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Run]:
+def cudnn(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Run]:
     def prepare() -> Run:
         queries, keys, values = map(heads_first, (q, k, v))
 
@@ -180,7 +180,7 @@ def _gate(block_size: int) -> GateLayer:
     return layer.requires_grad_(False).bfloat16()
 
 
-def _blocks_visited(blocks: Tensor) -> float:
+def blocks_visited(blocks: Tensor) -> float:
     """Return the mean size of the union of a thread block's lists, over the second half of the queries."""
     tiles = (
         blocks[len(blocks) // 2 :].unflatten(0, (-1, KERNEL_TILE)).transpose(1, 2).flatten(2).sort().values

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Callable
 from functools import partial
 
-from bench import adapters, backward, blocks, ceilings, kernels, pipelines, serving, step
+from bench import adapters, backward, blocks, ceilings, kernels, pipelines, prompts, serving, step
 from bench.case import Case, K, Options, Results
 from bench.contest import Contest, race
 
@@ -37,6 +37,8 @@ def _import_and_call(function: str, options: Options, **params: int | str) -> Re
 
 LENGTHS = (4 * K, 8 * K, 32 * K, 128 * K, K * K)
 GATED = {"candidates": 8 * K}
+# SmolLM2-135M's own logits give 284 in blocks of 16 and 257 in 64s, 8K into a novel with a budget of 512.
+LOCAL = {"union": 280}
 
 SUITES: dict[str, list[Case]] = {
     "ceilings": [Case(ceilings.measure, {})],
@@ -103,6 +105,23 @@ SUITES: dict[str, list[Case]] = {
     "shared_prefill": [_contest(blocks.shared_prefill, keys=128 * K, blocks=55)],
     "token_prefill": [
         _contest(blocks.token_prefill, keys=128 * K, budget=4 * K, block_size=size) for size in (64, 128)
+    ],
+    "prompt": [
+        _contest(prompts.selected, keys=keys, budget=2 * K, block_size=size, **lists, **peer)
+        for keys, peer in ((32 * K, {}), (128 * K, {"flex": 1}))
+        for size in (16, 64)
+        for lists in ({}, LOCAL)
+    ],
+    "padded_prompt": [
+        _contest(prompts.padded, keys=128 * K, budget=2 * K, block_size=size, **LOCAL) for size in (16, 64)
+    ],
+    "fp8_prompt": [
+        _contest(prompts.fp8_cache, keys=128 * K, budget=2 * K, block_size=size, **lists)
+        for size in (16, 64)
+        for lists in ({}, LOCAL)
+    ],
+    "window_prompt": [
+        _contest(prompts.windowed, keys=32 * K, **window) for window in ({}, {"window": 4 * K})
     ],
     "gated_decode": [
         _contest(blocks.gated_decode, batch=16, keys=128 * K, budget=4 * K, block_size=size)

@@ -91,18 +91,19 @@ class GQAAttention(Attention):
                 own_keys = formats.as_stored(buffers, "key", keys[group.tokens], slots)
                 own_values = formats.as_stored(buffers, "value", values[group.tokens], slots)
                 return causal_attention(q, own_keys, own_values, len(group.page_table), scale)
-            blocks, block_size, starts = selector.select(q, state, batch, group, buffers)  # type: ignore[misc]
+            blocks, block_size, starts, whole = selector.select(q, state, batch, group, buffers)  # type: ignore[misc]
             results = ops.block_sparse_attention(
                 q,
                 buffers["keys"],
                 buffers["values"],
-                blocks.expand(-1, max(self.groups, blocks.shape[1]), -1),
+                None if whole else blocks.expand(-1, max(self.groups, blocks.shape[1]), -1),
                 block_size,
                 **batch.windows(group) | {"starts": starts},
                 scale=scale,
                 logit_cap=logit_cap,
                 key_scale=buffers.get("key_scale"),
                 value_scale=buffers.get("value_scale"),
+                trailing_padding=True,
                 backend=self.backend,
             )
             if sinks is None:

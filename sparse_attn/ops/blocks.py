@@ -192,7 +192,7 @@ def block_sparse_attention(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
-    blocks: Tensor,
+    blocks: Tensor | None,
     block_size: int,
     *,
     starts: Tensor | None = None,
@@ -202,6 +202,7 @@ def block_sparse_attention(
     page_table: Tensor | None = None,
     key_scale: Tensor | None = None,
     value_scale: Tensor | None = None,
+    trailing_padding: bool = False,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Attend each query to the columns of its window that lie in the blocks that it lists.
@@ -211,7 +212,8 @@ def block_sparse_attention(
         keys: [N, G, D] or [pages, page_size, G, D], in the dtype of ``q`` or in FP8.
         values: Like ``keys``.
         blocks: int32 [T, G, n] or [T, H, n], in any order. A block outside the window, such as -1, is
-            skipped, and one listed twice counts once.
+            skipped, and one listed twice counts once. ``None`` stands for every block: that is dense
+            attention, and the fast way to a sliding window.
         block_size: The columns in a block: 16, 32, 64 or 128.
         starts: int32 [T], the first column that each query sees, where its block 0 begins. The default is 0.
         ends: int32 [T], one past the last column that each query sees. The default is causal, with a
@@ -221,6 +223,8 @@ def block_sparse_attention(
         page_table: int32 [B, P] or [P], for a cache in pages. Each run of T / B queries reads one row.
         key_scale: For FP8 keys: float32, one for each token and group, from ``act_quant``.
         value_scale: Likewise for FP8 values.
+        trailing_padding: A promise that only -1 follows a -1, as in a gate's lists. The kernels then stop
+            reading there, so a long list costs only what it holds.
         backend: See ``resolve_backend``.
 
     Returns:
@@ -231,12 +235,8 @@ def block_sparse_attention(
     block_size = check_block_size(block_size)
     check_tensor("values", values, keys.shape, [keys.dtype], q.device)
     _check_scales(keys, key_scale=key_scale, value_scale=value_scale)
-    check_tensor("blocks", blocks, [q.shape[0], "groups", "n"], [torch.int32], q.device)
-    if blocks.shape[1] not in (keys.shape[-2], q.shape[1]):
-        raise ValueError(
-            f"blocks must have a list for each of the {keys.shape[-2]} groups or {q.shape[1]} heads, "
-            f"got {list(blocks.shape)}"
-        )
+    if blocks is not None:
+        _check_lists(blocks, q, keys.shape[-2])
     scale = q.shape[2] ** -0.5 if scale is None else scale
     check_scale(scale)
     check_logit_cap(logit_cap)
@@ -267,6 +267,7 @@ def block_sparse_attention(
         values,
         blocks,
         block_size,
+        bool(trailing_padding),
         starts,
         ends,
         float(scale),
@@ -276,6 +277,15 @@ def block_sparse_attention(
         key_scale,
         value_scale,
     )
+
+
+def _check_lists(blocks: Tensor, q: Tensor, groups: int) -> None:
+    check_tensor("blocks", blocks, [q.shape[0], "groups", "n"], [torch.int32], q.device)
+    if blocks.shape[1] not in (groups, q.shape[1]):
+        raise ValueError(
+            f"blocks must have a list for each of the {groups} groups or {q.shape[1]} heads, "
+            f"got {list(blocks.shape)}"
+        )
 
 
 def _check_scales(keys: Tensor, **scales: Tensor | None) -> None:
@@ -352,8 +362,9 @@ def _block_sparse_attention_backward(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
-    blocks: Tensor,
+    blocks: Tensor | None,
     block_size: int,
+    trailing_padding: bool,
     starts: Tensor | None,
     ends: Tensor,
     scale: float,
@@ -380,8 +391,9 @@ def _block_sparse_attention(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
-    blocks: Tensor,
+    blocks: Tensor | None,
     block_size: int,
+    trailing_padding: bool,
     starts: Tensor | None,
     ends: Tensor,
     scale: float,

@@ -123,7 +123,7 @@ def block_sparse_attention(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
-    blocks: Tensor,
+    blocks: Tensor | None,
     block_size: int,
     *,
     starts: Tensor | None = None,
@@ -151,6 +151,9 @@ def block_sparse_attention(
         torch.arange(len(pools[0]), device=q.device) if page_table is None else page_table
     )
     per_table = len(q) // len(tables)
+    if blocks is None:
+        every = torch.arange(-(-columns // block_size), dtype=torch.int32, device=q.device)
+        blocks = every.expand(len(q), groups, -1)
 
     def attend(rows: slice, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         q, blocks, starts, ends, tables, *pools = inputs

@@ -35,11 +35,13 @@ class Blocks(NamedTuple):
         blocks: int32 [tokens, lists, n], ascending and then -1.
         size: The tokens in a block.
         starts: int32 [tokens], the column at which each query's block 0 begins.
+        whole: Whether each query lists its whole window from there on, so that the lists need no reading.
     """
 
     blocks: Tensor
     size: int
     starts: Tensor
+    whole: bool = False
 
     def to_slots(self, batch: Batch, group: Group) -> Tensor:
         """Return int32 [tokens, k]: the slots that each query sees in its first list, or -1."""
@@ -168,4 +170,4 @@ class SlidingWindow(Selector):
 def every_block(length: int, starts: Tensor) -> Blocks:
     """Return the ``length`` columns from each of ``starts``, in one list for all heads."""
     blocks = torch.arange(-(-length // DENSE_BLOCK), dtype=torch.int32, device=starts.device)
-    return Blocks(blocks.expand(len(starts), 1, -1), DENSE_BLOCK, starts)
+    return Blocks(blocks.expand(len(starts), 1, -1), DENSE_BLOCK, starts, whole=True)

@@ -97,6 +97,6 @@ class GatedIndexerSelector(IndexerSelector):
         if group.length <= self.gate.dense_up_to(group):
             return super().choose(q, index, batch, group, buffers)
         q, weights = index.q[group.tokens], index.weights[group.tokens]
-        blocks, size, _ = self.gate.choose(q, layer, batch, group, buffers, weights)
+        blocks, size, *_ = self.gate.choose(q, layer, batch, group, buffers, weights)
         slots = self.best(index, batch, group, buffers, slots=True, blocks=blocks[:, 0], block_size=size)
         return Tokens(slots)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import adapters, backward, kernels, pipelines, serving
+from bench import adapters, backward, kernels, pipelines, prompts, serving
 from bench import contest as contests
 from bench.accuracy import gap, wrong_picks
 from bench.case import OURS, Case, Options
@@ -37,6 +37,10 @@ SMALL = [
     (adapters.act_quant, {"rows": 40, "width": 256}),
     (adapters.dense_decode, {"batch": 2, "keys": 128, "heads": 3}),
     (serving.fp8_gqa, {"batch": 2, "queries": 2, "keys": 512, "budget": 256}),
+    (prompts.selected, {"keys": 256, "budget": 192, "block_size": 16}),
+    (prompts.padded, {"keys": 256, "budget": 192, "block_size": 16, "union": 110}),
+    (prompts.fp8_cache, {"keys": 256, "budget": 192, "block_size": 64}),
+    (prompts.windowed, {"keys": 256, "window": 100}),
     (pipelines.prefill, {"keys": 4096, "heads": 2, "queries": 3}),
     (pipelines.decode, {"batch": 2, "keys": 4096, "heads": 2}),
     (pipelines.prefill, {"keys": 8192, "heads": 2, "queries": 3, "candidates": 4096}),

@@ -174,7 +174,8 @@ def selections(monkeypatch):
 
     def by_block(q, keys, values, blocks, size, **options):
         block = torch.arange(len(q), device=q.device) // size
-        masks.append((blocks[..., None] == block).any(2).transpose(0, 1))
+        listed = block.expand(len(q), 1, -1) if blocks is None else blocks
+        masks.append((listed[..., None] == block).any(2).transpose(0, 1))
         return block_sparse(q, keys, values, blocks, size, **options)
 
     monkeypatch.setattr("sparse_attn.modules.mla.DENSE_FROM", 10**6)

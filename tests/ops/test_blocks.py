@@ -6,6 +6,7 @@ import torch
 from sparse_attn import ops
 
 FP8 = torch.float8_e4m3fn
+SCRATCH_BYTES = "sparse_attn.tilelang_kernels.runtime.launch.SCRATCH_BYTES"
 HEADS = [(8, 8), (14, 2), (24, 4), (32, 1)]
 PARTIAL_TILES = [  # widths of heads that fill only part of a kernel's tile, with a dtype and a block size
     pytest.param(96, torch.bfloat16, 64, id="width96"),
@@ -150,7 +151,9 @@ def test_ranks_are_the_groups_mean_softmax(target, dtype, heads, groups, blocks)
             torch.testing.assert_close(ranks[:, 1 : own - 1].double(), expected[:, 1:-1], rtol=1e-4, atol=0)
 
 
-def assert_attention(found, q, keys, values, blocks, block_size, starts, ends, scale=None, logit_cap=0.0):
+def assert_attention(
+    found, q, keys, values, blocks, block_size, starts, ends, scale=None, logit_cap=0.0, roundings=2
+):
     """The oracle: dense attention in float64 under a mask."""
     keys, values, blocks = (
         t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (keys, values, blocks)
@@ -168,8 +171,8 @@ def assert_attention(found, q, keys, values, blocks, block_size, starts, ends, s
     expected, bound = (
         torch.einsum("ths,shd->thd", weights, v) for v in (values.double(), values.double().abs())
     )
-    # Kernels round each probability to the dtype, then the output.
-    assert ((found[0] - expected).abs() <= torch.finfo(q.dtype).eps * bound + 1e-6).all()
+    # Kernels round each probability to the dtype, then any partial results, then the output.
+    assert ((found[0] - expected).abs() <= roundings / 2 * torch.finfo(q.dtype).eps * bound + 1e-6).all()
     torch.testing.assert_close(found[1].double(), logits.logsumexp(-1), rtol=2e-5, atol=2e-5)
 
 
@@ -292,6 +295,136 @@ def test_an_fp8_cache_is_its_rows_times_their_scales(target, width, dtype, block
         assert_attention(found, q, *widened, blocks, block_size, **windows)
 
 
+@pytest.mark.parametrize("queries", [1, 3, 70])
+def test_lists_with_trailing_padding_are_read_to_their_last_block(target, queries):
+    inputs, windows = (
+        make(queries, 2200, 4, 2, target.device),
+        documents([0, 7, 2200], target.device, queries),
+    )
+    held = torch.tensor([137, 0, 1, 127, 128, 129])[torch.arange(2 * queries) % 6].view(queries, 2, 1)
+    blocks = torch.nn.functional.pad(torch.rand(queries, 2, 137).argsort(), (0, 163))
+    blocks = blocks.masked_fill(torch.arange(300) >= held, -1).int().to(target.device)
+    found = ops.block_sparse_attention(
+        *inputs, blocks, 16, **windows, trailing_padding=True, backend=target.backend
+    )
+    assert_attention(found, *inputs, blocks, 16, **windows, roundings=3)
+
+
+def awkward_windows(kind, queries, length):
+    ends = torch.arange(length - queries, length) + 1
+    if kind == "scattered":  # in no order, and some empty
+        return torch.randint(-9, length, (queries,)), torch.randint(-9, length, (queries,))
+    starts = (ends - kind).clamp(min=0)
+    return starts.where(ends % 50 > 3, 0), ends.where(ends % 50 > 3, 0)  # sliding, with some padding
+
+
+@pytest.mark.parametrize("kind", [1, 200, 10**6, "scattered"])
+@pytest.mark.parametrize(("queries", "heads", "length"), [(1, 8, 710), (150, 2, 300), (90, 8, 4500)])
+def test_without_lists_a_query_sees_its_whole_window(target, kind, queries, heads, length):
+    inputs = make(queries, length, heads, 2, target.device)
+    starts, ends = (bound.int().to(target.device) for bound in awkward_windows(kind, queries, length))
+    found = ops.block_sparse_attention(*inputs, None, 16, starts=starts, ends=ends, backend=target.backend)
+    one_block = starts.new_zeros(queries, 1, 1)
+    assert_attention(found, *inputs, one_block, length, starts.clamp(min=0), ends, roundings=3)
+
+
+@pytest.fixture
+def by_key(monkeypatch):
+    """Send rare blocks to buckets even in small calls. The result collects how many each plan sent."""
+    from sparse_attn.tilelang_kernels.block_attention import launch, planning
+
+    counts, attend = [], launch._attend_buckets
+
+    def counting(plan, *arguments):
+        counts.append(int(plan.buckets.sizes.sum()))
+        attend(plan, *arguments)
+
+    monkeypatch.setattr(planning, "SPAN_COST", 0)
+    monkeypatch.setattr(launch, "_attend_buckets", counting)
+    return counts
+
+
+def rare_lists(tokens, lists, count, block_size, length):
+    """Random lists with a few popular blocks, of which no query lists those from 5 to 7 of every 8."""
+    blocks = random_blocks(tokens, lists, count, block_size, length, "cuda")
+    blocks[..., 3], blocks[::3, :, 4] = 2, 9
+    return blocks.where(blocks % 8 < 5, -1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("width", "dtype", "block_size", "heads", "lists", "count", "length"),
+    [
+        (128, torch.bfloat16, 16, 8, 2, 40, 20_000),
+        (128, torch.bfloat16, 16, 2, 2, 300, 140_000),  # more than a query's slots, and than one bitmap
+        (128, torch.bfloat16, 64, 14, 2, 20, 9000),
+        (128, torch.bfloat16, 64, 6, 6, 20, 9000),
+        (128, torch.bfloat16, 128, 24, 1, 9, 9000),
+        (64, torch.float16, 16, 6, 2, 20, 9000),
+        (80, torch.float16, 16, 6, 2, 20, 9000),
+    ],
+)
+def test_blocks_that_few_neighbours_list(
+    kernel, by_key, monkeypatch, width, dtype, block_size, heads, lists, count, length
+):
+    monkeypatch.setattr(SCRATCH_BYTES, 12 << 20)
+    queries, groups = 301, min(lists, 2)
+    parts = [make(queries, length, heads, groups, "cuda", width, dtype) for _ in range(2)]
+    q, keys, values = (torch.stack(t) for t in zip(*parts, strict=True))
+    windows = [documents(cuts, "cuda", queries) for cuts in ([0, 5, length], [0, length - 200, length - 30])]
+    unlisted = (torch.arange(length, device="cuda") - 5) // block_size % 8 >= 5
+    values[0, unlisted] = math.nan
+    pools, table = scatter_pages([keys, values], 64)
+    options = {name: torch.cat([w[name] for w in windows]) for name in ("starts", "ends")}
+    options |= {"page_table": table, "backend": kernel}
+    blocks = rare_lists(2 * queries, lists, count, block_size, length)
+    out, lse = ops.block_sparse_attention(q.flatten(0, 1), *pools, blocks, block_size, **options)
+    for i, window in enumerate(windows):
+        for rows in torch.arange(queries).split(64 if count < 100 else 8):
+            own, bounds = rows + i * queries, {name: bound[rows] for name, bound in window.items()}
+            inputs = q[i, rows], *parts[i][1:], blocks[own]
+            assert_attention((out[own], lse[own]), *inputs, block_size, **bounds, roundings=4)
+    for _ in range(5):
+        again, _ = ops.block_sparse_attention(q.flatten(0, 1), *pools, blocks, block_size, **options)
+        assert torch.equal(again, out)
+    assert any(by_key) == (ops.resolve_backend("cuda", kernel) == "hopper")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("by_key")
+@pytest.mark.parametrize("megabytes", [10, 16, 576])  # room for a copy of two groups, one sequence, or all
+@pytest.mark.parametrize(("block_size", "logit_cap"), [(16, 0.0), (128, 2.0), (None, 0.0)])
+def test_many_queries_over_an_fp8_cache(kernel, monkeypatch, megabytes, block_size, logit_cap):
+    monkeypatch.setattr(SCRATCH_BYTES, megabytes << 20)
+    parts = [make(260, 9000, 6, 3, "cuda") for _ in range(2)]
+    q, *caches = (torch.stack(t) for t in zip(*parts, strict=True))
+    rows, scales = ops.act_quant(torch.stack(caches), backend="reference")
+    (keys, values, key_scale, value_scale), table = scatter_pages([*rows, *scales[..., 0]], 24)
+    ends = torch.arange(8741, 9001, dtype=torch.int32, device="cuda")
+    starts = torch.full_like(ends, 5) if block_size else ends - 700
+    blocks = rare_lists(520, 3, 20, block_size, 9000) if block_size else None
+    torch.full((64 << 20,), math.nan, device="cuda")  # for the copy to be allocated from
+    out, lse = ops.block_sparse_attention(
+        q.flatten(0, 1),
+        keys,
+        values,
+        blocks,
+        block_size or 16,
+        starts=starts.repeat(2),
+        ends=ends.repeat(2),
+        logit_cap=logit_cap,
+        page_table=table,
+        key_scale=key_scale,
+        value_scale=value_scale,
+        backend=kernel,
+    )
+    widened = (rows.float() * scales).to(q.dtype)
+    for i, own in enumerate(torch.arange(520).chunk(2)):
+        lists = (blocks[own], block_size) if block_size else (starts.new_zeros(260, 1, 1), 9000)
+        inputs = q[i], *widened[:, i], *lists, starts, ends
+        assert_attention((out[own], lse[own]), *inputs, logit_cap=logit_cap, roundings=4)
+
+
 def test_scales_go_with_an_fp8_cache_and_no_other():
     q, keys, _ = make(1, 5, 2, 2, "cpu")
     fp8, scale, blocks = keys.to(torch.float8_e4m3fn), torch.ones(5, 2), torch.zeros(1, 2, 1).int()
@@ -347,7 +480,7 @@ def test_a_full_card_repeats_bitwise(kernel, block_size):
     rows = slice(None, None, 499)
     sampled = {name: bound[rows] for name, bound in windows.items()}
     assert_attention(
-        (out[rows], lse[rows]), inputs[0][rows], *inputs[1:], blocks[rows], block_size, **sampled
+        (out[rows], lse[rows]), inputs[0][rows], *inputs[1:], blocks[rows], block_size, **sampled, roundings=3
     )
     for _ in range(20):
         assert torch.equal(ops.block_sparse_attention(*inputs, blocks, block_size, backend=kernel)[0], out)

@@ -154,11 +154,13 @@ def block_inputs(
 
 
 def assert_blocks(target, block_size, tensors, blocks, starts, ends, page_table=None, cap=0.0):
+    lists_or_first = starts.new_zeros(len(starts), 1, 1) if blocks is None else blocks
+
     def oracle(q, keys, values):
         if page_table is not None:
             keys, values = (pool[page_table].flatten(0, 1) for pool in (keys, values))
         keys, values, lists = (
-            t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (keys, values, blocks)
+            t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (keys, values, lists_or_first)
         )
         column = torch.arange(len(keys), device=q.device)
         listed = (((column - starts[:, None]) // block_size)[:, None, :, None] == lists[:, :, None]).any(-1)
@@ -222,6 +224,11 @@ def test_blocks_in_shuffled_pages_beside_nan(target):
         for pool, cache in zip(pools, caches, strict=True)
     ]
     assert_blocks(target, 16, [q, *pools], blocks, starts, ends, table.int())
+
+
+def test_a_sliding_window_without_lists(target):
+    tensors, _, starts, ends = block_inputs([0, 300], 8, 2, 2, 128, target.device)
+    assert_blocks(target, 128, tensors, None, starts.maximum(ends - 100), ends)  # each within one block
 
 
 @pytest.mark.gpu

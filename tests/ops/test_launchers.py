@@ -25,6 +25,7 @@ from sparse_attn import ops
 from sparse_attn.layout import FP8, KEY_DIM, LATENT_DIM, PACKED_BYTES, ROPE_DIM
 from sparse_attn.ops import cache, compat
 from sparse_attn.ops.dispatch import KERNEL_OPS, KernelOp
+from sparse_attn.selectors.base import DENSE_BLOCK
 from sparse_attn.tilelang_kernels.cache.act_quant import act_quant_kernel
 from sparse_attn.tilelang_kernels.runtime import launch
 from sparse_attn.tilelang_kernels.runtime.jit import Variant
@@ -148,15 +149,14 @@ def call_dense_mla(packed, logit_cap):
 
 
 def call_gqa(width, fp8, logit_cap):
-    for tokens, length in [(1, 8192), (1, 128), (2000, 8192), (1, PAGE * 8)]:
-        for (leading, options), listed in product(layouts(tokens, length), (1, length // BLOCK_SIZE)):
+    for tokens, length in [(1, 8192), (1, 128), (2000, 8192), (1, 32), (40, 512), (600, 1 << 17)]:
+        for (leading, options), size in product(layouts(tokens, length), (BLOCK_SIZE, DENSE_BLOCK)):
             rows = empty(*leading, 2, width, dtype=FP8 if fp8 else DTYPE)
             if fp8:
                 options = options | dict.fromkeys(["key_scale", "value_scale"], floats(*leading, 2))
-            q, blocks = empty(tokens, 8, width), ints(tokens, 2, listed)
-            ops.block_sparse_attention(
-                q, rows, rows, blocks, np.int64(BLOCK_SIZE), logit_cap=logit_cap, **options
-            )
+            for blocks in (ints(tokens, 2, 1), ints(tokens, 2, length // size), None):
+                inputs = empty(tokens, 8, width), rows, rows, blocks, np.int64(size)
+                ops.block_sparse_attention(*inputs, logit_cap=logit_cap, **options)
     if fp8:
         ops.act_quant(empty(5, 2, width), block_size=np.int64(width))
 

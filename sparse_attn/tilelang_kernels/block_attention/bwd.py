@@ -54,9 +54,12 @@ def _look_up(
     thread, rows, keys = T.get_thread_binding(), seen.shape[1], loop.args.keys
     if thread < rows:
         query, _, real = loop.rows.at(thread)
-        end = once(T.Select(real, T.max(loop.args.ends[loop.rows.first_query + query], 0), 0))
-        for part in T.unroll(seen.shape[2]):
-            seen[stage, thread, part] = loop.visible(tile, part * loop.block_size, query, end)
+        start, end = loop.window(query)
+        for part in T.unroll(loop.tile_blocks):
+            block = loop.block_at(tile, part * loop.block_size)
+            seen[stage, thread, part] = loop.visible(block, query, T.Select(real, end, 0))
+            if loop.hides:
+                seen[stage, thread, common.HIDDEN] = loop.hidden(block, start)
     elif thread < rows + loop.tile_keys:
         place = loop.find_key(tile, thread - rows)
         slot = (place.page * keys.shape[1] + place.offset) * keys.shape[2] + loop.kv_group
@@ -82,6 +85,7 @@ def block_attention_backward_kernel(
         q: args.q,
         keys: args.keys,
         values: args.values,
+        starts: args.starts,
         ends: args.ends,
         table: args.table,
         entries: args.entries,
@@ -110,7 +114,7 @@ def block_attention_backward_kernel(
             T.annotate_layout({tile: make_swizzled_layout(tile) for tile in tiles})
             own_rows = T.alloc_shared((1, block_rows), T.int32)
             slots = T.alloc_shared((AHEAD, tile_keys), T.int32)
-            seen = T.alloc_shared((AHEAD, block_rows, max(1, tile_keys // block_size)), T.uint8)
+            seen = T.alloc_shared((AHEAD, block_rows, common.view_bytes(tile_keys, block_size)), T.uint8)
 
             thread, sums, row_of = T.get_thread_binding(), scatter.Sums(d_cache, grid), staged(own_rows, 0)
             loop = common.begin_mainloop(
@@ -155,7 +159,8 @@ def block_attention_backward_kernel(
                         slope = scale * (1 - logit * logit) if capped else scale
                         weight = exp2(logit * remaining_scale(scale, cap, capped) - own_lse[row])
                         visible = key % block_size < T.cast(seen[stage, row, key // block_size], T.int32)
-                        dots[row, key] = T.Select(visible, weight, T.float32(0))
+                        hidden = T.cast(seen[stage, row, common.HIDDEN], T.int32) if loop.hides else 0
+                        dots[row, key] = T.Select(T.And(visible, key >= hidden), weight, T.float32(0))
                         d_dots[row, key] = dots[row, key] * (d_dots[row, key] - own_delta[row]) * slope
                     await_room(pipeline)
                     T.copy(dots, weights)

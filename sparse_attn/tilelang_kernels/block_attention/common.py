@@ -1,4 +1,4 @@
-"""The steps that both block-sparse attention kernels take.
+"""The steps that the block-sparse attention kernels share.
 
 A thread block reads the entries that ``block_union`` planned for its queries, laid end to end and cut into
 tiles of keys, and masks each query to the blocks that it listed. So a key is read once for all of them,
@@ -10,14 +10,16 @@ from typing import NamedTuple
 import tilelang.language as T
 import torch
 
-from sparse_attn.tilelang_kernels.block_attention.block_union import BITS, END, FIRST
+from sparse_attn.tilelang_kernels.block_attention.block_union import BITS, END, FIRST, plan
+from sparse_attn.tilelang_kernels.block_attention.window_union import WINDOW_BLOCK
 from sparse_attn.tilelang_kernels.primitives import online_softmax as softmax
 from sparse_attn.tilelang_kernels.primitives import paging
 from sparse_attn.tilelang_kernels.primitives.ptx import element, offset_of, once
 from sparse_attn.tilelang_kernels.primitives.query_rows import Rows, locate
-from sparse_attn.tilelang_kernels.primitives.windows import split_of
+from sparse_attn.tilelang_kernels.primitives.windows import bounds, split_of
 
 NARROWEST_TILE = 32
+HIDDEN = 1  # see ``view_bytes``
 
 
 class Signature(NamedTuple):
@@ -26,12 +28,21 @@ class Signature(NamedTuple):
     q: T.Buffer
     keys: T.Buffer
     values: T.Buffer
+    starts: T.Buffer
     ends: T.Buffer
     table: T.Buffer
     entries: T.Buffer
     counts: T.Buffer
     out: T.Buffer
     lse: T.Buffer
+
+
+class Block(NamedTuple):
+    """An entry of the plan."""
+
+    entry: T.PrimExpr  # its offset
+    column: T.PrimExpr
+    end: T.PrimExpr  # 0 past the plan's last
 
 
 class Mainloop(NamedTuple):
@@ -46,29 +57,50 @@ class Mainloop(NamedTuple):
     tile_keys: int
     block_size: int
 
+    @property
+    def tile_blocks(self) -> int:
+        return max(1, self.tile_keys // self.block_size)
+
+    @property
+    def hides(self) -> bool:
+        """Whether a block may begin before the window of a query that sees some of it."""
+        return self.block_size == WINDOW_BLOCK
+
+    def window(self, query: T.PrimExpr) -> tuple[T.PrimExpr, T.PrimExpr]:
+        """Return the start and end of the tile's ``query``."""
+        starts, token = self.args.starts, self.rows.first_query + query
+        start = T.if_then_else(starts.shape[0] > 0, starts[token], 0)
+        return once(T.max(start, 0)), once(T.max(self.args.ends[token], 0))
+
+    def block_at(self, tile: T.PrimExpr, row: T.PrimExpr) -> Block:
+        """Return the block that has the key in ``row`` of ``tile``, from that key on."""
+        entries, position = self.args.entries, once((self.first_tile + tile) * self.tile_keys + row)
+        number = once(position // self.block_size)
+        entry = offset_of(entries, self.rows.tile, self.rows.group, T.min(number, self.entries - 1), 0)
+        column = once(element(entries, entry + FIRST) + position % self.block_size)
+        end = once(element(entries, entry + END))
+        return Block(entry, column, once(T.Select(number < self.entries, end, 0)))
+
     def find_key(self, tile: T.PrimExpr, row: T.PrimExpr) -> paging.Place:
         """Return where the key in ``row`` of ``tile`` is stored. One that no query may see does not exist."""
-        entry, column, planned = self._entry(tile, row)
-        wanted = once(T.And(planned, column < element(self.args.entries, entry + END)))
-        return paging.find(self.args.table, self.rows.sequence, column, wanted, *self.args.keys.shape[:2])
+        _, column, end = self.block_at(tile, row)
+        sizes = self.args.keys.shape[:2]
+        return paging.find(self.args.table, self.rows.sequence, column, once(column < end), *sizes)
 
-    def visible(self, tile: T.PrimExpr, row: T.PrimExpr, query: T.PrimExpr, end: T.PrimExpr) -> T.PrimExpr:
-        """Return how many keys of the block that begins in ``row`` of ``tile`` the tile's ``query`` sees."""
-        entry, column, planned = self._entry(tile, row)
-        listed = element(self.args.entries, entry + BITS + query // 32) >> query % 32 & 1
-        end = T.min(end, element(self.args.entries, entry + END))
-        return T.Select(
-            T.And(planned, listed != 0), T.clamp(end - column, 0, min(self.block_size, self.tile_keys)), 0
-        )
+    def visible(self, block: Block, query: T.PrimExpr, end: T.PrimExpr) -> T.PrimExpr:
+        """Return how many leading keys of ``block`` the tile's ``query`` sees, ``hidden`` ones included."""
+        listed = element(self.args.entries, block.entry + BITS + query // 32) >> query % 32 & 1
+        count = T.clamp(T.min(end, block.end) - block.column, 0, min(self.block_size, self.tile_keys))
+        return T.Select(listed != 0, count, 0)
 
-    def _entry(self, tile: T.PrimExpr, row: T.PrimExpr) -> tuple[T.PrimExpr, T.PrimExpr, T.PrimExpr]:
-        position = once((self.first_tile + tile) * self.tile_keys + row)
-        number = once(position // self.block_size)
-        entry = offset_of(
-            self.args.entries, self.rows.tile, self.rows.group, T.min(number, self.entries - 1), 0
-        )
-        column = once(element(self.args.entries, entry + FIRST) + position % self.block_size)
-        return entry, column, number < self.entries
+    def hidden(self, block: Block, start: T.PrimExpr) -> T.PrimExpr:
+        """Return how many of them lie before ``start``, if the loop ``hides``."""
+        return T.clamp(start - block.column, 0, self.tile_keys)
+
+
+def view_bytes(tile_keys: int, block_size: int) -> int:
+    """Return the size of a query's view of a tile: each block's ``visible``, then any ``hidden``."""
+    return max(1, tile_keys // block_size) + (block_size == WINDOW_BLOCK)
 
 
 def tile_width(width: int) -> int:
@@ -81,16 +113,17 @@ def signature(width: int, dtype: torch.dtype, partial: bool, fp8: bool = False) 
     tokens, heads, splits, token_stride, head_stride = T.dynamic(
         "tokens, heads, splits, token_stride, head_stride"
     )
-    tiles, lists, room, fields = T.dynamic("tiles, lists, room, fields")
+    entries, counts = plan()
     sizes, cached = T.dynamic("pages, page_size, groups"), T.float8_e4m3fn if fp8 else T.dtype(dtype)
     return Signature(
         q=T.StridedTensor((tokens, heads, width), (token_stride, head_stride, 1), T.dtype(dtype)),
         keys=paging.cache_with_heads("key", width, cached, sizes),
         values=paging.cache_with_heads("value", width, cached, sizes),
+        starts=bounds()[0],
         ends=T.Tensor((tokens,), T.int32),
         table=paging.page_table(),
-        entries=T.Tensor((tiles, lists, room, fields), T.int32),
-        counts=T.Tensor((tiles, lists), T.int32),
+        entries=entries,
+        counts=counts,
         out=T.Tensor((splits, tokens, heads, width), T.float32 if partial else T.dtype(dtype)),
         lse=T.Tensor((splits, tokens, heads), T.float32),
     )
@@ -139,14 +172,35 @@ def mask(logits: T.Buffer, visible: T.Buffer) -> None:
     """``visible`` [2, blocks] says how many leading keys of each block in the tile each row sees."""
     blocks = visible.shape[1]
     size = 2 * logits.shape[0] // blocks
-    least = T.alloc_var(T.int32, init=size)
+    some, every = T.alloc_var(T.int32, init=0), T.alloc_var(T.int32, init=size)
     for r, block in T.grid(2, blocks):
-        least = T.min(least, visible[r, block])
-    if once(T.any_sync(least < size) != 0):
+        some = some | visible[r, block]
+        every = every & visible[r, block]
+    if once(T.any_sync(some & size - 1 != 0) != 0):
         for i in T.unroll(logits.shape[0]):
             key = i // 4 * 8 + i % 2
             seen = key % size < visible[i // 2 % 2, key // size] - T.get_thread_binding() % 4 * 2
             logits[i] = T.Select(seen, logits[i], -T.infinity(T.float32))
+    elif once(T.any_sync(every == 0) != 0):  # the usual case, of whole blocks, takes fewer comparisons
+        for i in T.unroll(logits.shape[0]):
+            listed = visible[i // 2 % 2, i // 4 * 8 // size] != 0
+            logits[i] = T.Select(listed, logits[i], -T.infinity(T.float32))
+
+
+@T.macro
+def hide(logits: T.Buffer, hidden: T.Buffer) -> None:
+    """``hidden`` [2] says how many leading keys of the tile each row must not see."""
+    if once(T.any_sync(T.max(hidden[0], hidden[1]) > 0) != 0):
+        for i in T.unroll(logits.shape[0]):
+            seen = i // 4 * 8 + i % 2 >= hidden[i // 2 % 2] - T.get_thread_binding() % 4 * 2
+            logits[i] = T.Select(seen, logits[i], -T.infinity(T.float32))
+
+
+@T.macro
+def narrow(weights: T.Buffer, logits: T.Buffer) -> None:
+    for step in T.unroll(logits.shape[0] // 8):
+        for i in T.vectorized(8):
+            weights[step * 8 + i] = logits[step * 8 + i]
 
 
 @T.macro

@@ -61,6 +61,7 @@ def block_attention_portable_kernel(
         q: args.q,
         keys: args.keys,
         values: args.values,
+        starts: args.starts,
         ends: args.ends,
         table: args.table,
         entries: args.entries,
@@ -84,7 +85,8 @@ def block_attention_portable_kernel(
             T.annotate_layout({ring: make_swizzled_layout(ring) for ring in (key_ring, value_ring)})
             q_held = T.alloc_local((width // 2,), T.dtype(dtype))
             logits, result = T.alloc_local((KEYS // 2,), T.float32), T.alloc_local((width // 2,), T.float32)
-            queries, own_ends = T.alloc_local((2,), T.int32), T.alloc_local((2,), T.int32)
+            queries, hidden = T.alloc_local((2,), T.int32), T.alloc_local((2,), T.int32)
+            own_starts, own_ends = T.alloc_local((2,), T.int32), T.alloc_local((2,), T.int32)
             visible = T.alloc_local((2, blocks), T.int32)
             state = softmax.allocate()
             lane = T.get_thread_binding() % 32
@@ -97,14 +99,17 @@ def block_attention_portable_kernel(
                 _refill(loop, tile, (key_ring, value_ring), (key_scale, value_scale), warps)
             common.hold_queries(loop, q_held, queries)
             for r in T.unroll(2):
-                own_ends[r] = T.max(ends[loop.rows.first_query + queries[r]], 0)
+                own_starts[r], own_ends[r] = loop.window(queries[r])
             softmax.begin(state)
             T.clear(result)
             for tile in T.serial(loop.tiles):
                 stage = tile % stages
-                for r in T.unroll(2):
-                    for part in T.unroll(blocks):
-                        visible[r, part] = loop.visible(tile, part * block_size, queries[r], own_ends[r])
+                for part in T.unroll(blocks):
+                    listed = loop.block_at(tile, part * block_size)
+                    for r in T.unroll(2):
+                        visible[r, part] = loop.visible(listed, queries[r], own_ends[r])
+                        if loop.hides:
+                            hidden[r] = loop.hidden(listed, own_starts[r])
                 T.ptx_wait_group(stages - 2)
                 T.sync_threads()
                 _refill(loop, tile + stages - 1, (key_ring, value_ring), (key_scale, value_scale), warps)
@@ -113,6 +118,8 @@ def block_attention_portable_kernel(
                     mma.add_dots(logits, q_held, step * 8, key_ring, stage, step * 16, lane)
                 softmax.apply_cap(logits, scale, cap, capped)
                 common.mask(logits, visible)
+                if loop.hides:
+                    common.hide(logits, hidden)
                 softmax.step(state, logits, softmax.remaining_scale(scale, cap, capped))
                 if softmax.any_rescaled(state.rescale[0], state.rescale[1]):
                     softmax.rescale_rows(state, result)

@@ -52,28 +52,33 @@ def _release(ring: Ring, tile: T.PrimExpr) -> None:
 
 
 @T.macro
+def _write_views(loop: common.Mainloop, seen: T.Buffer, tile: T.PrimExpr) -> None:
+    """The loaders of a block's keys work out how much of it each query sees."""
+    thread = T.get_thread_binding() - MATH
+    part, own = thread // loop.block_size, thread % loop.block_size
+    block = loop.block_at(tile, part * loop.block_size)
+    for turn in T.serial(T.ceildiv(loop.rows.queries - own, loop.block_size)):
+        query = once(turn * loop.block_size + own)
+        start, end = loop.window(query)
+        seen[tile % STAGES, query, part] = loop.visible(block, query, end)
+        if loop.hides:
+            seen[tile % STAGES, query, common.HIDDEN] = loop.hidden(block, start)
+
+
+@T.macro
 def _load_tiles(
     loop: common.Mainloop, keys: Ring, values: Ring, seen: T.Buffer, scales: tuple[T.Buffer, ...]
 ) -> None:
-    """Each loader looks up one key of a tile, and one query's view of it."""
+    """Each loader looks up one key of a tile."""
     thread = T.get_thread_binding() - MATH
-    query = once(T.min(thread, loop.rows.queries - 1))
-    end = once(T.max(loop.args.ends[loop.rows.first_query + query], 0))
-    visible = T.alloc_local((seen.shape[2],), T.uint8)
     for tile in T.serial(loop.tiles):
         stage = tile % STAGES
         place = loop.find_key(tile, thread)
-        for part in T.unroll(seen.shape[2]):
-            visible[part] = loop.visible(tile, part * loop.block_size, query, end)
         for ring, cache, scale in zip(
             (keys, values), (loop.args.keys, loop.args.values), scales, strict=True
         ):
             address = once(paging.row_address(cache, place, loop.kv_group))
             T.barrier_wait(ring.empty[stage], (tile // STAGES + 1) % 2)
-            if ring is keys:
-                for part in T.vectorized(seen.shape[2]):
-                    seen[stage, thread, part] = visible[part]
-                T.barrier_arrive(ring.full[stage])
             rows = ring.tiles, stage, thread // 32 * 32, cache, address
             if cache.dtype.bits == 8:
                 fp8_loads.dequantize_rows(*rows, fp8_loads.scale_at(scale, place, loop.kv_group))
@@ -82,6 +87,9 @@ def _load_tiles(
             else:
                 paging.copy_rows(*rows)
                 T.cp_async_barrier_noinc(ring.full[stage])
+            if ring is keys:
+                _write_views(loop, seen, tile)
+                T.barrier_arrive(ring.full[stage])
     T.ptx_wait_group(0)
 
 
@@ -113,6 +121,7 @@ def _start_values(
 
 @T.macro
 def _weigh(
+    loop: common.Mainloop,
     logits: T.Buffer,
     state: softmax.Softmax,
     scale: T.PrimExpr,
@@ -124,22 +133,19 @@ def _weigh(
     tile: T.PrimExpr,
     pending: int,
 ) -> None:
-    visible = T.alloc_local((2, seen.shape[2]), T.int32)
+    visible, hidden = T.alloc_local((2, loop.tile_blocks), T.int32), T.alloc_local((2,), T.int32)
     for r in T.unroll(2):
-        for part in T.vectorized(seen.shape[2]):
+        for part in T.vectorized(loop.tile_blocks):
             visible[r, part] = seen[tile % STAGES, queries[r], part]
+        if loop.hides:
+            hidden[r] = seen[tile % STAGES, queries[r], common.HIDDEN]
     wgmma.wait(logits, pending)
     _release(keys, tile)
     softmax.apply_cap(logits, scale, cap, capped)
     common.mask(logits, visible)
+    if loop.hides:
+        common.hide(logits, hidden)
     softmax.step(state, logits, softmax.remaining_scale(scale, cap, capped))
-
-
-@T.macro
-def _narrow(weights: T.Buffer, logits: T.Buffer) -> None:
-    for step in T.unroll(KEYS // 16):
-        for i in T.vectorized(8):
-            weights[step * 8 + i] = logits[step * 8 + i]
 
 
 @hopper_jit
@@ -147,7 +153,7 @@ def block_attention_hopper_kernel(
     width: int, dtype: torch.dtype, block_size: int, fp8: bool, capped: bool = False
 ) -> T.PrimFunc:
     args = common.signature(width, dtype, partial=False, fp8=fp8)
-    lists = args.counts.shape[1]
+    lists, splits = args.counts.shape[1], args.lse.shape[0]
     channels = common.tile_width(width)
 
     @T.prim_func
@@ -155,6 +161,7 @@ def block_attention_hopper_kernel(
         q: args.q,
         keys: args.keys,
         values: args.values,
+        starts: args.starts,
         ends: args.ends,
         table: args.table,
         entries: args.entries,
@@ -168,13 +175,14 @@ def block_attention_hopper_kernel(
         key_scale: fp8_loads.scales(args.keys),
         value_scale: fp8_loads.scales(args.values),
     ) -> None:
-        with T.Kernel(thread_blocks, lists, threads=MATH + LOADERS, prelude=fp8_loads.PRELUDE) as (
+        with T.Kernel(thread_blocks, lists, splits, threads=MATH + LOADERS, prelude=fp8_loads.PRELUDE) as (
             block,
             own_list,
+            split,
         ):
             key_tiles = T.alloc_shared((STAGES, KEYS, channels), T.dtype(dtype))
             value_tiles = T.alloc_shared((STAGES, KEYS, channels), T.dtype(dtype))
-            seen = T.alloc_shared((STAGES, ROWS, KEYS // block_size), T.uint8)
+            seen = T.alloc_shared((STAGES, ROWS, common.view_bytes(KEYS, block_size)), T.uint8)
             T.annotate_layout({tiles: make_swizzled_layout(tiles) for tiles in (key_tiles, value_tiles)})
             keys_full = T.alloc_barrier([2 * LOADERS] * STAGES)  # for the copies, and for ``seen``
             values_full = T.alloc_barrier([LOADERS] * STAGES)
@@ -182,7 +190,7 @@ def block_attention_hopper_kernel(
             values_empty = T.alloc_barrier([MATH // 32] * STAGES)
             key_ring = Ring(key_tiles, keys_full, keys_empty)
             value_ring = Ring(value_tiles, values_full, values_empty)
-            loop = common.begin_mainloop(args, block, own_list, 0, per_sequence, ROWS, KEYS, block_size)
+            loop = common.begin_mainloop(args, block, own_list, split, per_sequence, ROWS, KEYS, block_size)
 
             if T.get_thread_binding() >= MATH:
                 T.dec_max_nreg(56)
@@ -203,19 +211,19 @@ def block_attention_hopper_kernel(
                 T.clear(result)
                 if loop.tiles > 0:
                     _start_dots(logits, q_held, key_ring, key_descriptor, 0)
-                    _weigh(logits, state, scale, cap, capped, key_ring, seen, queries, 0, 0)
-                    _narrow(weights, logits)
+                    _weigh(loop, logits, state, scale, cap, capped, key_ring, seen, queries, 0, 0)
+                    common.narrow(weights, logits)
                     for tile in T.serial(1, loop.tiles):
                         _start_dots(logits, q_held, key_ring, key_descriptor, tile)
                         _start_values(result, weights, value_ring, value_descriptor, tile - 1)
-                        _weigh(logits, state, scale, cap, capped, key_ring, seen, queries, tile, 1)
+                        _weigh(loop, logits, state, scale, cap, capped, key_ring, seen, queries, tile, 1)
                         wgmma.wait(result)
                         _release(value_ring, tile - 1)
                         if softmax.any_rescaled(state.rescale[0], state.rescale[1]):
                             softmax.rescale_rows(state, result)
-                        _narrow(weights, logits)
+                        common.narrow(weights, logits)
                     _start_values(result, weights, value_ring, value_descriptor, loop.tiles - 1)
                     wgmma.wait(result)
-                common.store(loop, state, result, 0)
+                common.store(loop, state, result, split)
 
     return block_attention_hopper

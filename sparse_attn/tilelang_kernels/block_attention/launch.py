@@ -9,23 +9,20 @@ from torch import Tensor
 
 from sparse_attn.tilelang_kernels.backward import atomic_scatter as scatter
 from sparse_attn.tilelang_kernels.backward.delta import softmax_delta, softmax_delta_kernel
-from sparse_attn.tilelang_kernels.block_attention import block_union, fwd_sm90
+from sparse_attn.tilelang_kernels.block_attention import dequantize, fwd_sm90, planning
 from sparse_attn.tilelang_kernels.block_attention.bwd import block_attention_backward_kernel, tile_shape
+from sparse_attn.tilelang_kernels.block_attention.by_key_sm90 import attention_by_key_hopper_kernel
 from sparse_attn.tilelang_kernels.block_attention.common import tile_width
 from sparse_attn.tilelang_kernels.block_attention.fwd_sm80 import KEYS as PORTABLE_KEYS
 from sparse_attn.tilelang_kernels.block_attention.fwd_sm80 import block_attention_portable_kernel
+from sparse_attn.tilelang_kernels.block_attention.merge_slots import LSE_COPIES, merge_slots_kernel
+from sparse_attn.tilelang_kernels.block_attention.planning import Call, Plan, plans
 from sparse_attn.tilelang_kernels.runtime import launch
 from sparse_attn.tilelang_kernels.runtime.jit import Variant
 from sparse_attn.tilelang_kernels.runtime.launch import (
     aligned,
-    as_loadable,
-    as_pages,
     as_rows,
-    as_table,
     choose_splits,
-    column_count,
-    optional,
-    row_chunks,
     row_tiles,
     sm_count,
     with_positive_scale,
@@ -37,79 +34,36 @@ PREFILL_WARPS = 4
 DECODE_ROWS = 32  # (query, head) pairs of a sequence and group up to which attention is split over keys
 DECODE_RESIDENT, FP8_RESIDENT = 4, 6  # one-warp blocks on an SM
 DECODE_OVERHEAD = 4  # starting one, in tiles' worth of time
+PREFILL_WAVES = 4  # of thread blocks, so that long and short lists even out
+SPLIT_KEYS = 2048  # the fewest that a split of a prefill may have room for
+BY_KEY_BLOCKS = 16  # thread blocks of attention by key for each SM, which holds four at a time
+NO_SCALES = 0, 0  # what the kernels for a 16-bit cache take in their place
+
+Scales = tuple[Tensor, Tensor] | None
 
 
-class Call(NamedTuple):
-    """The op's inputs, as the kernels take them."""
-
-    q: Tensor
-    keys: Tensor
-    values: Tensor
-    blocks: Tensor
-    block_size: int
-    starts: Tensor
-    ends: Tensor
-    table: Tensor
-    columns: int
-
-    @classmethod
-    def of(
-        cls,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        blocks: Tensor,
-        block_size: int,
-        starts: Tensor | None,
-        ends: Tensor,
-        page_table: Tensor | None,
-    ) -> "Call":
-        keys, values = as_pages("keys", keys, keys.ndim == 4), as_pages("values", values, values.ndim == 4)
-        blocks = blocks if blocks.stride(2) == 1 else blocks.contiguous()
-        windows = optional(starts, 1, q), ends.contiguous(), as_table(page_table, q)
-        return cls(as_loadable(q), keys, values, blocks, block_size, *windows, column_count(keys, page_table))
-
-    @property
-    def sees_nothing(self) -> bool:
-        return not (self.keys.numel() and self.blocks.numel() and self.columns)
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        """The queries, the sequences, and the heads that share a list."""
-        return len(self.q), max(len(self.table), 1), self.q.shape[1] // self.blocks.shape[1]
-
-    def plans(self, rows: int, whole: bool = False) -> Iterator[tuple[slice, tuple[Tensor, ...], int, int]]:
-        """Yield some queries, a kernel's inputs for them, how many each sequence has, and the thread blocks.
-
-        A plan has room for every query of a tile to list blocks of its own, so a long call takes several.
-        Without ``starts`` all count their blocks from column 0, and it needs no more room than the context.
-        """
-        q, keys, values, blocks, block_size, starts, ends, table, columns = self
-        (tokens, sequences, list_heads), (_, lists, listed) = self.sizes, blocks.shape
-        tile_queries = row_tiles(*self.sizes, rows)[0]
-        queries = min(tile_queries, tokens // sequences)
-        context = math.ceil(columns / block_size)
-        room = min(queries * listed, queries * context if len(starts) else context)
-        shape = lists, room, block_union.BITS + math.ceil(queries / 32)
-        most = tokens if whole else max(1, launch.SCRATCH_BYTES // (4 * math.prod(shape))) * queries
-        for part, own in row_chunks(tokens, sequences, most):
-            count, own_sequences = part.stop - part.start, max(len(table[own]), 1)
-            _, tiles, thread_blocks = row_tiles(count, own_sequences, list_heads, rows)
-            plan = blocks.new_empty(tiles, *shape), blocks.new_empty(tiles, lists)
-            per_sequence = count // own_sequences
-            sizes = columns, per_sequence, tile_queries, block_size.bit_length() - 1
-            block_union.block_union_kernel()(blocks[part], starts[part], ends[part], *plan, *sizes)
-            yield part, (q[part], keys, values, ends[part], table[own], *plan), per_sequence, thread_blocks
+class Logits(NamedTuple):
+    scale: float
+    cap: float
 
 
 def variants(
     width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, fp8: bool, capped: bool = False
 ) -> Iterator[Variant]:
     """Yield what ``block_sparse_attention`` can launch, at any batch and length."""
-    yield _prefill_variant(width, dtype, block_size, hopper, fp8=fp8, capped=capped)[1]
+    if _has_hopper_kernels(width, hopper):
+        yield fwd_sm90.block_attention_hopper_kernel(width, dtype, block_size, fp8, capped)
+        if fp8:
+            yield fwd_sm90.block_attention_hopper_kernel(width, dtype, block_size, False, capped)
+            yield from dequantize.variants(width, dtype)
+        yield attention_by_key_hopper_kernel(width, dtype, block_size, capped)
+        yield merge_slots_kernel(width, dtype)
+        yield merge.merge_attention_kernel(width, dtype, dtype, ways=1, mark_empty=False)
+    else:
+        yield block_attention_portable_kernel(width, dtype, block_size, PREFILL_WARPS, False, fp8, capped)
     for partial in (False, True):
-        yield _decode_variant(width, dtype, block_size, partial=partial, fp8=fp8, capped=capped)
-    yield block_union.block_union_kernel()
+        yield block_attention_portable_kernel(width, dtype, block_size, 1, partial, fp8, capped)
+    yield from planning.variants(block_size)
     yield from merge.variants(width, dtype)
 
 
@@ -119,7 +73,7 @@ def backward_variants(
     """Yield what ``block_sparse_attention_backward`` can launch."""
     for repeatable in (False, True):
         yield block_attention_backward_kernel(width, dtype, block_size, hopper, repeatable, capped)
-    yield block_union.block_union_kernel()
+    yield from planning.variants(block_size)
     yield softmax_delta_kernel(width, dtype)
 
 
@@ -127,8 +81,9 @@ def block_sparse_attention(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
-    blocks: Tensor,
+    blocks: Tensor | None,
     block_size: int,
+    trailing_padding: bool,
     starts: Tensor | None,
     ends: Tensor,
     scale: float,
@@ -141,36 +96,96 @@ def block_sparse_attention(
     lse: Tensor,
 ) -> None:
     q, scale = with_positive_scale(q, scale)
-    call = Call.of(q, keys, values, blocks, block_size, starts, ends, page_table)
+    call = Call.of(q, keys, values, blocks, block_size, trailing_padding, starts, ends, page_table)
     if call.sees_nothing:
         out.zero_()
         lse.fill_(-math.inf)
         return
-    (tokens, sequences, list_heads), (_, lists, listed), width = call.sizes, blocks.shape, q.shape[2]
-    scales = _as_paged_scales(key_scale), _as_paged_scales(value_scale)
-    fp8 = key_scale is not None
-    capped = logit_cap > 0
-    splits = 1
-    if tokens // sequences * list_heads <= DECODE_ROWS:
-        rows, resident = WARP_ROWS, (FP8_RESIDENT if fp8 else DECODE_RESIDENT) * sm_count(q.device)
-        thread_blocks = lists * row_tiles(*call.sizes, rows)[2]
-        if thread_blocks < 2 * resident:
-            tiles = math.ceil(min(listed * block_size, call.columns) / PORTABLE_KEYS)
-            splits = choose_splits(thread_blocks, tiles, resident, DECODE_OVERHEAD)
-        kernel = _decode_variant(width, q.dtype, block_size, partial=splits > 1, fp8=fp8, capped=capped)
+    tokens, sequences, list_heads = call.sizes
+    logits = Logits(scale, logit_cap)
+    scales = (
+        None if key_scale is None or value_scale is None else (_as_paged(key_scale), _as_paged(value_scale))
+    )
+    decoding = tokens // sequences * list_heads <= DECODE_ROWS
+    if decoding or not _has_hopper_kernels(q.shape[2], hopper):
+        _attend_portably(call, logits, scales, out, lse, decoding)
+    elif scales is not None and call.has_many_queries:
+        for queries, heads, copy in dequantize.dequantized(call, *scales):
+            results = out[queries, heads], lse[queries, heads]
+            own_results = [part if part.is_contiguous() else part.new_empty(part.shape) for part in results]
+            _attend_on_hopper(copy, logits, None, *own_results)
+            for part, own in zip(results, own_results, strict=True):
+                if own is not part:
+                    part.copy_(own)
     else:
-        rows, kernel = _prefill_variant(width, q.dtype, block_size, hopper, fp8=fp8, capped=capped)
-    for part, inputs, *sizes in call.plans(rows, whole=splits > 1):
-        with merge.split_results(out[part], lse[part], splits) as results:
-            kernel(*inputs, *results, scale, logit_cap, *sizes, *scales)
+        _attend_on_hopper(call, logits, scales, out, lse)
+
+
+def _attend_portably(
+    call: Call, logits: Logits, scales: Scales, out: Tensor, lse: Tensor, decoding: bool
+) -> None:
+    fp8 = scales is not None
+    warps, splits = (1, _decode_splits(call, fp8)) if decoding else (PREFILL_WARPS, 1)
+    kernel = block_attention_portable_kernel(*call.format, warps, splits > 1, fp8, logits.cap > 0)
+    for plan in plans(call, warps * WARP_ROWS, whole=splits > 1):
+        with merge.split_results(out[plan.queries], lse[plan.queries], splits) as results:
+            kernel(*plan.inputs, *results, *logits, *plan.sizes, *scales or NO_SCALES)
+
+
+def _attend_on_hopper(call: Call, logits: Logits, scales: Scales, out: Tensor, lse: Tensor) -> None:
+    for plan in plans(call, fwd_sm90.ROWS, by_key=True):
+        results = out[plan.queries], lse[plan.queries]
+        _attend_unions(plan, logits, scales, *results)
+        if plan.slots:
+            _attend_buckets(plan, logits, *results)
+
+
+def _decode_splits(call: Call, fp8: bool) -> int:
+    resident = (FP8_RESIDENT if fp8 else DECODE_RESIDENT) * sm_count(call.q.device)
+    thread_blocks = call.lists * row_tiles(*call.sizes, WARP_ROWS)[2]
+    if thread_blocks >= 2 * resident:
+        return 1
+    tiles = math.ceil(min(call.listed * call.block_size, call.columns) / PORTABLE_KEYS)
+    return choose_splits(thread_blocks, tiles, resident, DECODE_OVERHEAD)
+
+
+def _attend_unions(plan: Plan, logits: Logits, scales: Scales, out: Tensor, lse: Tensor) -> None:
+    """Few queries with long lists are split along the keys."""
+    call = plan.call
+    wanted = math.ceil(PREFILL_WAVES * sm_count(out.device) / (plan.thread_blocks * call.lists))
+    splits = min(wanted, call.listed * call.block_size // SPLIT_KEYS, merge.GROUP)
+    parts = [whole.new_empty(splits, *whole.shape) if splits > 1 else whole[None] for whole in (out, lse)]
+    kernel = fwd_sm90.block_attention_hopper_kernel(*call.format, scales is not None, logits.cap > 0)
+    kernel(*plan.inputs, *parts, *logits, *plan.sizes, *scales or NO_SCALES)
+    if splits > 1:
+        merge.merge_attention(parts[0], parts[1], out, lse)
+
+
+def _attend_buckets(plan: Plan, logits: Logits, out: Tensor, lse: Tensor) -> None:
+    """Add what the buckets hold to the results, for as many lists at a time as partial results fit."""
+    call, (records, sizes, taken) = plan.call, plan.buckets
+    (tokens, _, list_heads), width = call.sizes, out.shape[2]
+    step = min(call.lists, max(1, launch.SCRATCH_BYTES // (tokens * plan.slots * call.slot_bytes)))
+    rows = step, tokens, plan.slots, list_heads
+    outs, lses = out.new_empty(*rows, tile_width(width)), lse.new_empty(*rows, LSE_COPIES)
+    splits = math.ceil(BY_KEY_BLOCKS * sm_count(out.device) / sizes[:, :step].numel())
+    inputs = call.q, call.keys, call.values, call.starts, call.table, records, sizes
+    attend = attention_by_key_hopper_kernel(*call.format, logits.cap > 0)
+    merge_slots = merge_slots_kernel(width, out.dtype)
+    for first in range(0, call.lists, step):
+        if first + step > call.lists:
+            outs, lses = outs[: call.lists - first], lses[: call.lists - first]
+        attend(*inputs, outs, lses, *logits, first, splits)
+        merge_slots(outs, lses, taken, out, lse, first)
 
 
 def block_sparse_attention_backward(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
-    blocks: Tensor,
+    blocks: Tensor | None,
     block_size: int,
+    trailing_padding: bool,
     starts: Tensor | None,
     ends: Tensor,
     scale: float,
@@ -185,47 +200,33 @@ def block_sparse_attention_backward(
     d_keys: Tensor,
     d_values: Tensor,
 ) -> None:
-    call = Call.of(aligned(q), aligned(keys), aligned(values), blocks, block_size, starts, ends, page_table)
+    inputs = aligned(q), aligned(keys), aligned(values)
+    call = Call.of(*inputs, blocks, block_size, trailing_padding, starts, ends, page_table)
     if call.sees_nothing:
         d_q.zero_()
         return
     d_out, lse, rows = aligned(d_out), aligned(lse), tile_shape(q.shape[2], hopper)[0]
     delta = softmax_delta(out, d_out, lse, d_lse)
     kernel = block_attention_backward_kernel(
-        q.shape[2], q.dtype, block_size, hopper, scatter.repeatable(), capped=logit_cap > 0
+        q.shape[2], q.dtype, call.block_size, hopper, scatter.repeatable(), capped=logit_cap > 0
     )
 
-    def launch(sums: Tensor, grid: Tensor) -> None:
-        for part, inputs, *sizes in call.plans(rows):
+    def run(sums: Tensor, grid: Tensor) -> None:
+        for plan in plans(call, rows):
+            part = plan.queries
             per_row = d_out[part][None], lse[part][None], delta[part].flatten(), as_rows(d_q[part])
-            kernel(*inputs, *per_row, sums, grid, scale, logit_cap, *sizes)
+            kernel(*plan.inputs, *per_row, sums, grid, scale, logit_cap, *plan.sizes)
 
-    scatter.summed(launch, d_keys, d_values)
+    scatter.summed(run, d_keys, d_values)
 
 
-def _as_paged_scales(scales: Tensor | None) -> Tensor | int:
-    """Return an FP8 cache's scales as [pages, page_size, groups], and for another cache a number.
+def _as_paged(scales: Tensor) -> Tensor:
+    """Return an FP8 cache's scales as [pages, page_size, groups].
 
     Kernels check the strides even of axes of size 1, which ``contiguous`` leaves as they are.
     """
-    return 0 if scales is None else scales.contiguous().view(-1).view((1, *scales.shape)[-3:])
+    return scales.contiguous().view(-1).view((1, *scales.shape)[-3:])
 
 
-def _prefill_variant(
-    width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, fp8: bool, capped: bool
-) -> tuple[int, Variant]:
-    """Return the (query, head) pairs of a thread block, and the kernel."""
-    if hopper and tile_width(width) in fwd_sm90.TILE_WIDTHS:
-        return fwd_sm90.ROWS, fwd_sm90.block_attention_hopper_kernel(width, dtype, block_size, fp8, capped)
-    kernel = block_attention_portable_kernel(
-        width, dtype, block_size, warps=PREFILL_WARPS, partial=False, fp8=fp8, capped=capped
-    )
-    return PREFILL_WARPS * WARP_ROWS, kernel
-
-
-def _decode_variant(
-    width: int, dtype: torch.dtype, block_size: int, *, partial: bool, fp8: bool, capped: bool
-) -> Variant:
-    return block_attention_portable_kernel(
-        width, dtype, block_size, warps=1, partial=partial, fp8=fp8, capped=capped
-    )
+def _has_hopper_kernels(width: int, hopper: bool) -> bool:
+    return hopper and tile_width(width) in fwd_sm90.TILE_WIDTHS
