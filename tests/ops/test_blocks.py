@@ -392,6 +392,15 @@ def test_blocks_that_few_neighbours_list(
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("by_key")
+def test_starts_that_alternate_make_no_block_rare_twice(kernel):
+    inputs, ends = make(256, 9000, 8, 2, "cuda"), documents([0, 9000], "cuda", 256)["ends"]
+    starts, blocks = ends % 2 * 3, torch.arange(9, dtype=torch.int32, device="cuda").repeat(256, 2, 1)
+    found = ops.block_sparse_attention(*inputs, blocks, 64, starts=starts, backend=kernel)
+    assert_attention(found, *inputs, blocks, 64, starts, ends, roundings=3)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("by_key")
 @pytest.mark.parametrize("megabytes", [10, 16, 576])  # room for a copy of two groups, one sequence, or all
 @pytest.mark.parametrize(("block_size", "logit_cap"), [(16, 0.0), (128, 2.0), (None, 0.0)])
 def test_many_queries_over_an_fp8_cache(kernel, monkeypatch, megabytes, block_size, logit_cap):

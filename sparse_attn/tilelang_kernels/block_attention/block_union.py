@@ -132,7 +132,8 @@ def block_union_kernel() -> T.PrimFunc:
                     T.sync_threads()
                     if slots > 0:
                         last_start, _ = windows.of((sequence + 1) * per_sequence - 1)
-                        with when(start == last_start):
+                        # Only a tile's last run, so that the tile adds no more than a bucket has room for.
+                        with when(T.And(start == last_start, stop == first_query + queries)):
                             buckets.find_rare_spans(segment, rare, query_cost, warp_sums, saved)
                             # Spans are read once for all of a sequence's tiles, which we take to be alike.
                             reading = once(span_cost * (held << block_bits))

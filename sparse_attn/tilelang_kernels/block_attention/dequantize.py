@@ -15,65 +15,140 @@ from torch import Tensor
 from sparse_attn.tilelang_kernels.block_attention import common, fp8_loads
 from sparse_attn.tilelang_kernels.block_attention.lists import LOADS, THREADS, WARPS, Lists, annotation
 from sparse_attn.tilelang_kernels.block_attention.planning import Call
+from sparse_attn.tilelang_kernels.block_attention.window_union import bits_between
 from sparse_attn.tilelang_kernels.primitives import paging
 from sparse_attn.tilelang_kernels.primitives.pdl_cluster import pdl_wait
-from sparse_attn.tilelang_kernels.primitives.ptx import element, offset_of, once, when
-from sparse_attn.tilelang_kernels.primitives.windows import bounds
+from sparse_attn.tilelang_kernels.primitives.ptx import element, offset_of, once, set_bits, when
+from sparse_attn.tilelang_kernels.primitives.windows import Windows, bounds, query_tile
 from sparse_attn.tilelang_kernels.runtime import launch
 from sparse_attn.tilelang_kernels.runtime.jit import Variant, portable_jit
 
 STRETCH = 64
+MARK_WORDS = 8192  # a bit for each stretch of the longest sequence
+MARK_QUERIES = 32  # of a thread block
 COPY_THREADS = 128
+COPY_STRETCHES = 8  # of a thread block
 VECTOR = 8
 
 
 def _marks() -> T.Buffer:
-    return T.Tensor(T.dynamic("marked_sequences, marked_groups, stretches"), T.int32)
+    """The annotation of a bit for each sequence, group and stretch."""
+    return T.Tensor(T.dynamic("marked_sequences, marked_groups, words"), T.int32)
+
+
+@T.macro
+def _mark_columns(
+    bitmap: T.Buffer, first: T.PrimExpr, stop: T.PrimExpr, lane: T.PrimExpr, lanes: int
+) -> None:
+    """Set the bits of the columns ``[first, stop)``. This thread is one of the ``lanes`` that do so."""
+    low, high = once(first // STRETCH), once(T.Select(first < stop, T.ceildiv(stop, STRETCH), 0))
+    word = T.alloc_var(T.int32, init=low // 32 + lane)
+    while word * 32 < high:
+        bits = bits_between(low - word * 32, high - word * 32)
+        if once(bits & ~bitmap[word] != 0):  # most are set already
+            set_bits(bitmap[word], bits)
+        word += lanes
 
 
 @portable_jit
 def mark_listed_kernel() -> T.PrimFunc:
-    Blocks, Marks = annotation(T.dynamic("lists")), _marks()
-    (tokens, lists, _), (sequences, groups, stretches) = Blocks.shape, Marks.shape
+    """Lists of length 0 stand for whole windows."""
+    Blocks, Marks, (Starts, Ends) = annotation(T.dynamic("lists")), _marks(), bounds()
+    (tokens, lists, listed), (sequences, groups, words) = Blocks.shape, Marks.shape
 
     @T.prim_func
     def mark_listed(
-        blocks: Blocks, starts: bounds()[0], marks: Marks, block_size: T.int32, trailing_padding: T.int32
+        blocks: Blocks,
+        starts: Starts,
+        ends: Ends,
+        marks: Marks,
+        columns: T.int32,
+        block_size: T.int32,
+        trailing_padding: T.int32,
+        tiles: T.int32,
     ) -> None:
-        with T.Kernel(T.ceildiv(tokens, WARPS), lists, threads=THREADS) as (some_queries, own_list):
-            lane, query = T.get_thread_binding() % 32, some_queries * WARPS + T.get_thread_binding() // 32
+        with T.Kernel(tiles, lists, threads=THREADS) as (tile, own_list):
+            bitmap = T.alloc_shared((MARK_WORDS,), T.int32)
             own_lists, loaded = Lists(blocks, own_list, trailing_padding), T.alloc_local((LOADS,), T.int32)
-            sequence = once(T.truncdiv(query, T.truncdiv(tokens, sequences)))
-            own = offset_of(marks, sequence, T.truncdiv(own_list * groups, lists), 0)
-            columns = once(stretches * STRETCH)
+            position, thread = T.alloc_var(T.int32), T.get_thread_binding()
+            lane, warp = thread % 32, thread // 32
+            sequence, first_query, queries = query_tile(
+                tile, once(T.truncdiv(tokens, sequences)), MARK_QUERIES
+            )
+            for turn in T.serial(T.ceildiv(words - thread, THREADS)):
+                bitmap[turn * THREADS + thread] = 0
             pdl_wait()
-            with when(query < tokens):
-                start = once(T.if_then_else(starts.shape[0] > 0, T.clamp(starts[query], 0, columns), 0))
-                visible = once(T.truncdiv(columns - start + block_size - 1, block_size))
-                position = T.alloc_var(T.int32, init=0)
-                while position < own_lists.length:
+            T.sync_threads()
+            for turn in T.serial(T.ceildiv(queries - warp, WARPS)):
+                query = once(first_query + turn * WARPS + warp)
+                start, end = Windows(starts, ends, columns).of(query)
+                with when(listed == 0):
+                    _mark_columns(bitmap, start, end, lane, 32)
+                # A tile reads a listed block as far as any of its queries sees, which may be past ``end``.
+                inside = once(T.truncdiv(columns - start + block_size - 1, block_size))
+                position = 0
+                while position < listed:
                     for j in T.unroll(LOADS):
                         loaded[j] = own_lists.read(query, position + j * 32 + lane)
                     for j in T.unroll(LOADS):
-                        with when(once(T.And(loaded[j] >= 0, loaded[j] < visible))):
+                        with when(once(T.And(loaded[j] >= 0, loaded[j] < inside))):
                             column = once(start + loaded[j] * block_size)
-                            first = once(column // STRETCH)
-                            count = once((T.min(column + block_size, columns) - 1) // STRETCH + 1 - first)
-                            for stretch in T.serial(count):
-                                if element(marks, own + first + stretch) == 0:  # reads are far cheaper
-                                    marks[0, 0, own + first + stretch] = 1
+                            _mark_columns(bitmap, column, once(T.min(column + block_size, columns)), 0, 1)
                     position = own_lists.advance(position + 32 * LOADS, loaded[LOADS - 1])
+            T.sync_threads()
+            group = once(T.truncdiv(own_list * groups, lists))
+            for turn in T.serial(T.ceildiv(words - thread, THREADS)):
+                word = once(turn * THREADS + thread)
+                if once(bitmap[word] & ~marks[sequence, group, word] != 0):
+                    set_bits(marks[sequence, group, word], bitmap[word])
 
     return mark_listed
+
+
+@T.macro
+def _copy_stretch(
+    cache: T.Buffer,
+    scales: T.Buffer,
+    table: T.Buffer,
+    sequence: T.PrimExpr,
+    group: T.PrimExpr,
+    first_column: T.PrimExpr,
+    copies: T.Buffer,
+    side: int,
+    own_group: T.PrimExpr,
+) -> None:
+    """Copy keys or values, as ``side`` says, from a ``group`` of the cache to ``own_group`` of the copy."""
+    columns, vectors = copies.shape[2], int(copies.shape[4]) // VECTOR
+    turns = STRETCH * vectors // COPY_THREADS
+    raw, factors = T.alloc_local((turns, VECTOR), cache.dtype), T.alloc_local((turns,), T.float32)
+    scaled, rounded = T.alloc_local((VECTOR,), T.float32), T.alloc_local((VECTOR,), copies.dtype)
+    for turn in T.unroll(turns):
+        number = turn * COPY_THREADS + T.get_thread_binding()
+        column = first_column + number // vectors
+        place = paging.find(table, sequence, column, column < columns, *cache.shape[:2])
+        source = once(offset_of(cache, place.page, place.offset, group, 0) // VECTOR + number % vectors)
+        for i in T.vectorized(VECTOR):
+            raw[turn, i] = element(cache, source * VECTOR + i)
+        factors[turn] = fp8_loads.scale_at(scales, place, group)
+    for turn in T.unroll(turns):
+        number = turn * COPY_THREADS + T.get_thread_binding()
+        column = first_column + number // vectors
+        for i in T.vectorized(VECTOR):
+            scaled[i] = raw[turn, i]
+        for i in T.unroll(VECTOR):  # a page that does not exist reads as zeros
+            scaled[i] = T.Select(factors[turn] == 0, T.float32(0), scaled[i] * factors[turn])
+        common.narrow(rounded, scaled)
+        if column < columns:
+            for i in T.vectorized(VECTOR):
+                copies[side, sequence, column, own_group, number % vectors * VECTOR + i] = rounded[i]
 
 
 @portable_jit
 def dequantize_marked_kernel(width: int, dtype: torch.dtype) -> T.PrimFunc:
     """The copies hold some of the cache's groups, from ``first_group`` on."""
     args, Marks = common.signature(width, dtype, partial=False, fp8=True), _marks()
-    (sequences, groups, stretches), columns = Marks.shape, T.dynamic("columns")
-    vectors = width // VECTOR
-    turns = STRETCH * vectors // COPY_THREADS
+    (sequences, groups, words), columns = Marks.shape, T.dynamic("columns")
+    per_word = 32 // COPY_STRETCHES
 
     @T.prim_func
     def dequantize_marked(
@@ -86,36 +161,28 @@ def dequantize_marked_kernel(width: int, dtype: torch.dtype) -> T.PrimFunc:
         copies: T.Tensor((2, sequences, columns, groups, width), T.dtype(dtype)),
         first_group: T.int32,
     ) -> None:
-        with T.Kernel(stretches * groups, 2, sequences, threads=COPY_THREADS) as (block, side, sequence):
+        with T.Kernel(words * per_word * groups, 2, sequences, threads=COPY_THREADS) as (
+            block,
+            side,
+            sequence,
+        ):
             T.annotate_min_blocks_per_sm(8)
-            stretch = once(T.truncdiv(block, groups))
-            group = once(block - stretch * groups)
-            raw, factors = T.alloc_local((turns, VECTOR), keys.dtype), T.alloc_local((turns,), T.float32)
-            scaled, rounded = T.alloc_local((VECTOR,), T.float32), T.alloc_local((VECTOR,), T.dtype(dtype))
+            part = once(T.truncdiv(block, groups))
+            group = once(block - part * groups)
             pdl_wait()
-            with when(once(marks[sequence, group, stretch] != 0)):
-                for which, (cache, scales) in enumerate(((keys, key_scale), (values, value_scale))):
-                    with when(side == which):
-                        for turn in T.unroll(turns):
-                            number = turn * COPY_THREADS + T.get_thread_binding()
-                            column = stretch * STRETCH + number // vectors
-                            place = paging.find(table, sequence, column, column < columns, *cache.shape[:2])
-                            row = offset_of(cache, place.page, place.offset, first_group + group, 0)
-                            source = once(row // VECTOR + number % vectors)
-                            for i in T.vectorized(VECTOR):
-                                raw[turn, i] = element(cache, source * VECTOR + i)
-                            factors[turn] = fp8_loads.scale_at(scales, place, first_group + group)
-                for turn in T.unroll(turns):
-                    number = turn * COPY_THREADS + T.get_thread_binding()
-                    column = stretch * STRETCH + number // vectors
-                    for i in T.vectorized(VECTOR):
-                        scaled[i] = raw[turn, i]
-                    for i in T.unroll(VECTOR):  # a page that does not exist reads as zeros
-                        scaled[i] = T.Select(factors[turn] == 0, T.float32(0), scaled[i] * factors[turn])
-                    common.narrow(rounded, scaled)
-                    if column < columns:
-                        for i in T.vectorized(VECTOR):
-                            copies[side, sequence, column, group, number % vectors * VECTOR + i] = rounded[i]
+            bits = once(marks[sequence, group, part // per_word] >> part % per_word * COPY_STRETCHES)
+            for stretch in T.serial(COPY_STRETCHES):
+                source = (
+                    table,
+                    sequence,
+                    first_group + group,
+                    once((part * COPY_STRETCHES + stretch) * STRETCH),
+                )
+                with when(once(bits >> stretch & 1 != 0)):
+                    with when(side == 0):
+                        _copy_stretch(keys, key_scale, *source, copies, 0, group)
+                    with when(side == 1):
+                        _copy_stretch(values, value_scale, *source, copies, 1, group)
 
     return dequantize_marked
 
@@ -152,13 +219,12 @@ def dequantized(call: Call, key_scale: Tensor, value_scale: Tensor) -> Iterator[
 
 
 def _mark(call: Call, groups: int) -> Tensor:
-    shape = call.sizes[1], groups, math.ceil(call.columns / STRETCH)
-    if call.blocks is None:
-        first = torch.arange(0, call.columns, STRETCH, device=call.q.device)
-        start = call.starts.min() if len(call.starts) else 0
-        return ((first + STRETCH > start) & (first < call.ends.max())).int().expand(shape).contiguous()
-    marks = call.ends.new_zeros(shape)
-    mark_listed_kernel()(call.blocks, call.starts, marks, call.block_size, int(call.trailing_padding))
+    tokens, sequences, _ = call.sizes
+    marks = call.ends.new_zeros(sequences, groups, math.ceil(call.columns / (32 * STRETCH)))
+    blocks = marks.new_empty(tokens, groups, 0) if call.blocks is None else call.blocks
+    tiles = sequences * math.ceil(tokens // sequences / MARK_QUERIES)
+    sizes = call.columns, call.block_size, int(call.trailing_padding), tiles
+    mark_listed_kernel()(blocks, call.starts, call.ends, marks, *sizes)
     return marks
 
 

@@ -152,7 +152,7 @@ def _decode_splits(call: Call, fp8: bool) -> int:
 def _attend_unions(plan: Plan, logits: Logits, scales: Scales, out: Tensor, lse: Tensor) -> None:
     """Few queries with long lists are split along the keys."""
     call = plan.call
-    wanted = math.ceil(PREFILL_WAVES * sm_count(out.device) / (plan.thread_blocks * call.lists))
+    wanted = PREFILL_WAVES * sm_count(out.device) // (plan.thread_blocks * call.lists)
     splits = min(wanted, call.listed * call.block_size // SPLIT_KEYS, merge.GROUP)
     parts = [whole.new_empty(splits, *whole.shape) if splits > 1 else whole[None] for whole in (out, lse)]
     kernel = fwd_sm90.block_attention_hopper_kernel(*call.format, scales is not None, logits.cap > 0)

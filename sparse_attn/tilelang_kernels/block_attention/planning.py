@@ -155,7 +155,8 @@ def variants(block_size: int) -> Iterator[Variant]:
 def plans(call: Call, rows: int, *, whole: bool = False, by_key: bool = False) -> Iterator[Plan]:
     """Plan for thread blocks of ``rows`` (query, head) pairs, and with ``by_key`` fill buckets too.
 
-    A plan has room for every query of a tile to list blocks of its own, so a long call takes several.
+    A plan has room for every query of a tile to list blocks of its own, so a long call takes several, each
+    of which overwrites the last.
     Without ``starts`` all count their blocks from column 0, and it needs no more room than the context.
     """
     tokens, sequences, list_heads = call.sizes
@@ -170,11 +171,14 @@ def plans(call: Call, rows: int, *, whole: bool = False, by_key: bool = False) -
     most = max(1, launch.SCRATCH_BYTES // tile_bytes) * queries
     if slots:
         most = min(most, max(queries, launch.SCRATCH_BYTES // (slots * call.slot_bytes)), buckets.MAX_QUERIES)
+    room_for_entries = None
     for part, own in row_chunks(tokens, sequences, tokens if whole else _evenly(call, most, queries)):
         some = call.of_queries(part, own)
         count, own_sequences, _ = some.sizes
         _, tiles, thread_blocks = row_tiles(count, own_sequences, list_heads, rows)
-        entries, counts = call.ends.new_empty(tiles, *shape), call.ends.new_empty(tiles, call.lists)
+        if room_for_entries is None:  # the first part is the largest
+            room_for_entries = call.ends.new_empty(tiles, *shape)
+        entries, counts = room_for_entries[:tiles], call.ends.new_empty(tiles, call.lists)
         records = counts.new_empty(own_sequences, call.lists, spans, tiles // own_sequences * rare_queries)
         targets = _empty_buckets(records, count if slots else 0)
         per_sequence = count // own_sequences

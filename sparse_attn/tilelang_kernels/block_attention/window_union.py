@@ -32,8 +32,10 @@ def _find_run(windows: Windows, first: T.PrimExpr, last: T.PrimExpr, stop: T.Ref
         at += 32
 
 
-def _lowest_bits(count: T.PrimExpr) -> T.PrimExpr:
-    return once(T.Select(count >= 32, -1, ~(-1 << T.clamp(count, 0, 31))))
+def bits_between(first: T.PrimExpr, stop: T.PrimExpr) -> T.PrimExpr:
+    """Return the int32 with those of the bits ``[first, stop)`` that it has."""
+    from_first, from_stop = (once(T.Select(bit < 32, -1 << T.clamp(bit, 0, 31), 0)) for bit in (first, stop))
+    return once(from_first & ~from_stop)
 
 
 @portable_jit
@@ -68,7 +70,7 @@ def window_union_kernel() -> T.PrimFunc:
                     entries[tile, own_list, written + block, END] = end
                     for word in T.serial(fields - BITS):
                         skipped = first_query + 32 * word
-                        run = _lowest_bits(stop - skipped) & ~_lowest_bits(first - skipped)
+                        run = bits_between(first - skipped, stop - skipped)
                         entries[tile, own_list, written + block, BITS + word] = run
                 written += blocks
                 first = stop
