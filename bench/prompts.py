@@ -51,9 +51,10 @@ def padded(backend: str, *, keys: int, budget: int, block_size: int, union: int)
         pad(part, (0, max(0, min(keys, (number + 1) * chunk) // block_size - part.shape[2])), value=-1)
         for number, part in enumerate(lists.split(chunk))
     ]
-    peers = {"unpadded lists": lambda: _in_chunks(backend, heads, lists.split(CHUNK), block_size)}
-    ours = _in_chunks(backend, heads, parts, block_size)
-    return Contest(ours, peers, _judge(heads, lists, block_size), LIMITS, LIMITS)
+    ours, unpadded = (_in_chunks(backend, heads, own, block_size) for own in (parts, lists.split(CHUNK)))
+    return Contest(
+        ours, {"unpadded lists": lambda: unpadded}, _judge(heads, lists, block_size), LIMITS, LIMITS
+    )
 
 
 def fp8_cache(backend: str, *, keys: int, budget: int, block_size: int, union: int = 0) -> Contest:
@@ -61,9 +62,9 @@ def fp8_cache(backend: str, *, keys: int, budget: int, block_size: int, union: i
     (k, k_scale), (v, v_scale) = (reference.act_quant(cache) for cache in caches)
     heads = q, dequantize(k, k_scale[..., 0], q.dtype), dequantize(v, v_scale[..., 0], q.dtype)
     scales = {"key_scale": k_scale[..., 0], "value_scale": v_scale[..., 0]}
-    peers = {"bfloat16 cache": lambda: _in_chunks(backend, heads, lists.split(CHUNK), block_size)}
+    wide = _in_chunks(backend, heads, lists.split(CHUNK), block_size)
     ours = _in_chunks(backend, (q, k, v), lists.split(CHUNK), block_size, scales=scales)
-    return Contest(ours, peers, _judge(heads, lists, block_size), LIMITS, LIMITS)
+    return Contest(ours, {"bfloat16 cache": lambda: wide}, _judge(heads, lists, block_size), LIMITS, LIMITS)
 
 
 def windowed(backend: str, *, keys: int, window: int = 0) -> Contest:
@@ -158,7 +159,8 @@ def _dense(heads: Heads) -> Run:
 
 
 def _flex(heads: Heads, budget: int) -> Run:
-    lists, make_mask = blocks.draw_lists(len(heads[0]), budget // TILE)
+    with heads[0].device:
+        lists, make_mask = blocks.draw_lists(len(heads[0]), budget // TILE)
     attend = blocks.flex(make_mask())
     laid_out = [blocks.heads_first(part[None])[0].transpose(0, 1) for part in heads]
     return _checked(lambda: (attend(*laid_out),), heads, lists)
