@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,12 +18,13 @@ from bench.kernels import ATTENTION_GAP
 from bench.sources import normal
 from bench.timing import Run
 from sparse_attn import ops, reference
-from sparse_attn.gates import FixedBudget, GateLayer, GateSpec, MLPGate, select_blocks
-from sparse_attn.ops.cache import store_rows
+from sparse_attn.gates import FixedBudget, GateLayer, GateSpec, KeysGate, MLPGate, Threshold, select_blocks
+from sparse_attn.gates.selection import Rule
 
 HEADS, GROUPS, WIDTH = 32, 8, 128
 TILE = 128  # queries that share a selection
 KERNEL_TILE = 128 * GROUPS // HEADS  # queries whose union of blocks a thread block walks
+AUTO = Threshold(0.1)  # about the default
 LIMITS = {"gap": ATTENTION_GAP}
 
 
@@ -82,33 +84,60 @@ def shared_prefill(backend: str, *, keys: int, blocks: int) -> Contest:
     return _gated(backend, *draw_heads(keys, keys), 1, _gate(TILE), FixedBudget(blocks * TILE, shared=True))
 
 
-def token_prefill(backend: str, *, keys: int, budget: int, block_size: int) -> Contest:
-    """Each query picks for itself.
+def token_prefill(backend: str, *, keys: int, budget: int, block_size: int, untrained: int = 0) -> Contest:
+    """Each query picks for itself, by a distilled gate or the ``untrained`` one."""
+    (noise, k, v), gate = draw_heads(keys, keys), _gate(block_size, untrained)
+    return _gated(backend, _local(backend, noise, k, v, gate, budget), k, v, 1, gate, FixedBudget(budget))
 
-    Random queries have no locality. These are a vector for each tile plus noise, as much of it as makes the
-    union of a thread block's picks twice the budget, on average over the second half of the context.
+
+def gated_decode(
+    backend: str, *, batch: int, keys: int, budget: int, block_size: int, untrained: int = 0
+) -> Contest:
+    gate = _gate(block_size, untrained)
+    return _gated(backend, *draw_heads(batch, batch * keys), batch, gate, FixedBudget(budget))
+
+
+def auto_budget(
+    backend: str, *, batch: int, queries: int, keys: int, budget: int, block_size: int
+) -> Contest:
+    """The threshold rule against a fixed ``budget``. Queries are scaled until it keeps as many on average."""
+    (q, k, v), gate = draw_heads(batch * queries, batch * keys), _gate(block_size)
+    q = _local(backend, q, k, v, gate, budget) if queries > 1 else q
+
+    def under(rule: Rule, log_factor: float) -> Contest:
+        return _gated(backend, q * 2**log_factor, k, v, batch, gate, rule)
+
+    log_factor = _bisect(lambda at: _blocks_kept(under(AUTO, at).ours()[1]) * block_size > budget, 0, 8)
+    fixed = under(FixedBudget(budget), log_factor)
+    return replace(under(AUTO, log_factor), peers={"A fixed budget": lambda: fixed.ours})
+
+
+def _local(backend: str, noise: Tensor, k: Tensor, v: Tensor, gate: GateLayer, budget: int) -> Tensor:
+    """Return queries whose neighbours choose alike, which random ones do not.
+
+    They are a vector for each tile plus ``noise``, as much of it as makes the union of a thread block's picks
+    twice the budget, on average over the second half of the queries.
     """
-    (noise, k, v), gate, rule = draw_heads(keys, keys), _gate(block_size), FixedBudget(budget)
-    common = normal(keys // TILE, HEADS, WIDTH).repeat_interleave(TILE, dim=0)
+    common = normal(len(noise) // TILE, HEADS, WIDTH).repeat_interleave(TILE, dim=0)
 
     def mixed(angle: float) -> Tensor:
         return common * math.cos(angle) + noise * math.sin(angle)
 
-    low, high = 0.0, math.pi / 2
+    def too_alike(angle: float) -> bool:
+        blocks = _gated(backend, mixed(angle), k, v, 1, gate, FixedBudget(budget)).ours()[1]
+        return blocks_visited(blocks) * gate.block_size < 2 * budget
+
+    return mixed(_bisect(too_alike, 0, math.pi / 2))
+
+
+def _bisect(too_low: Callable[[float], bool], low: float, high: float) -> float:
     for _ in range(10):
         middle = (low + high) / 2
-        blocks = _gated(backend, mixed(middle), k, v, 1, gate, rule).ours()[1]
-        low, high = (middle, high) if blocks_visited(blocks) * block_size < 2 * budget else (low, middle)
-    return _gated(backend, mixed(high), k, v, 1, gate, rule)
+        low, high = (middle, high) if too_low(middle) else (low, middle)
+    return high
 
 
-def gated_decode(backend: str, *, batch: int, keys: int, budget: int, block_size: int) -> Contest:
-    return _gated(backend, *draw_heads(batch, batch * keys), batch, _gate(block_size), FixedBudget(budget))
-
-
-def _gated(
-    backend: str, q: Tensor, k: Tensor, v: Tensor, batch: int, gate: GateLayer, rule: FixedBudget
-) -> Contest:
+def _gated(backend: str, q: Tensor, k: Tensor, v: Tensor, batch: int, gate: GateLayer, rule: Rule) -> Contest:
     """Ours encodes the new keys, selects and attends, on paged caches. The peer attends to everything."""
     queries, length = len(q) // batch, len(k) // batch
     ends = inputs.causal_ends(queries, length).repeat(batch)
@@ -123,12 +152,20 @@ def _gated(
     new_keys, new_slots = k[:, -queries:].flatten(0, 1), slots.view(batch, -1)[:, -queries:].flatten()
 
     def ours() -> tuple[Tensor, Tensor]:
-        store_rows(gate.encode_keys(new_keys, backend), new_slots, code_pages, backend)
+        gate.store_codes(new_keys, new_slots, code_pages, backend)
         blocks = select_blocks(
             gate, q, code_pages, rule, starts=starts, ends=ends, page_table=table, backend=backend
         )
         out, _ = ops.block_sparse_attention(
-            q, key_pages, value_pages, blocks, gate.block_size, ends=ends, page_table=table, backend=backend
+            q,
+            key_pages,
+            value_pages,
+            blocks,
+            gate.block_size,
+            ends=ends,
+            page_table=table,
+            trailing_padding=True,
+            backend=backend,
         )
         return out, blocks
 
@@ -138,8 +175,11 @@ def _gated(
                 len(q), GROUPS, -1
             )
             return {"gap": _gap(out, q, k, v, ends, every, TILE)}
-        visited = blocks_visited(blocks) if queries > 1 else blocks.shape[2]
-        return {"gap": _gap(out, q, k, v, ends, blocks, gate.block_size), "blocks_visited": visited}
+        return {
+            "gap": _gap(out, q, k, v, ends, blocks, gate.block_size),
+            "blocks_kept": _blocks_kept(blocks),
+            "blocks_visited": blocks_visited(blocks) if queries > 1 else _blocks_kept(blocks),
+        }
 
     return Contest(ours, {"cuDNN, dense": cudnn(q.unflatten(0, (batch, -1)), k, v)}, judge, LIMITS, LIMITS)
 
@@ -172,12 +212,16 @@ def heads_first(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2).contiguous()
 
 
-def _gate(block_size: int) -> GateLayer:
-    """An untrained gate of the default size, which costs what a trained one does."""
+def _gate(block_size: int, untrained: int = 0) -> GateLayer:
+    """The keys gate, or a random ``MLPGate`` of the default size, which costs what a distilled one does."""
     spec = GateSpec(target="gqa", layers=(0,), heads=HEADS, groups=GROUPS, head_dim=WIDTH, scale=WIDTH**-0.5)
-    layer = MLPGate(spec, block_size=block_size, dense_layers=()).layer(0)
+    layer = (KeysGate if untrained else MLPGate)(spec, block_size=block_size, dense_layers=()).layer(0)
     assert layer is not None
     return layer.requires_grad_(False).bfloat16()
+
+
+def _blocks_kept(blocks: Tensor) -> float:
+    return (blocks >= 0).sum(2).double().mean().item()
 
 
 def blocks_visited(blocks: Tensor) -> float:

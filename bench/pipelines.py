@@ -115,21 +115,19 @@ def _gating(backend: str, gate: GateLayer, indexer: IndexerInputs, candidates: i
     if table is None:
         table = torch.arange(length // PAGE_SIZE, dtype=torch.int32)[None]
     codes = gate.encode_keys(shown.keys, backend)
-    pool = inputs.in_pages(codes.view(torch.uint8), table)
+    pool = inputs.in_pages(codes.view(torch.uint8), table).view(codes.dtype)
     new_columns, starts = torch.arange(length - len(ends) // batch, length), torch.zeros_like(ends)
     slots = (table[:, new_columns // PAGE_SIZE] * PAGE_SIZE + new_columns % PAGE_SIZE).flatten()
     new_keys = shown.keys[new_columns.repeat(batch)]
 
     def choose() -> Tensor:
-        pool.flatten(0, 1).index_copy_(0, slots, gate.encode_keys(new_keys, backend).view(torch.uint8))
+        gate.store_codes(new_keys, slots, pool, backend)
         where: dict[str, Any] = {
             "starts": starts,
             "ends": ends,
             "page_table": table,
             "weights": shown.weights,
         }
-        return select_blocks(gate, shown.q, pool.view(codes.dtype), candidates, **where, backend=backend)[
-            :, 0
-        ]
+        return select_blocks(gate, shown.q, pool, candidates, **where, backend=backend)[:, 0]
 
     return choose

@@ -39,6 +39,7 @@ LENGTHS = (4 * K, 8 * K, 32 * K, 128 * K, K * K)
 GATED = {"candidates": 8 * K}
 # SmolLM2-135M's own logits give 284 in blocks of 16 and 257 in 64s, 8K into a novel with a budget of 512.
 LOCAL = {"union": 280}
+GATES = [{"block_size": 64}, {"block_size": 128}, *({"block_size": n, "untrained": 1} for n in (16, 64))]
 
 SUITES: dict[str, list[Case]] = {
     "ceilings": [Case(ceilings.measure, {})],
@@ -103,9 +104,7 @@ SUITES: dict[str, list[Case]] = {
     "short_prompt": [_contest(step.short_prompt, tokens=tokens) for tokens in (64, 129, 192, 512, 2048)],
     "block_prefill": [_contest(blocks.block_prefill, keys=128 * K, blocks=55)],
     "shared_prefill": [_contest(blocks.shared_prefill, keys=128 * K, blocks=55)],
-    "token_prefill": [
-        _contest(blocks.token_prefill, keys=128 * K, budget=4 * K, block_size=size) for size in (64, 128)
-    ],
+    "token_prefill": [_contest(blocks.token_prefill, keys=128 * K, budget=4 * K, **gate) for gate in GATES],
     "prompt": [
         _contest(prompts.selected, keys=keys, budget=2 * K, block_size=size, **lists, **peer)
         for keys, peer in ((32 * K, {}), (128 * K, {"flex": 1}))
@@ -124,8 +123,11 @@ SUITES: dict[str, list[Case]] = {
         _contest(prompts.windowed, keys=32 * K, **window) for window in ({}, {"window": 4 * K})
     ],
     "gated_decode": [
-        _contest(blocks.gated_decode, batch=16, keys=128 * K, budget=4 * K, block_size=size)
-        for size in (64, 128)
+        _contest(blocks.gated_decode, batch=16, keys=128 * K, budget=4 * K, **gate) for gate in GATES
+    ],
+    "auto_budget": [
+        _contest(blocks.auto_budget, batch=batch, queries=queries, keys=128 * K, budget=4 * K, block_size=64)
+        for batch, queries in ((16, 1), (1, 4 * K))
     ],
     "drafts": [Case(serving.drafts, {"count": 4, "branches": n, "keys": 128 * K}) for n in (1, 2)],
     "offload": [Case(serving.offload, {"keys": K * K})],

@@ -20,5 +20,19 @@ BLOCK_SIZES = (16, 32, 64, 128)
 FORCED_SPAN = 64  # a gate always keeps the query's own, the first and the previous span of this many tokens
 SECTOR = 16  # on CUDA, rows of block scores and ranks are padded to a multiple of this: 32 bytes of float16
 
-KEY_CODE_TAIL = 16  # bytes after a key's 4-bit channels: the 8 magnitudes that they stand for, and padding
+# Keys in 4 bits: see ``reference/keys.py``.
+LEVELS = 7.5  # steps from 0 to a key's largest channel
+LEVEL_UNIT = 2.0**-9  # what level 1 reads as in FP8
+SCALE_SHIFT = 7  # from a scale's 8 bits to its float16
+CODE_SCALES = (2.0**-14, 61440.0)  # the least and the greatest
 MAX_SPREAD = 20.0  # of a query's norm times a key's largest channel; 4 bits then move a score by about 0.8
+
+
+def coded_channels(width: int) -> int:
+    """Return how many channels the 4-bit code of a key has: a multiple of 32, which is 16 bytes."""
+    return -(-width // 32) * 32
+
+
+def code_bytes(width: int) -> int:
+    """Return the size of that code."""
+    return coded_channels(width) // 2

@@ -8,6 +8,7 @@ from operator import ne
 import torch
 
 from sparse_attn import tilelang_kernels
+from sparse_attn.layout import KEY_DIM
 from sparse_attn.selectors.base import DENSE_BLOCK
 from sparse_attn.tilelang_kernels.block_attention import launch as block_attention
 from sparse_attn.tilelang_kernels.cache.packed_kv import pack_kv_kernel
@@ -37,11 +38,13 @@ def factories():
 def inference(hopper):
     """What ``sparse-attn precompile`` builds. The GQA model with an FP8 cache has a soft cap too."""
     for fp8 in (False, True):
-        yield from precompile.mla(HEADS, DTYPE, hopper, packed=fp8)
+        yield from precompile.mla(HEADS, DTYPE, hopper, packed=fp8, budget=None)
         for block_size in (BLOCK_SIZE, DENSE_BLOCK):
             yield from precompile.gqa(HEAD_WIDTH[hopper], DTYPE, block_size, hopper, fp8=fp8, capped=fp8)
     yield from precompile.indexer(HEADS, INDEX_WIDTH, DTYPE, hopper, interleaved=False)
-    yield from precompile.gate(torch.float16, hopper, one_head=True, of_indexer=True)
+    yield from precompile.gate(torch.float16, of_indexer=True)
+    yield from precompile.shared_lists(torch.float16, hopper)
+    yield from precompile.keys(KEY_DIM, BLOCK_SIZE, DTYPE, hopper)
     options = {"query_hidden": HIDDEN, "key_hidden": HIDDEN, "of_indexer": True}
     yield from precompile.codes(INDEX_WIDTH, CODE_WIDTH, BLOCK_SIZE, DTYPE, hopper, **options)
 

@@ -16,6 +16,7 @@ from sparse_attn.config import check_count, python_number
 from sparse_attn.gates.curve import Curve
 from sparse_attn.gates.files import GATE, GATE_FILE, Provenance, file_in, write_weights
 from sparse_attn.gates.spec import GateSpec
+from sparse_attn.ops.cache import store_rows
 from sparse_attn.ops.checks import check_block_size
 
 DEFAULT_BUDGET = 2048
@@ -84,6 +85,10 @@ class GateLayer(nn.Module):
             [N // span, G, width].
         """
         raise NotImplementedError
+
+    def store_codes(self, keys: Tensor, slots: Tensor, pages: Tensor, backend: str) -> None:
+        """Put ``encode_keys(keys)`` at ``slots`` of ``pages``, skipping -1."""
+        store_rows(self.encode_keys(keys, backend), slots, pages, backend)
 
     def score_blocks(
         self,

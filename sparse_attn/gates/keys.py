@@ -9,7 +9,8 @@ from sparse_attn import ops
 from sparse_attn.cache import BufferSpec
 from sparse_attn.gates.base import AUTO, Gate, GateLayer
 from sparse_attn.gates.spec import GateSpec
-from sparse_attn.layout import KEY_CODE_TAIL
+from sparse_attn.layout import code_bytes
+from sparse_attn.ops.keys import store_key_codes
 
 
 class KeysGateLayer(GateLayer):
@@ -23,11 +24,13 @@ class KeysGateLayer(GateLayer):
         return torch.einsum("tghd,sgd->tghs", heads, keys).flatten(1, 2) * self.spec.scale
 
     def code_spec(self, dtype: torch.dtype) -> BufferSpec:
-        row = self.spec.groups, self.spec.head_dim // 2 + KEY_CODE_TAIL
-        return BufferSpec(row, torch.uint8, heads_first=True)
+        return BufferSpec((self.spec.groups, code_bytes(self.spec.head_dim)), torch.uint8, heads_first=True)
 
     def encode_keys(self, keys: Tensor, backend: str = "auto") -> Tensor:
         return ops.key_codes(keys, backend=backend)
+
+    def store_codes(self, keys: Tensor, slots: Tensor, pages: Tensor, backend: str) -> None:
+        store_key_codes(keys, slots, pages, backend)
 
     def score_blocks(
         self,

@@ -13,6 +13,8 @@ from sparse_attn.config import check_count, python_number
 from sparse_attn.gates.base import DEFAULT_BUDGET, Gate, GateLayer
 from sparse_attn.gates.spec import GateSpec
 from sparse_attn.layout import FP8
+from sparse_attn.ops.blocks import store_mlp_codes
+from sparse_attn.ops.checks import check_cache_heads
 from sparse_attn.reference.codes import mlp, to_codes
 
 CODE_WIDTHS = (16, 32, 64)
@@ -69,6 +71,14 @@ class MLPGateLayer(GateLayer):
 
     def encode_keys(self, keys: Tensor, backend: str = "auto") -> Tensor:
         return self.key.fused(keys, backend) if self.key.has_kernel() else to_codes(self.key(keys))
+
+    def store_codes(self, keys: Tensor, slots: Tensor, pages: Tensor, backend: str) -> None:
+        key = self.key
+        if key.has_kernel() and ops.resolve_backend(keys.device, backend) != "reference":
+            check_cache_heads("codes", pages)
+            store_mlp_codes(keys.to(key.linear.dtype), key.linear, key.up, key.down, slots, pages)
+        else:
+            super().store_codes(keys, slots, pages, backend)
 
     def score_blocks(
         self,

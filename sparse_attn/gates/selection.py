@@ -48,17 +48,16 @@ class FixedBudget:
         size, groups = gate.block_size, gate.spec.groups
         count = min(self.dense_up_to(size) // size, scores.shape[3])
         rows, windows = scores.flatten(0, 1), {"starts": starts.flatten(), "ends": ends.flatten()}
-        if scores.shape[2] == groups and scores.dtype == torch.float16 and not self.shared:
-            return ops.best_blocks(rows, count, size, **windows, backend=backend).unflatten(0, ends.shape)
-        ranks = ops.rank_blocks(rows, size, groups=groups, **windows, backend=backend).unflatten(
-            0, ends.shape
+        if not self.shared:
+            best = ops.best_blocks(rows, count, size, groups=groups, **windows, backend=backend)
+            return best.unflatten(0, ends.shape)
+        ranks = ops.rank_blocks(rows, size, groups=groups, **windows, backend=backend)
+        ranks = _best_of_tiles(ranks.unflatten(0, ends.shape))
+        seen = _best_of_tiles((ends - starts).add_(size - 1).floor_divide_(size))
+        best = ops.topk(
+            ranks.flatten(0, 2), count, ends=seen.flatten().repeat_interleave(groups), backend=backend
         )
-        seen = (ends - starts).add_(size - 1).floor_divide_(size)
-        if self.shared:
-            ranks, seen = _best_of_tiles(ranks), _best_of_tiles(seen)
-        seen = seen.flatten().repeat_interleave(groups)
-        best = ops.topk(ranks.flatten(0, 2), count, ends=seen, backend=backend).unflatten(0, ranks.shape[:3])
-        return _for_each_query(best, ends.shape[1]) if self.shared else best
+        return _for_each_query(best.unflatten(0, ranks.shape[:3]), ends.shape[1])
 
     def list_shape(self, gate: GateLayer, columns: int) -> tuple[int, int]:
         """Return how many lists a query has, and their length."""
@@ -262,7 +261,7 @@ def select_blocks(
 
     if step >= seq:
         return choose(q, weights, starts, ends, page_table).flatten(0, 1)
-    blocks = ends.new_full((sequences, seq, *rule.list_shape(gate, columns)), -1)
+    blocks = ends.new_empty(sequences, seq, *rule.list_shape(gate, columns))
     for span in (slice(first, min(first + step, seq)) for first in range(0, seq, step)):
         so_far = page_table[:, : max(1, pages_for(columns - seq + span.stop))]  # the rest lies in the future
         chosen = choose(
@@ -273,6 +272,7 @@ def select_blocks(
             so_far.clone(memory_format=torch.contiguous_format),
         )
         blocks[:, span, :, : chosen.shape[3]] = chosen
+        blocks[:, span, :, chosen.shape[3] :] = -1
     return blocks.flatten(0, 1)
 
 

@@ -16,6 +16,7 @@ from sparse_attn.batch import TILE
 from sparse_attn.cache import GrowingPlanner
 from sparse_attn.hf.cache import ModelCache, adopt, has_stock_state, shared_of
 from sparse_attn.hf.gqa import by_token
+from sparse_attn.hf.kernels import build_kernels
 from sparse_attn.hf.masks import Marks, finished_mask, given_mask, read_marks
 from sparse_attn.hf.mla import MLASelfAttention
 from sparse_attn.hf.step import STEP_KEYWORD, Step
@@ -47,6 +48,8 @@ def decoder_forward(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kw
     if inputs.ndim < 2 or not inputs.numel():
         raise ValueError(f"the input must be [batch, seq] with one token or more, got {list(inputs.shape)}")
     _check_options(decoder, arguments)
+    if not torch.compiler.is_compiling():
+        build_kernels(decoder, inputs.device)
     if STEP_KEYWORD in arguments:  # a CUDA graph or a pool has planned the pass, and will commit it
         return _run(decoder, stock, arguments, arguments.pop(STEP_KEYWORD))
     cache = _open_cache(decoder, arguments)

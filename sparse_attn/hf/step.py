@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class Sparsified:
     no_gradient: str | None  # what, if anything, rules out training
     settings: Any  # those of ``sparsify``, with their defaults worked out
     stock_implementation: str
+    built: set[torch.device] = field(default_factory=set)  # the GPUs for which it has its kernels
 
     def new_buffers(self) -> Buffers:
         buffers = Buffers(kv_cache=self.kv_cache, offload=self.offload)

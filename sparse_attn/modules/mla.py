@@ -114,7 +114,7 @@ class SparseMLA(AttentionLayer):
                     loss.add(values, group, self.absorb(q_nope, q_rope, up), None, None) if loss else values
                 )
             q = self.absorb(q_nope, q_rope, up)
-            slots = self.selector.select(q, state, batch, group, buffers).to_slots(batch, group)
+            slots = self.selector.select(q, state, batch, group, buffers).to_slots(batch, group, self.backend)
             if up.exact:
                 values, lse = self._attend(q, slots, up, group, buffers, q_nope.dtype)
             else:

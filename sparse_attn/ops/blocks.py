@@ -32,7 +32,7 @@ from sparse_attn.reference.blocks import causal_ends
 
 MAX_HEADS = 1024
 _CODE_WIDTHS = (16, 32, 64)
-_HEAD_WIDTHS = range(16, 256 + 1, 16)
+HEAD_WIDTHS = range(16, 256 + 1, 16)
 
 
 def mlp_codes(
@@ -140,13 +140,7 @@ def rank_blocks(
         Forced blocks get 2 or more: highest the query's own span of 64 tokens, then the first, then the
         previous. Later blocks get -inf.
     """
-    check_tensor("scores", scores, ["tokens", "heads", "blocks"], [torch.float16, torch.float32])
-    check_count("the number of blocks", scores.shape[2], 0, MAX_COLUMNS)
-    block_size = check_block_size(block_size)
-    groups = check_count("groups", groups)
-    check_groups(scores.shape[1], groups)
-    check_tensor("ends", ends, [scores.shape[0]], [torch.int32], scores.device)
-    check_windows(starts, None, scores)
+    block_size, groups = check_block_scores(scores, block_size, groups, starts, ends)
     if resolve_backend(scores.device, backend) == "reference":
         return reference.rank_blocks(scores.detach(), block_size, groups=groups, ends=ends, starts=starts)
     return _rank_blocks(scores.detach(), block_size, groups, starts, ends)
@@ -159,33 +153,33 @@ def best_blocks(
     *,
     ends: Tensor,
     starts: Tensor | None = None,
+    groups: int | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Select each head's forced and then best blocks.
+    """Select each group's forced and then best blocks.
 
-    That is ``topk(rank_blocks(...))`` for heads that are each a group, in one launch.
+    That is ``topk(rank_blocks(...))`` in one launch.
 
     Args:
-        scores: float16 [T, H, blocks].
+        scores: float16 or float32 [T, H, blocks].
         count: How many blocks to keep.
         block_size: The columns in a block: 16, 32, 64 or 128.
         ends: int32 [T], one past the last column that each query sees.
         starts: int32 [T], the column from which each query counts its blocks. The default is 0.
+        groups: Into how many groups the heads divide. By default each head is one.
         backend: See ``resolve_backend``.
 
     Returns:
-        int32 [T, H, count]: the blocks in ascending order, then -1 if the query sees fewer.
+        int32 [T, groups, count]: the blocks in ascending order, then -1 if the query sees fewer.
     """
-    check_tensor("scores", scores, ["tokens", "heads", "blocks"], [torch.float16])
+    block_size, groups = check_block_scores(scores, block_size, groups, starts, ends)
     check_count("the number of blocks", scores.shape[2], 1, MAX_COLUMNS)
     count = check_count("count", count, 0, MAX_COLUMNS)
-    block_size = check_block_size(block_size)
-    check_tensor("ends", ends, [scores.shape[0]], [torch.int32], scores.device)
-    check_windows(starts, None, scores)
-    backend = resolve_backend(scores.device, backend)
-    if backend == "reference":
-        return reference.best_blocks(scores.detach(), count, block_size, ends=ends, starts=starts)
-    return _best_blocks(scores.detach(), count, block_size, starts, ends, backend == "hopper")
+    if resolve_backend(scores.device, backend) == "reference":
+        return reference.best_blocks(
+            scores.detach(), count, block_size, ends=ends, starts=starts, groups=groups
+        )
+    return _best_blocks(scores.detach(), count, block_size, groups, starts, ends)
 
 
 def block_sparse_attention(
@@ -257,7 +251,7 @@ def block_sparse_attention(
             value_scale=value_scale,
         )
     check_served("q of dtype", q.dtype, [torch.bfloat16, torch.float16])
-    check_served("heads of width", q.shape[2], _HEAD_WIDTHS)
+    check_served("heads of width", q.shape[2], HEAD_WIDTHS)
     check_cache_heads("keys", keys)
     check_cache_heads("values", values)
     ends = causal_ends(q, columns, page_table) if ends is None else ends
@@ -322,6 +316,25 @@ def check_groups(heads: int, groups: int) -> None:
         raise ValueError(f"the {heads} heads must divide evenly into groups, got {groups} groups")
 
 
+def check_block_scores(
+    scores: Tensor, block_size: int, groups: int | None, starts: Tensor | None, ends: Tensor
+) -> tuple[int, int]:
+    """Check what the ops that rank blocks take. Return ``block_size``, and ``groups`` or else the heads."""
+    check_tensor("scores", scores, ["tokens", "heads", "blocks"], [torch.float16, torch.float32])
+    check_count("the number of blocks", scores.shape[2], 0, MAX_COLUMNS)
+    groups = scores.shape[1] if groups is None else check_count("groups", groups)
+    check_groups(scores.shape[1], groups)
+    check_tensor("ends", ends, [scores.shape[0]], [torch.int32], scores.device)
+    check_windows(starts, None, scores)
+    return check_block_size(block_size), groups
+
+
+def new_scores(q: Tensor, codes: Tensor, block_size: int, page_table: Tensor | None) -> Tensor:
+    """Allocate the block scores of ``q`` with ``codes``."""
+    blocks = -(-count_columns(codes.shape[:-2], page_table) // block_size)
+    return _padded_rows(q, q.shape[1], blocks, torch.float16)
+
+
 def _padded_rows(like: Tensor, heads: int, blocks: int, dtype: torch.dtype) -> Tensor:
     return like.new_empty(like.shape[0], heads, -(-blocks // SECTOR) * SECTOR, dtype=dtype)[..., :blocks]
 
@@ -329,6 +342,13 @@ def _padded_rows(like: Tensor, heads: int, blocks: int, dtype: torch.dtype) -> T
 @kernel_op("tilelang_kernels.gate.mlp_codes")
 def _mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor, weights: Tensor | None) -> Tensor:
     return x.new_empty(x.shape[0], x.shape[1] if weights is None else 1, linear.shape[2], dtype=FP8)
+
+
+@kernel_op("tilelang_kernels.gate.mlp_codes", mutates=("pages",))
+def store_mlp_codes(
+    x: Tensor, linear: Tensor, up: Tensor, down: Tensor, slots: Tensor, pages: Tensor
+) -> None:
+    """Put ``mlp_codes(...)`` at ``slots`` of ``pages``, in one launch. Internal: the caller checks."""
 
 
 @kernel_op("tilelang_kernels.gate.launch")
@@ -341,8 +361,7 @@ def _block_scores(
     page_table: Tensor | None,
     hopper: bool,
 ) -> Tensor:
-    blocks = -(-count_columns(codes.shape[:-2], page_table) // block_size)
-    return _padded_rows(q, q.shape[1], blocks, torch.float16)
+    return new_scores(q, codes, block_size, page_table)
 
 
 @kernel_op("tilelang_kernels.gate.launch")
@@ -352,9 +371,9 @@ def _rank_blocks(scores: Tensor, block_size: int, groups: int, starts: Tensor | 
 
 @kernel_op("tilelang_kernels.gate.launch")
 def _best_blocks(
-    scores: Tensor, count: int, block_size: int, starts: Tensor | None, ends: Tensor, hopper: bool
+    scores: Tensor, count: int, block_size: int, groups: int, starts: Tensor | None, ends: Tensor
 ) -> Tensor:
-    return ends.new_empty(*scores.shape[:2], count)
+    return ends.new_empty(scores.shape[0], groups, count)
 
 
 @kernel_op("tilelang_kernels.block_attention.launch")

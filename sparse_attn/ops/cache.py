@@ -11,6 +11,7 @@ from torch import Tensor
 from sparse_attn import ops, reference
 from sparse_attn.layout import FP8
 from sparse_attn.ops.dispatch import kernel_op
+from sparse_attn.reference import paging
 
 
 @kernel_op("tilelang_kernels.cache.store_latents", mutates=("rotated_q", "buffer"))
@@ -107,3 +108,31 @@ def advance(
     real, opens = (flags if flags is None else flags[:, 0].expand(marks.shape[1]) for flags in (real, opens))
     run = reference.advance if ops.resolve_backend(marks.device, backend) == "reference" else _advance
     return run(marks, count, page_size, real, opens)
+
+
+@kernel_op("tilelang_kernels.sparse_mla.block_slots")
+def _block_slots(
+    blocks: Tensor,
+    block_size: int,
+    starts: Tensor,
+    ends: Tensor,
+    page_table: Tensor,
+    page_size: int,
+    room: int,
+) -> Tensor:
+    return blocks.new_empty(blocks.shape[0], torch.sym_min(blocks.shape[1] * block_size, room))
+
+
+def block_slots(
+    blocks: Tensor,
+    block_size: int,
+    starts: Tensor,
+    ends: Tensor,
+    page_table: Tensor,
+    page_size: int,
+    room: int,
+    backend: str = "auto",
+) -> Tensor:
+    """See ``reference.paging.block_slots``. Both sizes are powers of two."""
+    run = paging.block_slots if ops.resolve_backend(blocks.device, backend) == "reference" else _block_slots
+    return run(blocks, block_size, starts, ends, page_table, page_size, room)

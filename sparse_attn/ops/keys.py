@@ -5,35 +5,48 @@ from torch import Tensor
 
 from sparse_attn import reference
 from sparse_attn.config import check_count
-from sparse_attn.layout import KEY_CODE_TAIL
-from sparse_attn.ops.blocks import check_groups
+from sparse_attn.layout import KEY_DIM, code_bytes
+from sparse_attn.ops.blocks import HEAD_WIDTHS, check_block_scores, check_groups, new_scores
+from sparse_attn.ops.cache import store_rows
 from sparse_attn.ops.checks import (
     FLOATS,
     MAX_COLUMNS,
     check_block_size,
     check_cache,
+    check_cache_heads,
     check_scale,
+    check_served,
     check_tensor,
     check_windows,
     count_columns,
 )
-from sparse_attn.ops.dispatch import resolve_backend
+from sparse_attn.ops.dispatch import kernel_op, resolve_backend
+from sparse_attn.reference.blocks import causal_ends
 
 
 def key_codes(keys: Tensor, *, backend: str = "auto") -> Tensor:
     """Rotate keys by a Hadamard transform, and round each channel to 4 bits.
 
     Args:
-        keys: [N, G, D], with an even D.
+        keys: [N, G, D]. The kernels serve a D of 576, and the multiples of 16 up to 256.
         backend: See ``resolve_backend``.
 
     Returns:
-        uint8 [N, G, D / 2 + 16]: the channels, then the 8 magnitudes that they stand for.
+        uint8 [N, G, D / 2], with D rounded up to a multiple of 32. The layout may change between releases.
     """
     check_tensor("keys", keys, ["keys", "groups", "width"], FLOATS)
-    _check_width("keys", keys)
-    resolve_backend(keys.device, backend)
-    return reference.key_codes(keys)
+    if _check_heads("keys", keys, backend) == "reference":
+        return reference.key_codes(keys)
+    return _key_codes(keys.detach())
+
+
+def store_key_codes(keys: Tensor, slots: Tensor, pages: Tensor, backend: str) -> None:
+    """Put ``key_codes(keys)`` at ``slots`` of ``pages``, in one launch. Internal, like ``store_rows``."""
+    if _check_heads("keys", keys, backend) == "reference":
+        store_rows(reference.key_codes(keys), slots, pages, backend)
+    else:
+        check_cache_heads("codes", pages)
+        _store_key_codes(keys.detach(), slots, pages)
 
 
 def key_scores(
@@ -53,7 +66,7 @@ def key_scores(
 
     Args:
         q: [T, H, D].
-        codes: uint8 [N, G, D / 2 + 16] from ``key_codes``, or in pages. Each query's own key is among them.
+        codes: uint8 [N, G, bytes] from ``key_codes``, or in pages. Each query's own key is among them.
         block_size: The columns in a block: 16, 32, 64 or 128.
         scale: The factor on the logits.
         starts: As for ``block_scores``.
@@ -65,15 +78,22 @@ def key_scores(
         float16 [T, H, blocks], with -inf from the query's own block on.
     """
     check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
-    _check_width("q", q)
-    row = ["groups", q.shape[2] // 2 + KEY_CODE_TAIL]
-    count_columns(check_cache("codes", codes, row, [torch.uint8], page_table, q), page_table)  # type: ignore[arg-type]
+    backend = _check_heads("q", q, backend)
+    leading = check_cache("codes", codes, ["groups", code_bytes(q.shape[2])], [torch.uint8], page_table, q)
+    columns = count_columns(leading, page_table)
     check_groups(q.shape[1], codes.shape[-2])
     check_windows(starts, ends, q)
     check_scale(scale)
     block_size = check_block_size(block_size)
-    resolve_backend(q.device, backend)
-    return reference.key_scores(q, codes, block_size, scale, starts=starts, ends=ends, page_table=page_table)
+    if backend == "reference":
+        return reference.key_scores(
+            q, codes, block_size, scale, starts=starts, ends=ends, page_table=page_table
+        )
+    check_cache_heads("codes", codes)
+    ends = causal_ends(q, columns, page_table) if ends is None else ends
+    return _key_scores(
+        q.detach(), codes, block_size, float(scale), starts, ends, page_table, backend == "hopper"
+    )
 
 
 def threshold_blocks(
@@ -105,21 +125,60 @@ def threshold_blocks(
     Returns:
         int32 [T, groups, blocks]: the blocks in ascending order, then -1.
     """
-    check_tensor("scores", scores, ["tokens", "heads", "blocks"], [torch.float16, torch.float32])
-    check_count("the number of blocks", scores.shape[2], 0, MAX_COLUMNS)
+    block_size, groups = check_block_scores(scores, block_size, groups, starts, ends)
     if not 0 <= threshold < 1:
         raise ValueError(f"threshold must be from 0 to below 1, got {threshold}")
-    block_size = check_block_size(block_size)
-    groups = check_count("groups", groups)
-    at_least = check_count("at_least", at_least, 0)
-    check_groups(scores.shape[1], groups)
-    check_tensor("ends", ends, [scores.shape[0]], [torch.int32], scores.device)
-    check_windows(starts, None, scores)
-    resolve_backend(scores.device, backend)
-    options = {"groups": groups, "ends": ends, "starts": starts, "at_least": at_least}
-    return reference.threshold_blocks(scores.detach(), threshold, block_size, **options)  # type: ignore[arg-type]
+    at_least = check_count("at_least", at_least, 0, MAX_COLUMNS)
+    if resolve_backend(scores.device, backend) == "reference":
+        return reference.threshold_blocks(
+            scores.detach(), threshold, block_size, groups=groups, ends=ends, starts=starts, at_least=at_least
+        )
+    return _threshold_blocks(scores.detach(), float(threshold), block_size, groups, starts, ends, at_least)
 
 
-def _check_width(name: str, heads: Tensor) -> None:
-    if not heads.shape[2] or heads.shape[2] % 2:
-        raise ValueError(f"{name} must have an even, positive width, got {list(heads.shape)}")
+def _check_heads(name: str, heads: Tensor, backend: str) -> str:
+    """Check the queries or keys ``heads``, and return the backend to run."""
+    check_count(f"the width of {name}", heads.shape[2])
+    backend = resolve_backend(heads.device, backend)
+    if backend != "reference":
+        check_served(f"{name} of dtype", heads.dtype, [torch.bfloat16, torch.float16, torch.float32])
+        if heads.shape[2] != KEY_DIM:
+            check_served(f"{name} of width {KEY_DIM}, or", heads.shape[2], HEAD_WIDTHS)
+    return backend
+
+
+@kernel_op("tilelang_kernels.gate.key_codes")
+def _key_codes(keys: Tensor) -> Tensor:
+    return keys.new_empty(*keys.shape[:2], code_bytes(keys.shape[2]), dtype=torch.uint8)
+
+
+@kernel_op("tilelang_kernels.gate.key_codes", mutates=("pages",))
+def _store_key_codes(keys: Tensor, slots: Tensor, pages: Tensor) -> None:
+    pass
+
+
+@kernel_op("tilelang_kernels.gate.launch")
+def _key_scores(
+    q: Tensor,
+    codes: Tensor,
+    block_size: int,
+    scale: float,
+    starts: Tensor | None,
+    ends: Tensor,
+    page_table: Tensor | None,
+    hopper: bool,
+) -> Tensor:
+    return new_scores(q, codes, block_size, page_table)
+
+
+@kernel_op("tilelang_kernels.gate.launch")
+def _threshold_blocks(
+    scores: Tensor,
+    threshold: float,
+    block_size: int,
+    groups: int,
+    starts: Tensor | None,
+    ends: Tensor,
+    at_least: int,
+) -> Tensor:
+    return ends.new_empty(scores.shape[0], groups, scores.shape[2])

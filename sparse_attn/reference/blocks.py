@@ -76,7 +76,7 @@ def threshold_blocks(
     scored = ((ends if starts is None else ends - starts.clamp(min=0)) - 1) // block_size
     kept = ranks >= threshold / scored.clamp(min=1)[:, None, None]
     if at_least:
-        best = topk(ranks.flatten(0, 1), min(at_least, ranks.shape[2])).view(*ranks.shape[:2], -1)
+        best = topk(ranks.flatten(0, 1), min(at_least, ranks.shape[2])).unflatten(0, ranks.shape[:2])
         kept = kept.scatter(2, best.long(), True) & (ranks > -torch.inf)
     block = torch.arange(ranks.shape[2], dtype=torch.int32, device=ranks.device).expand_as(kept)
     places = (kept.cumsum(2) * kept).long()  # 0 takes those that are left out
@@ -88,13 +88,22 @@ def threshold_blocks(
 
 
 def best_blocks(
-    scores: Tensor, count: int, block_size: int, *, ends: Tensor, starts: Tensor | None = None
+    scores: Tensor,
+    count: int,
+    block_size: int,
+    *,
+    ends: Tensor,
+    starts: Tensor | None = None,
+    groups: int | None = None,
 ) -> Tensor:
-    """Return int32 [T, H, count]. One head's softmax keeps the order of its scores, so they are ranks."""
+    """Return int32 [T, groups, count]: the blocks ranked highest, then -1."""
     own = _own_blocks(starts, ends, block_size)
-    ranks = _with_forced(_logits(scores, own) * 2.0**-16, own, block_size).flatten(0, 1)
-    seen = (own + 1).expand(-1, scores.shape[1], -1).flatten()
-    return topk(ranks, count, ends=seen).view(*scores.shape[:2], count)
+    if groups is None or groups == scores.shape[1]:  # one head's softmax keeps the order of its scores
+        ranks = _with_forced(_logits(scores, own) * 2.0**-16, own, block_size)
+    else:
+        ranks = rank_blocks(scores, block_size, groups=groups, ends=ends, starts=starts)
+    seen = (own + 1).expand(-1, ranks.shape[1], -1).flatten()
+    return topk(ranks.flatten(0, 1), count, ends=seen).view(*ranks.shape[:2], count)
 
 
 def _own_blocks(starts: Tensor | None, ends: Tensor, block_size: int) -> Tensor:

@@ -1,41 +1,50 @@
 """Keys in 4 bits, and block scores from them: a gate that needs no training.
 
-A code has a nibble for each channel of the rotated key, two to a byte with the earlier one low. A nibble's
-top bit is the sign, and the others number one of 8 magnitudes. Those follow as FP8 bytes, padded to 16.
+A channel of the rotated key becomes a sign and a level from 0 to 7. As an FP8 byte ``s0000lll`` that reads
+``level / 512``, so a kernel multiplies it as it is, and scales the sum. Eight channels share 32 bits: the
+bytes of the first four, and in their gaps those of the others, rotated left by four bits.
+
+The scale is a float16 without its sign and its last seven bits. Bit ``c`` of it is the lowest bit of channel
+``c``'s level, so a code is a quarter of the size of its key, and keeps its alignment.
 """
 
 import functools
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from sparse_attn.layout import FP8, FP8_MAX, KEY_CODE_TAIL, MAX_SPREAD
+from sparse_attn.layout import CODE_SCALES, FP8, LEVEL_UNIT, LEVELS, MAX_SPREAD, SCALE_SHIFT, coded_channels
 from sparse_attn.reference.blocks import block_scores, causal_ends
 from sparse_attn.reference.codes import to_codes
 from sparse_attn.reference.paging import sequences
+from sparse_attn.reference.quantization import to_float
 
-MAGNITUDES = 8
-FP8_TINY = 2.0**-9
+SCALE_BITS = 8
+SIGN_AND_LEVEL = 0x87
+LEVEL = 0x07
+SIGN = 0x80
 
 
 def key_codes(keys: Tensor) -> Tensor:
-    """Return uint8 [N, G, D / 2 + 16] for ``keys`` [N, G, D]."""
-    rotated = rotate(keys.detach())
-    scale = rotated.abs().amax(-1, keepdim=True).clamp(FP8_TINY, FP8_MAX).to(FP8).float()
-    levels = (rotated.abs() * (MAGNITUDES / scale)).nan_to_num().clamp(max=MAGNITUDES - 1).to(torch.uint8)
-    nibbles = levels | (rotated < 0).to(torch.uint8) << 3
-    middles = (torch.arange(MAGNITUDES, device=keys.device) + 0.5) / MAGNITUDES
-    magnitudes = (scale * middles).to(FP8).view(torch.uint8)
-    tail = torch.nn.functional.pad(magnitudes, (0, KEY_CODE_TAIL - MAGNITUDES))
-    return torch.cat([nibbles[..., 0::2] | nibbles[..., 1::2] << 4, tail], -1)
+    """Return uint8 [N, G, ceil(D / 32) * 16] for ``keys`` [N, G, D]."""
+    rotated = _padded(rotate(keys.detach()).nan_to_num())
+    wanted = (rotated.abs().amax(-1, keepdim=True) * (1 / LEVELS / LEVEL_UNIT)).clamp(*CODE_SCALES)
+    scale = wanted.half().view(torch.int16) + (1 << SCALE_SHIFT - 1) >> SCALE_SHIFT
+    exact = rotated.abs() * (1 / (_as_float(scale) * LEVEL_UNIT))
+    levels = exact.round().clamp(max=LEVEL)
+    parity = scale >> torch.arange(SCALE_BITS, device=keys.device) & 1
+    pairs = ((exact[..., :SCALE_BITS] - parity) / 2).round().clamp(0, LEVEL // 2)
+    levels[..., :SCALE_BITS] = 2 * pairs + parity
+    channels = levels.to(torch.uint8) | (rotated < 0).to(torch.uint8) * SIGN
+    first, second = channels.unflatten(-1, (-1, 2, 4)).unbind(-2)
+    return (first | second << 4 | (second >> 4).roll(1, -1)).flatten(-2)
 
 
 def expand_codes(codes: Tensor) -> Tensor:
-    """Return the rotated keys that ``codes`` [..., D / 2 + 16] stand for, as FP8 [..., D]."""
-    packed, tail = codes.split([codes.shape[-1] - KEY_CODE_TAIL, KEY_CODE_TAIL], -1)
-    magnitudes = tail[..., :MAGNITUDES]
-    nibbles = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
-    return torch.cat([magnitudes, magnitudes | 0x80], -1).gather(-1, nibbles.long()).view(FP8)
+    """Return the rotated keys that ``codes`` [..., n] stand for, as float32 [..., 2 * n]."""
+    channels = _channels(codes)
+    return to_float(channels.view(FP8)).mul_(_scales(channels))
 
 
 def key_scores(
@@ -50,7 +59,7 @@ def key_scores(
 ) -> Tensor:
     """``block_scores`` of the rotated and scaled ``q`` [T, H, D] with the expanded ``codes``.
 
-    A query is shrunk until its norm times the largest magnitude of its window's last key is at most
+    A query is shrunk until its norm times the largest channel of its window's last key is at most
     ``MAX_SPREAD``. Keys with a large offset are mostly rounding error in 4 bits, and would else give
     confident but wrong scores. Shrinking flattens them, so that more blocks are kept.
     """
@@ -59,16 +68,40 @@ def key_scores(
     ends = causal_ends(q, columns, page_table) if ends is None else ends
     scores = q.new_full((*q.shape[:2], -(-columns // block_size)), -torch.inf, dtype=torch.float16)
     for own, _, (own_codes,) in sequences(len(q), page_table, codes):
-        last = own_codes[(ends[own] - 1).clamp(0, columns - 1).long(), :, MAGNITUDES - 1 - KEY_CODE_TAIL]
-        largest = last.view(FP8).float().repeat_interleave(q.shape[1] // last.shape[1], 1)
-        rotated = rotate(q[own].detach()) * scale
-        spread = rotated.norm(dim=2) * largest
-        queries = to_codes(rotated * (MAX_SPREAD / spread.clamp(min=MAX_SPREAD))[..., None])
+        queries = query_codes(q[own], own_codes[(ends[own] - 1).clamp(0, columns - 1).long()], scale)
         own_starts = None if starts is None else starts[own]
         scores[own] = block_scores(
             queries, expand_codes(own_codes), block_size, starts=own_starts, ends=ends[own]
         )
     return scores
+
+
+def query_codes(q: Tensor, own_codes: Tensor, scale: float) -> Tensor:
+    """Return ``q`` [T, H, D] rotated, scaled and shrunk, in FP8. ``own_codes`` are its own keys'."""
+    largest = _scales(_channels(own_codes)) * (LEVELS * LEVEL_UNIT)
+    rotated = _padded(rotate(q.detach())) * scale
+    spread = rotated.norm(dim=2, keepdim=True) * largest.repeat_interleave(q.shape[1] // largest.shape[1], 1)
+    return to_codes(rotated * (MAX_SPREAD / spread.clamp(min=MAX_SPREAD)))
+
+
+def _padded(heads: Tensor) -> Tensor:
+    return pad(heads, (0, coded_channels(heads.shape[-1]) - heads.shape[-1]))
+
+
+def _channels(codes: Tensor) -> Tensor:
+    """Return a byte for each channel of ``codes``."""
+    words = codes.unflatten(-1, (-1, 4))
+    second = words >> 4 & LEVEL | words.roll(-1, -1) << 4 & SIGN
+    return torch.cat([words & SIGN_AND_LEVEL, second], -1).flatten(-2)
+
+
+def _scales(channels: Tensor) -> Tensor:
+    bits = (channels[..., :SCALE_BITS] & 1) << torch.arange(SCALE_BITS, device=channels.device)
+    return _as_float(bits.sum(-1, keepdim=True, dtype=torch.int16))
+
+
+def _as_float(scale: Tensor) -> Tensor:
+    return (scale << SCALE_SHIFT).view(torch.float16).float()
 
 
 def rotate(x: Tensor) -> Tensor:

@@ -112,3 +112,22 @@ def in_blocks(blocks: Tensor, block_size: int, starts: Tensor | None, width: int
         -1, *[1] * (blocks.ndim - 1)
     )
     return listed.gather(-1, offset.clamp(min=0).expand_as(listed)) & (offset >= 0)
+
+
+def block_slots(
+    blocks: Tensor,
+    block_size: int,
+    starts: Tensor,
+    ends: Tensor,
+    page_table: Tensor,
+    page_size: int,
+    room: int,
+) -> Tensor:
+    """Return int32 [T, at most ``room``]: the slots of the columns in ``blocks`` [T, n], or -1 if unseen."""
+    within = torch.arange(block_size, dtype=torch.int32, device=blocks.device)
+    offsets = torch.add(within, blocks[:, :, None], alpha=block_size).flatten(1)[:, :room]
+    columns = starts[:, None] + offsets
+    entries = (columns // page_size).clamp(0, page_table.shape[1] - 1)
+    pages = page_table.gather(1, entries.long().view(len(page_table), -1)).view_as(columns)
+    slots = torch.add(columns % page_size, pages, alpha=page_size)
+    return slots.masked_fill_((offsets < 0) | (columns >= ends[:, None]), -1)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, Batch, Group, slots_of
+from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, Batch, Group
 from sparse_attn.cache import Buffers, BufferSpec
+from sparse_attn.ops.cache import block_slots
 
 DENSE_BLOCK = 128  # dense attention over a cache is block-sparse attention with every block listed
 
@@ -43,14 +44,11 @@ class Blocks(NamedTuple):
     starts: Tensor
     whole: bool = False
 
-    def to_slots(self, batch: Batch, group: Group) -> Tensor:
+    def to_slots(self, batch: Batch, group: Group, backend: str = "auto") -> Tensor:
         """Return int32 [tokens, k]: the slots that each query sees in its first list, or -1."""
         room = min(group.length, group.page_table.shape[1] * PAGE_SIZE)
-        within = torch.arange(self.size, dtype=torch.int32, device=self.blocks.device)
-        offsets = torch.add(within, self.blocks[:, 0, :, None], alpha=self.size).flatten(1)[:, :room]
-        columns = self.starts[:, None] + offsets
-        slots = slots_of(columns.clamp(0, room - 1), group.page_table)
-        return slots.masked_fill_((offsets < 0) | (columns >= batch.ends[group.tokens, None]), -1)
+        window = self.starts, batch.ends[group.tokens]
+        return block_slots(self.blocks[:, 0], self.size, *window, group.page_table, PAGE_SIZE, room, backend)
 
 
 class Tokens(NamedTuple):
@@ -62,7 +60,7 @@ class Tokens(NamedTuple):
 
     slots: Tensor
 
-    def to_slots(self, batch: Batch, group: Group) -> Tensor:
+    def to_slots(self, batch: Batch, group: Group, backend: str = "auto") -> Tensor:
         return self.slots
 
 

@@ -61,12 +61,11 @@ class GateSelector(Selector):
             self._placed[place] = copy.deepcopy(self.layer).to(*place)
         layer = self._placed[place]
         if layer.span == 1:
-            buffers.write("codes", batch.slots, layer.encode_keys(inputs.keys, self.backend), self.backend)
+            layer.store_codes(inputs.keys, batch.slots, buffers["codes"], self.backend)
             return layer
         for group in batch.groups:
             key_slots, slots = _finished_blocks(batch, group, layer.span, buffers["codes"].shape[1])
-            summaries = layer.encode_keys(inputs.read_keys(key_slots), self.backend)
-            buffers.write("codes", slots, summaries, self.backend)
+            layer.store_codes(inputs.read_keys(key_slots), slots, buffers["codes"], self.backend)
         return layer
 
     def choose(

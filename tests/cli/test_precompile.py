@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import DeepseekV3Config, LlamaConfig
+from transformers import DeepseekV3Config, Gemma2Config, LlamaConfig
 
 from sparse_attn.cli import main
 
@@ -39,6 +39,7 @@ def names(monkeypatch):
     monkeypatch.setenv(TARGET, "")
     listed, kernels_of = [], precompile.kernels_of
     monkeypatch.setattr(precompile, "kernels_of", lambda *a: listed.extend(kernels_of(*a)) or sys.exit())
+    run.listed = listed
     return run
 
 
@@ -79,7 +80,6 @@ def test_a_failed_build_is_named(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("config", "flags", "reason"),
     [
-        (LlamaConfig(num_hidden_layers=2), [], "needs --gate"),
         (
             DeepseekV3Config(num_hidden_layers=2, kv_lora_rank=64),
             ["--gate", "mean", "--kv-cache", "fp8"],
@@ -92,6 +92,18 @@ def test_what_the_model_could_not_run_is_refused(monkeypatch, tmp_path, capsys, 
     config.save_pretrained(tmp_path)
     assert main(["precompile", "--model", str(tmp_path), "--arch", "sm_90a", *flags]) == 1
     assert reason in capsys.readouterr().err
+
+
+def test_a_model_without_an_indexer_gets_the_keys_gate(names, tmp_path):
+    LlamaConfig(num_hidden_layers=2).save_pretrained(tmp_path)
+    listed = names("precompile", "--model", str(tmp_path), "--arch", "sm_90a")
+    assert {"key_codes", "query_codes", "block_scores_hopper", "choose_blocks", "store_rows"} <= listed
+
+
+def test_a_soft_cap_brings_its_kernels(names, tmp_path):
+    Gemma2Config(num_hidden_layers=2).save_pretrained(tmp_path)
+    names("precompile", "--model", str(tmp_path), "--arch", "sm_90a")
+    assert {getattr(kernel.constants, "capped", None) for kernel in names.listed} == {True, None}
 
 
 def test_added_indexers_bring_their_kernels(names, tmp_path):

@@ -58,6 +58,12 @@ WITHOUT_INDEXER = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _lazy_kernels(monkeypatch):
+    """A test compiles only the kernels that it launches, and not all that its model could."""
+    monkeypatch.setattr("sparse_attn.hf.forward.build_kernels", lambda *_: None)
+
+
 @pytest.fixture(params=list(FAMILIES))
 def family(request):
     return request.param

@@ -1,12 +1,11 @@
-"""What ``sparse-attn precompile`` builds covers what a model launches."""
+"""What a model's first call builds, as ``sparse-attn precompile`` does, covers what it launches later."""
 
 import pytest
-import torch
 
-from sparse_attn import ops, sparsify
-from sparse_attn.gates import MeanGate, MLPGate
+from sparse_attn import sparsify
+from sparse_attn.gates import KeysGate, MeanGate, MLPGate
 from sparse_attn.hf import describe
-from sparse_attn.hf.families import layer_config
+from sparse_attn.hf.kernels import build_kernels
 
 
 @pytest.mark.gpu
@@ -21,19 +20,23 @@ from sparse_attn.hf.families import layer_config
         ),
         ("glm_moe_dsa", MLPGate, "auto", {}),
         ("deepseek_v3", MeanGate, "fp8", {}),
+        ("deepseek_v3", KeysGate, "auto", {}),
+        ("llama", KeysGate, "auto", {}),
         ("llama", MLPGate, "auto", {}),
         ("llama", MLPGate, "fp8", {}),
     ],
 )
 def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family, kind, kv_cache, fields):
-    from sparse_attn.cli.precompile import kernels_of
     from sparse_attn.tilelang_kernels.runtime.jit import Variant
 
     model = make_model(family, "cuda", **fields).bfloat16()
     gate = kind and kind(describe(model), budget=256, block_size=16)
     sparsify(model, gate=gate, kv_cache=kv_cache)
-    hopper = ops.resolve_backend("cuda") == "hopper"
-    listed = kernels_of(layer_config(model.model), gate, torch.bfloat16, kv_cache, hopper)
+    listed = []
+    monkeypatch.setattr("sparse_attn.hf.forward.build_kernels", build_kernels)
+    monkeypatch.setattr(
+        "sparse_attn.tilelang_kernels.runtime.precompile.build", lambda own, _: listed.append(own)
+    )
     launched, call = set(), Variant.__call__
     monkeypatch.setattr(Variant, "__call__", lambda variant, *a: launched.add(variant) or call(variant, *a))
     for batch, length in [(1, 9), (20, 600), (1, 70_000)]:
@@ -43,4 +46,4 @@ def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family
             cache_implementation="static" if batch > 1 else None,
         )
     assert len(launched) > 4
-    assert not launched - set(listed)
+    assert len(listed) == 1 and not launched - set(listed[0])

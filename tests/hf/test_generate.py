@@ -156,3 +156,16 @@ def test_caches_that_do_not_fit_are_refused(make_model, tokens):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_the_default_gate_decodes_from_a_graph(make_model, tokens, monkeypatch, family):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    model, exact = (make_model(family, "cuda").bfloat16() for _ in range(2))
+    options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+    found = sparsify(model).generate(tokens(2, 2000, "cuda"), **options)
+    assert len(replays) >= 4
+    expected = sparsify(exact, backend="reference")(found.sequences[:, :-1]).logits[:, -8:].float()
+    torch.testing.assert_close(torch.stack(found.logits, 1), expected, atol=0.15, rtol=0)

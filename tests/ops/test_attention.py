@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from sparse_attn import ops
+from sparse_attn import ops, reference
+from sparse_attn.ops.cache import block_slots
 
 SCALE = 192**-0.5
 
@@ -165,3 +166,33 @@ def test_merge_serves_the_widths_of_gqa_heads(device, parts, width):
     expected = (lses.double().softmax(0)[..., None] * outs).sum(0)
     torch.testing.assert_close(out.cpu().double(), expected, rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(lse.cpu(), lses.logsumexp(0), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [8, 70])
+@pytest.mark.parametrize("tokens", [5, 300])
+def test_long_lists_are_read_to_their_last_entry(kernel, tokens, heads):
+    q, kv = (torch.randn(shape).to("cuda", torch.bfloat16) for shape in [(tokens, heads, 576), (900, 576)])
+    held = torch.randint(300, (tokens, 1))
+    indices = torch.randint(900, (tokens, 20_001), dtype=torch.int32)
+    indices[torch.arange(20_001) >= held] = -1
+    indices[0], indices[1, -1], indices[2, 17_000] = -1, 7, 8
+    out, lse = ops.sparse_mla(q, kv, indices.cuda(), 0.07, backend=kernel)
+    short = indices.sort(descending=True).values[:, :301].cuda()
+    expected, expected_lse = reference.sparse_mla(q.float(), kv.float(), short, 0.07)
+    torch.testing.assert_close(out.float(), expected, rtol=2**-7, atol=2**-6)
+    torch.testing.assert_close(lse, expected_lse, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("block_size", "room"), [(16, 2560), (128, 1100)])
+def test_blocks_are_spelled_out_as_slots(target, block_size, room):
+    table, blocks = torch.randperm(80).view(2, 40).int(), torch.randint(-1, 20, (6, 11)).int()
+    starts, ends = torch.tensor([0, 5, 70, 0, 9, 0]).int(), torch.tensor([2560, 300, 2000, 0, 77, 1]).int()
+    inputs = [tensor.to(target.device) for tensor in (blocks, starts, ends, table)]
+    found = block_slots(inputs[0], block_size, *inputs[1:], 64, room, target.backend)
+    for row, (listed, start, end) in enumerate(zip(blocks.tolist(), starts.tolist(), ends, strict=True)):
+        pages = table[row // 3].tolist()
+        columns = [start + b * block_size + i if b >= 0 else end for b in listed for i in range(block_size)]
+        assert (
+            found[row].tolist() == [pages[c // 64] * 64 + c % 64 if c < end else -1 for c in columns][:room]
+        )

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sparse_attn import ops
+from sparse_attn.ops.blocks import store_mlp_codes
 
 FP8 = torch.float8_e4m3fn
 SCRATCH_BYTES = "sparse_attn.tilelang_kernels.runtime.launch.SCRATCH_BYTES"
@@ -531,3 +532,15 @@ def test_codes_are_the_saturated_mlp(target, head_dim, hidden, width, dtype):
         assert torch.equal(
             ops.mlp_codes(x[70:71], *weights, backend=target.backend).float(), codes[70:71].float()
         )
+
+
+@pytest.mark.gpu
+def test_mlp_codes_are_stored_at_their_slots():
+    weights = [(torch.randn(2, *size) / 8).cuda().bfloat16() for size in [(128, 32), (128, 128), (128, 32)]]
+    x, slots = torch.randn(70, 2, 128).cuda().bfloat16(), torch.randperm(192)[:70]
+    slots[::9] = -1
+    pages = torch.full((3, 2, 64, 32), 7, dtype=torch.uint8, device="cuda").transpose(1, 2)
+    expected = pages.flatten(0, 1).clone()
+    expected[slots[slots >= 0]] = ops.mlp_codes(x, *weights).view(torch.uint8)[slots >= 0]
+    store_mlp_codes(x, *weights, slots.cuda(), pages.view(FP8))
+    assert torch.equal(pages.flatten(0, 1), expected)

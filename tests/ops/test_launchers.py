@@ -24,7 +24,9 @@ from tvm import arith, tirx
 from sparse_attn import ops
 from sparse_attn.layout import FP8, KEY_DIM, LATENT_DIM, PACKED_BYTES, ROPE_DIM
 from sparse_attn.ops import cache, compat
+from sparse_attn.ops.blocks import store_mlp_codes
 from sparse_attn.ops.dispatch import KERNEL_OPS, KernelOp
+from sparse_attn.ops.keys import store_key_codes
 from sparse_attn.selectors.base import DENSE_BLOCK
 from sparse_attn.tilelang_kernels.cache.act_quant import act_quant_kernel
 from sparse_attn.tilelang_kernels.runtime import launch
@@ -137,7 +139,8 @@ def call_mla(packed, logit_cap):
         q = empty(tokens, HEADS, KEY_DIM)
         for leading, _ in layouts(tokens, 4096):
             kv = latents(*leading, packed=packed)
-            ops.sparse_mla(q, kv, ints(tokens, 2048), 0.1, logit_cap=logit_cap, splits=splits)
+            for k in (2048, 8192):
+                ops.sparse_mla(q, kv, ints(tokens, k), 0.1, logit_cap=logit_cap, splits=splits)
 
 
 def call_dense_mla(packed, logit_cap):
@@ -175,12 +178,18 @@ def call_gate():
     encoder = [(INDEX_WIDTH, CODE_WIDTH), (INDEX_WIDTH, HIDDEN), (HIDDEN, CODE_WIDTH)]
     for weights in (None, floats(5, 4)):
         ops.mlp_codes(empty(5, 4, INDEX_WIDTH), *(empty(4, *sizes) for sizes in encoder), weights=weights)
-    for tokens, blocks in [(1, 100), (2, 2000), (8, 8000), (2, 20_000), (64, 20_000), (600, 20_000)]:
+    slots, pages = empty(5, dtype=torch.int64), empty(3, 4, PAGE, CODE_WIDTH, dtype=FP8).transpose(1, 2)
+    store_mlp_codes(empty(5, 4, INDEX_WIDTH), *(empty(4, *sizes) for sizes in encoder), slots, pages)
+    store_key_codes(empty(5, 1, KEY_DIM), slots, ops.key_codes(empty(PAGE, 1, KEY_DIM))[None], "auto")
+    for tokens, blocks in [(1, 100), (2, 2000), (20, 8000), (2, 20_000), (64, 20_000), (600, 100)]:
         for leading, windows in layouts(tokens, blocks * BLOCK_SIZE):
             q, codes = empty(tokens, 1, CODE_WIDTH, dtype=FP8), empty(*leading, 1, CODE_WIDTH, dtype=FP8)
             scores = ops.block_scores(q, codes, np.int64(BLOCK_SIZE), **windows)
             ops.rank_blocks(scores, np.int64(BLOCK_SIZE), groups=np.int64(1), ends=ints(tokens))
             ops.best_blocks(scores, np.int64(32), np.int64(BLOCK_SIZE), ends=ints(tokens))
+            codes = empty(*leading, 1, KEY_DIM // 2, dtype=torch.uint8)
+            scores = ops.key_scores(empty(tokens, 1, KEY_DIM), codes, np.int64(BLOCK_SIZE), 1, **windows)
+            ops.threshold_blocks(scores, 0, BLOCK_SIZE, groups=1, ends=ints(tokens), at_least=np.int64(3))
 
 
 def call_cache_writes():
@@ -190,6 +199,7 @@ def call_cache_writes():
         buffer = latents(3, PAGE, packed=packed)
         cache.store_latents(empty(5, KEY_DIM), empty(LATENT_DIM), 1e-6, q, *rotation, slots, q, buffer)
     ops.unpack_kv(latents(5, packed=True))
+    cache.block_slots(ints(6, 9), BLOCK_SIZE, ints(6), ints(6), ints(2, 3), PAGE, 100)
     keys = empty(5, INDEX_WIDTH), empty(INDEX_WIDTH), empty(INDEX_WIDTH), 1e-6
     buffers = empty(3, PAGE, INDEX_WIDTH, dtype=torch.uint8), floats(3, PAGE)
     for weights, keep_q in [(empty(5, HEADS), False), (floats(5, HEADS), True)]:

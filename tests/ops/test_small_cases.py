@@ -84,6 +84,11 @@ def test_blocks(kernel, tokens):
     )
     check("rank_blocks", kernel, normal(tokens, 6, 45, dtype=torch.float16), 16, groups=2, **windows)
     check("best_blocks", kernel, normal(tokens, 2, 45, dtype=torch.float16), 9, 16, **windows)
+    check(
+        "threshold_blocks", kernel, normal(tokens, 6, 45, dtype=torch.float16), 0.9, 16, groups=2, **windows
+    )
+    codes = ops.key_codes(normal(29 * 24, 2, 128)).view(29, 24, 2, -1)
+    check("key_scores", kernel, normal(tokens, 6, 128), codes, 64, 0.1, **options)
     caches = normal(29, 24, 2, 128), normal(29, 24, 2, 128)
     check(
         "block_sparse_attention",

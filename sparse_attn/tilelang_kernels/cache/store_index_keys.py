@@ -12,6 +12,7 @@ from torch import Tensor
 from sparse_attn.layout import FP8, ROPE_DIM
 from sparse_attn.tilelang_kernels.cache.act_quant import PER_THREAD, scale_to_fp8_range
 from sparse_attn.tilelang_kernels.primitives import rope
+from sparse_attn.tilelang_kernels.primitives.hadamard import hadamard
 from sparse_attn.tilelang_kernels.primitives.pdl_cluster import pdl_wait
 from sparse_attn.tilelang_kernels.primitives.ptx import PRELUDE, once, when
 from sparse_attn.tilelang_kernels.runtime.jit import portable_jit
@@ -39,18 +40,6 @@ def _rotate(
         for i in T.unroll(PER_THREAD):
             pair, place = (lane * 8 + i // 2, i % 2) if interleaved else (lane % 2 * 16 + i, lane // 2)
             values[i] = rope.turn(values[i], partners[i], cos[token, pair], sin[token, pair], place)
-
-
-@T.macro
-def _hadamard(values: T.Buffer, lane: T.PrimExpr, lanes: int) -> None:
-    for bit in (1, 2, 4, 8):
-        for i in tuple(i for i in range(PER_THREAD) if not i & bit):
-            low, high = once(values[i]), once(values[i + bit])
-            values[i], values[i + bit] = low + high, low - high
-    for bit in tuple(1 << step for step in range(lanes.bit_length() - 1)):
-        sign = once(T.Select(lane & bit == 0, T.float32(1), T.float32(-1)))
-        for i in T.unroll(PER_THREAD):
-            values[i] = T.shfl_xor(values[i], bit) + sign * values[i]
 
 
 @portable_jit
@@ -120,7 +109,7 @@ def store_index_keys_kernel(
                 for i in T.vectorized(PER_THREAD):
                     rotated_q[row, first + i] = values[i]
 
-            _hadamard(values, lane, lanes)
+            hadamard(values, width)
             for i in T.unroll(PER_THREAD):
                 values[i] = rope.rounded(values[i] * width**-0.5, real)
             scale_to_fp8_range(values, scale, lanes, True)

@@ -1,4 +1,4 @@
-"""Launching the kernels over blocks: code scores and their ranks."""
+"""Launching the kernels over blocks: code scores, their ranks, and the choice among them."""
 
 import math
 from collections.abc import Iterator
@@ -8,30 +8,39 @@ from torch import Tensor
 
 from sparse_attn.layout import SECTOR
 from sparse_attn.tilelang_kernels.gate import scores_sm80, scores_sm90
+from sparse_attn.tilelang_kernels.gate.choose_blocks import HELD, NO_SHARE, choose_blocks_kernel
+from sparse_attn.tilelang_kernels.gate.common import Format
+from sparse_attn.tilelang_kernels.gate.key_codes import query_codes
 from sparse_attn.tilelang_kernels.gate.rank_blocks import rank_blocks_kernel
-from sparse_attn.tilelang_kernels.indexer.columns import Columns
 from sparse_attn.tilelang_kernels.runtime.jit import Variant
 from sparse_attn.tilelang_kernels.runtime.launch import (
     aligned,
     as_pages,
     as_table,
+    as_words,
     choose_splits,
     column_count,
     optional,
     row_tiles,
     sm_count,
 )
-from sparse_attn.tilelang_kernels.topk.launch import shape_for
-from sparse_attn.tilelang_kernels.topk.radix import topk_kernel
 
-SCORE_ROWS = (64, 512)  # (query, head) pairs of a Hopper block that scores codes
+SPLIT_OVERHEAD = 0.25  # starting a thread block that scores, in rounds' worth of time
+CHOOSING_THREADS = (128, 512, 1024)
 
 
-def score_variants(width: int, block_size: int, hopper: bool) -> Iterator[Variant]:
-    """Yield what ``block_scores`` can launch."""
-    yield scores_sm80.block_scores_portable_kernel(width, block_size)
-    for rows in SCORE_ROWS if hopper else ():
-        yield scores_sm90.block_scores_hopper_kernel(width, block_size, rows)
+def score_variants(width: int, block_size: int, hopper: bool, *, four_bit: bool) -> Iterator[Variant]:
+    """Yield the kernels that score codes of ``width`` channels."""
+    for rows in scores_sm80.row_counts(Format(width, four_bit)):
+        yield scores_sm80.block_scores_portable_kernel(width, four_bit, block_size, rows)
+    if hopper:
+        yield scores_sm90.block_scores_hopper_kernel(width, four_bit, block_size)
+
+
+def choice_variants(dtype: torch.dtype) -> Iterator[Variant]:
+    """Yield what ``best_blocks`` and ``threshold_blocks`` can launch."""
+    for threads in CHOOSING_THREADS:
+        yield choose_blocks_kernel(dtype, threads)
 
 
 def block_scores(
@@ -44,31 +53,42 @@ def block_scores(
     hopper: bool,
     scores: Tensor,
 ) -> None:
+    """``codes`` are FP8, or else 4-bit."""
+    form = Format(q.shape[2], four_bit=codes.dtype == torch.uint8)
     codes, table = as_pages("codes", codes, codes.ndim == 4), as_table(page_table, q)
-    (tokens, heads, width), groups = q.shape, codes.shape[2]
+    (tokens, heads, _), groups = q.shape, codes.shape[2]
     sequences, columns = max(len(table), 1), column_count(codes, page_table)
     pairs = tokens // sequences * heads // groups
-    if hopper and pairs > 1:  # for a lone query and head, a warp's own loads take fewer instructions
-        rows, resident = SCORE_ROWS[pairs > SCORE_ROWS[0]], 3
-        kernel = scores_sm90.block_scores_hopper_kernel(width, block_size, rows)
-        keys = max(scores_sm90.KEYS, SECTOR * block_size)
+    few, several = scores_sm80.row_counts(form)
+    if hopper and pairs > several:
+        rows, resident, blocks = scores_sm90.block_rows(form), scores_sm90.resident(form), scores_sm90.ROUND
+        kernel = scores_sm90.block_scores_hopper_kernel(*form, block_size)
     else:
-        rows, resident, keys = scores_sm80.ROWS, 16, scores_sm80.KEYS
-        kernel = scores_sm80.block_scores_portable_kernel(width, block_size)
+        rows = few if pairs <= few else several
+        resident, blocks = scores_sm80.resident(form, rows), scores_sm80.round_blocks(form, block_size, rows)
+        kernel = scores_sm80.block_scores_portable_kernel(*form, block_size, rows)
     thread_blocks = groups * row_tiles(tokens, sequences, heads // groups, rows)[2]
-    splits = choose_splits(thread_blocks, math.ceil(columns / keys), resident * sm_count(q.device), 1)
-    windows = optional(starts, 1, q), ends.contiguous()
-    kernel(
-        aligned(q),
-        codes,
-        *windows,
-        table,
-        _padded(scores).flatten(0, 1),
-        columns,
-        tokens // sequences,
-        thread_blocks,
-        splits,
-    )
+    rounds = math.ceil(columns / (blocks * block_size))
+    splits = choose_splits(thread_blocks, rounds, resident * sm_count(q.device), SPLIT_OVERHEAD)
+    inputs = as_words(aligned(q)), as_words(codes), optional(starts, 1, q), ends.contiguous(), table
+    kernel(*inputs, _padded(scores).flatten(0, 1), columns, tokens // sequences, thread_blocks, splits)
+
+
+def key_scores(
+    q: Tensor,
+    codes: Tensor,
+    block_size: int,
+    scale: float,
+    starts: Tensor | None,
+    ends: Tensor,
+    page_table: Tensor | None,
+    hopper: bool,
+    scores: Tensor,
+) -> None:
+    pages, ends = as_pages("codes", codes, codes.ndim == 4), ends.contiguous()
+    columns = column_count(pages, page_table)
+    coded = query_codes(q, as_words(pages), ends, as_table(page_table, q), scale, columns)
+    block_scores(coded, pages, block_size, starts, ends, page_table, hopper, scores)
 
 
 def rank_blocks(
@@ -84,15 +104,32 @@ def best_blocks(
     scores: Tensor,
     count: int,
     block_size: int,
+    groups: int,
     starts: Tensor | None,
     ends: Tensor,
-    hopper: bool,
-    best: Tensor,
+    lists: Tensor,
 ) -> None:
-    _, heads, width = scores.shape
-    rows, columns = _padded(scores).flatten(0, 1)[:, :width], Columns.all(starts, ends, None, scores)
-    kernel = topk_kernel(*shape_for(rows, hopper), of_blocks=True)
-    kernel(rows, *columns.tensors, best.flatten(0, 1), 1, width, block_size.bit_length() - 1, heads, 1)
+    threshold_blocks(scores, NO_SHARE, block_size, groups, starts, ends, count, lists)
+
+
+def threshold_blocks(
+    scores: Tensor,
+    threshold: float,
+    block_size: int,
+    groups: int,
+    starts: Tensor | None,
+    ends: Tensor,
+    at_least: int,
+    lists: Tensor,
+) -> None:
+    blocks, lists = scores.shape[2], lists.flatten(0, 1)
+    scores = _padded(scores).unflatten(1, (groups, -1)).flatten(0, 1)
+    # A decode step has too few rows to fill the GPU, and is faster with more threads for each.
+    choices = CHOOSING_THREADS[len(lists) <= sm_count(scores.device) :]
+    threads = next((threads for threads in choices if threads * HELD >= blocks), choices[-1])
+    windows = optional(starts, 1, scores), ends.contiguous()
+    sizes = groups, block_size.bit_length() - 1, blocks, min(at_least, blocks)
+    choose_blocks_kernel(scores.dtype, threads)(scores, *windows, lists, *sizes, threshold)
 
 
 def _padded(rows: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A gate's encoder in one launch: ``x @ linear + silu(x @ up) @ down``, saturated to FP8.
 
-A thread block takes 64 tokens of one head. A token's code is the same whatever else is in the batch.
+A thread block takes 64 tokens of one head, and writes their codes in order or to slots of a cache. A token's
+code is the same whatever else is in the batch.
 Compiles once per set of widths and dtypes.
 """
 
@@ -12,14 +13,24 @@ from torch import Tensor
 
 from sparse_attn.layout import FP8
 from sparse_attn.tilelang_kernels.gate.sum_codes import sum_codes_kernel
+from sparse_attn.tilelang_kernels.primitives import paging
 from sparse_attn.tilelang_kernels.primitives.pdl_cluster import pdl_wait
-from sparse_attn.tilelang_kernels.primitives.ptx import copy_async, element, offset_of, once
+from sparse_attn.tilelang_kernels.primitives.ptx import (
+    PRELUDE,
+    copy_async,
+    element,
+    offset_of,
+    once,
+    prefetch_line,
+    when,
+)
 from sparse_attn.tilelang_kernels.runtime.jit import Variant, portable_jit
-from sparse_attn.tilelang_kernels.runtime.launch import aligned, as_loadable
+from sparse_attn.tilelang_kernels.runtime.launch import aligned, as_loadable, as_pages
 
 TOKENS = 64
 THREADS = 128
 CHUNK = 8  # values in a 16-byte copy
+LINE = 64  # values in a cache line
 MOST = 128  # input channels, or hidden ones, in a GEMM
 BY_ROW = T.GemmWarpPolicy.FullRow
 
@@ -51,12 +62,23 @@ def _load(
             copy_async(tile[row, column], element(source, offset), CHUNK, row < rows and column < columns)
 
 
+@T.macro
+def _prefetch(weights: T.Buffer, head: T.PrimExpr) -> None:
+    origin, size = offset_of(weights, head, 0, 0), weights.shape[1] * weights.shape[2]
+    for turn in T.serial(T.ceildiv(size, THREADS * LINE)):
+        at = T.min((turn * THREADS + T.get_thread_binding()) * LINE, size - 1)
+        prefetch_line(element(weights, origin + at))
+
+
 @portable_jit
 def mlp_codes_kernel(
     head_dim: int, hidden: int, width: int, dtype: torch.dtype, code_dtype: torch.dtype
 ) -> T.PrimFunc:
     tokens, heads, token_stride, head_stride = T.dynamic("tokens, heads, token_stride, head_stride")
     inputs, units, half = _step(head_dim), _step(hidden), T.dtype(dtype)
+    pages, page_size = T.dynamic("pages, page_size")
+    Codes = paging.cache_with_heads("code", width, T.dtype(code_dtype), (pages, page_size, heads))
+    Slots, chunk = paging.slots(), paging.CHUNK_BYTES // code_dtype.itemsize
 
     @T.prim_func
     def mlp_codes(
@@ -64,9 +86,10 @@ def mlp_codes_kernel(
         linear: T.Tensor((heads, head_dim, width), half),
         up: T.Tensor((heads, head_dim, hidden), half),
         down: T.Tensor((heads, hidden, width), half),
-        codes: T.Tensor((tokens, heads, width), T.dtype(code_dtype)),
+        slots: Slots,
+        codes: Codes,
     ) -> None:
-        with T.Kernel(T.ceildiv(tokens, TOKENS) * heads, threads=THREADS) as block:
+        with T.Kernel(T.ceildiv(tokens, TOKENS) * heads, threads=THREADS, prelude=PRELUDE) as block:
             x_shared = T.alloc_shared((TOKENS, inputs), half)
             linear_shared = T.alloc_shared((inputs, width), half)
             up_shared = T.alloc_shared((inputs, units), half)
@@ -77,7 +100,14 @@ def mlp_codes_kernel(
             result = T.alloc_fragment((TOKENS, width), T.float32)
             first, head = once(T.truncdiv(block, heads) * TOKENS), once(T.truncmod(block, heads))
 
+            row, own_half = T.get_thread_binding() // 2, T.get_thread_binding() % 2
+
+            with when(tokens <= TOKENS):  # a decode step would else wait for its weights
+                _prefetch(up, head)
+                _prefetch(linear, head)
+                _prefetch(down, head)
             pdl_wait()
+            place = paging.find_slot(slots, T.min(first + row, tokens - 1), page_size)
             T.clear(result)
             for unit in T.serial(0, hidden, units):
                 T.clear(sums)
@@ -105,9 +135,12 @@ def mlp_codes_kernel(
                 T.gemm(activations, down_shared, result, policy=BY_ROW)
             T.copy(result, codes_shared)
             T.sync_threads()
-            for t, c in T.Parallel(TOKENS, width):
-                if first + t < tokens:
-                    codes[first + t, head, c] = codes_shared[t, c]
+            with when(place.exists and first + row < tokens):
+                target = once(T.cast(paging.row_address(codes, place, head), T.int64))
+                for turn in T.serial(T.ceildiv(width // chunk, 2)):
+                    at = once((2 * turn + own_half) % (width // chunk))
+                    for i in T.vectorized(chunk):
+                        codes[0, 0, 0, (target + at) * chunk + i] = codes_shared[row, at * chunk + i]
 
     return mlp_codes
 
@@ -124,10 +157,17 @@ def variants(
 def mlp_codes(
     x: Tensor, linear: Tensor, up: Tensor, down: Tensor, weights: Tensor | None, codes: Tensor
 ) -> None:
-    if spare := padded_hidden(up.shape[2]) - up.shape[2]:  # units that add nothing
-        up, down = torch.nn.functional.pad(up, (0, spare)), torch.nn.functional.pad(down, (0, 0, 0, spare))
     each = codes if weights is None else weights.new_empty(*x.shape[:2], codes.shape[2])
-    kernel = mlp_codes_kernel(up.shape[1], up.shape[2], down.shape[2], x.dtype, each.dtype)
-    kernel(as_loadable(x), aligned(linear), aligned(up), aligned(down), each)
+    store_mlp_codes(x, linear, up, down, x.new_empty(0, dtype=torch.int64), each[None])
     if weights is not None:
         sum_codes_kernel(codes.shape[2])(each, weights.contiguous(), codes)
+
+
+def store_mlp_codes(
+    x: Tensor, linear: Tensor, up: Tensor, down: Tensor, slots: Tensor, pages: Tensor
+) -> None:
+    if spare := padded_hidden(up.shape[2]) - up.shape[2]:  # units that add nothing
+        up, down = torch.nn.functional.pad(up, (0, spare)), torch.nn.functional.pad(down, (0, 0, 0, spare))
+    kernel = mlp_codes_kernel(up.shape[1], up.shape[2], down.shape[2], x.dtype, pages.dtype)
+    weights = aligned(linear), aligned(up), aligned(down)
+    kernel(as_loadable(x), *weights, slots.contiguous(), as_pages("codes", pages, True))

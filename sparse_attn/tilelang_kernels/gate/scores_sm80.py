@@ -1,27 +1,150 @@
-"""FP8 code scores with the max-pool fused in, on ``mma.sync``, for any GPU.
+"""Code scores with the max-pool fused in, on ``mma.sync``: for few queries, and for GPUs before Hopper.
 
-A thread block is one warp with 16 (query, head) rows. Codes go straight from memory to registers and are
-converted to float16, which is exact. The order of channels does not matter to a dot product, so each lane
-reads a contiguous quarter of a code. Compiles once per code width and block size.
+Each of four warps holds the same (query, head) pairs in registers, and reads a quarter of a round. It starts
+the loads of a whole tile at once, and then multiplies 16 keys at a time. Codes become float16 by shifts and
+masks alone, which is exact.
+
+Compiles once per format, block size and row count.
 """
+
+from functools import partial
+from typing import NamedTuple
 
 import tilelang.language as T
 
+from sparse_attn.layout import SECTOR
 from sparse_attn.tilelang_kernels.gate import common
-from sparse_attn.tilelang_kernels.primitives import mma, paging
-from sparse_attn.tilelang_kernels.primitives.pdl_cluster import pdl_wait
-from sparse_attn.tilelang_kernels.primitives.ptx import element, once
-from sparse_attn.tilelang_kernels.primitives.windows import Windows, find_run, split_of
+from sparse_attn.tilelang_kernels.gate.common import PRELUDE, THREADS, UNIT, Format, Results, Run
+from sparse_attn.tilelang_kernels.primitives import mma
+from sparse_attn.tilelang_kernels.primitives.pdl_cluster import pdl_trigger, pdl_wait
+from sparse_attn.tilelang_kernels.primitives.ptx import max_halves, once, pack_halves
+from sparse_attn.tilelang_kernels.primitives.query_rows import Rows
+from sparse_attn.tilelang_kernels.primitives.windows import Windows
 from sparse_attn.tilelang_kernels.runtime.jit import portable_jit
 
-ROWS = 16
-KEYS = 128
+WARPS = THREADS // 32
+FEW_ROWS = 8
+TILE_WORDS = 32  # that a lane has in flight, about
+FP8_SHRINKS, FOUR_BIT_SHRINKS = 256.0, 128.0  # by how much ``common.cuh`` leaves the float16 too small
+
+
+class Mainloop(NamedTuple):
+    """What stays the same from one round to the next."""
+
+    form: Format
+    block_size: int
+    queries: T.Buffer  # uint32 [rows / 8 * slices * 4], as operands of ``mma.step``
+    results: Results
+
+    @property
+    def octets(self) -> int:
+        return int(self.results.targets.shape[0]) // 8
+
+
+def row_counts(form: Format) -> tuple[int, int]:
+    """Return how many (query, head) pairs a thread block can take: few, or as many as fit its registers."""
+    return FEW_ROWS, 32 if form.width <= 256 else 16
+
+
+def resident(form: Format, rows: int) -> int:
+    """Return how many thread blocks share an SM."""
+    held = rows // 2 * form.slices  # registers with queries
+    return 4 if held <= 32 else 3 if held <= 72 else 2
+
+
+def tile_keys(form: Format) -> int:
+    return 16 << min(3, max(1, TILE_WORDS // (2 * form.lane_words)).bit_length() - 1)
+
+
+def round_blocks(form: Format, block_size: int, rows: int) -> int:
+    """Few rows write little, and get half a sector: a short decode step then fills more thread blocks."""
+    return max(SECTOR // 2 if rows == FEW_ROWS else SECTOR, WARPS * tile_keys(form) // block_size)
+
+
+@T.macro
+def _hold_queries(loop: Mainloop, q: T.Buffer, rows: Rows) -> None:
+    form, lane, words = loop.form, T.get_thread_binding() % 32, T.alloc_local((2,), T.int32)
+    for octet in T.unroll(loop.octets):
+        query, head, _ = rows.at(8 * octet + lane // 4)
+        for index in T.unroll(form.slices):
+            unit = form.unit(lane % 4, index)
+            T.clear(words)
+            if unit < form.width // UNIT:
+                for i in T.vectorized(2):
+                    words[i] = q[rows.first_query + query, head, 2 * unit + i]
+            for i in T.unroll(4):
+                halves = common.convert("fp8_as_halves", words[i // 2], i % 2)
+                loop.queries[(octet * form.slices + index) * 4 + i] = halves
+
+
+@T.macro
+def _load(loop: Mainloop, run: Run, first: T.PrimExpr, words: T.Buffer) -> None:
+    """Start reading the tile from position ``first`` on. A row of ``words`` is one of eight keys."""
+    lane, keys = T.get_thread_binding() % 32, tile_keys(loop.form)
+    addresses = [run.address(first + at + lane) for at in range(0, keys, 32)]
+    T.clear(words)
+    for j in tuple(range(keys // 8)):
+        address = once(T.shfl_sync(addresses[j // 4], j % 4 * 8 + lane // 4))
+        common.load_code(loop.form, run.args.codes, address, words, j)
+
+
+@T.macro
+def _multiply(loop: Mainloop, words: T.Buffer, first: T.PrimExpr, best: T.Buffer) -> None:
+    """Raise ``best`` to the scores of the 16 keys in ``words[first : first + 2]``."""
+    form, keys = loop.form, T.alloc_local((4,), T.uint32)
+    dots, factors = T.alloc_local((4 * loop.octets,), T.float32), T.alloc_local((2,), T.float32)
+    T.clear(dots)
+    for step in T.unroll(2 * form.slices):
+        for i in T.unroll(4):
+            if form.four_bit:
+                keys[i] = common.convert(
+                    "channels_as_halves", words[first + i % 2, step // 2], step % 2, i // 2
+                )
+            else:
+                keys[i] = common.convert("fp8_as_halves", words[first + i % 2, step], i // 2)
+        for octet in T.unroll(loop.octets):
+            mma.step(dots, 4 * octet, keys, 0, loop.queries, (octet * 2 * form.slices + step) * 2)
+    for r in T.unroll(2):
+        factors[r] = common.as_float(common.shared_scale(words[first + r, 0])) if form.four_bit else 1.0
+    for j in T.unroll(2 * loop.octets):
+        at = j // 2 * 4 + j % 2
+        best[j] = T.max(best[j], T.max(dots[at] * factors[0], dots[at + 2] * factors[1]))
+
+
+@T.macro
+def _end_block(loop: Mainloop, best: T.Buffer, block: T.PrimExpr) -> None:
+    lane = T.get_thread_binding() % 32
+    factor = FP8_SHRINKS * (FOUR_BIT_SHRINKS if loop.form.four_bit else FP8_SHRINKS)
+    for octet in T.unroll(loop.octets):
+        pair = T.alloc_var(T.uint32, init=pack_halves(best[2 * octet] * factor, best[2 * octet + 1] * factor))
+        for bit in T.unroll(3):
+            pair = max_halves(pair, T.shfl_xor(pair, 4 << bit))
+        if lane < 4:
+            loop.results.scores[4 * octet + lane, block] = pair
+    T.fill(best, -T.infinity(T.float32))
+
+
+@T.macro
+def _score(loop: Mainloop, run: Run) -> None:
+    keys, round_keys = tile_keys(loop.form), loop.results.blocks * loop.block_size
+    words = T.alloc_local((keys // 8, loop.form.lane_words), T.int32)
+    best = T.alloc_local((2 * loop.octets,), T.float32)
+    T.fill(best, -T.infinity(T.float32))
+    for number in T.serial(run.first_round, run.first_round + run.rounds):
+        for tile in T.unroll(round_keys // WARPS // keys, unroll_factor=1):
+            first = T.get_thread_binding() // 32 * (round_keys // WARPS) + tile * keys
+            _load(loop, run, number * round_keys + first, words)
+            for at in T.unroll(0, keys, 16):
+                _multiply(loop, words, at // 8, best)
+                if (first + at + 16) % loop.block_size == 0:
+                    _end_block(loop, best, (first + at) // loop.block_size)
+        common.write_round(run.args.scores, loop.results, number)
 
 
 @portable_jit
-def block_scores_portable_kernel(width: int, block_size: int) -> T.PrimFunc:
-    args = common.signature(width)
-    quarter, octets = width // 4, block_size // 8
+def block_scores_portable_kernel(width: int, four_bit: bool, block_size: int, block_rows: int) -> T.PrimFunc:
+    form = Format(width, four_bit)
+    args = common.signature(form)
 
     @T.prim_func
     def block_scores_portable(
@@ -36,63 +159,19 @@ def block_scores_portable_kernel(width: int, block_size: int) -> T.PrimFunc:
         thread_blocks: T.int32,
         splits: T.int32,
     ) -> None:
-        with T.Kernel(thread_blocks, splits, threads=32) as (block, split):
-            a, b = T.alloc_local((2 * quarter,), T.float16), T.alloc_local((quarter,), T.float16)
-            raw = T.alloc_local((KEYS // 8, quarter), T.float8_e4m3fn)
-            dots, best = T.alloc_local((4,), T.float32), T.alloc_local((2,), T.float32)
-            facts = T.alloc_local((2, 3), T.int32)
-            lane = T.get_thread_binding()
+        with T.Kernel(thread_blocks, splits, threads=THREADS, prelude=PRELUDE) as (block, split):
+            T.annotate_min_blocks_per_sm(resident(form, block_rows))
+            results = common.allocate_results(block_rows, round_blocks(form, block_size, block_rows))
+            loop = Mainloop(
+                form, block_size, T.alloc_local((block_rows // 2 * form.slices,), T.uint32), results
+            )
             pdl_wait(trigger=False)
+            rows = common.locate_rows(args, block, per_sequence, block_rows)
+            _hold_queries(loop, q, rows)
             windows = Windows(starts, ends, columns)
-            rows = common.locate_rows(args, block, per_sequence, ROWS)
-            for r in T.unroll(2):
-                query, head, _ = rows.at(lane // 4 + 8 * r)
-                for i in T.unroll(quarter):
-                    a[i // 2 * 4 + 2 * r + i % 2] = q[rows.first_query + query, head, lane % 4 * quarter + i]
-                facts[r, 0], facts[r, 1], facts[r, 2] = common.row_facts(
-                    args, windows, rows, lane // 4 + 8 * r, block_size
-                )
-
-            first, last = T.alloc_var(T.int32, init=rows.first_query), once(rows.first_query + rows.queries)
-            stop, start, end = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
-            while first < last:
-                find_run(windows, first, last, stop, start, end)
-                count = once(common.scored_blocks(start, end, block_size) * block_size)
-                first_tile, tiles = split_of(T.ceildiv(count, KEYS), split, splits)
-                for tile in T.serial(first_tile, first_tile + tiles):
-                    T.clear(raw)
-                    for j in T.unroll(KEYS // 32):
-                        place = common.find_code(args, rows, start, tile * KEYS + j * 32 + lane, count)
-                        own = once(paging.row_address(codes, place, rows.group))
-                        for octet in T.unroll(4):
-                            address = once(T.shfl_sync(own, octet * 8 + lane // 4))
-                            if once(address != T.uint32(paging.NOWHERE)):
-                                for i in T.vectorized(quarter):
-                                    raw[j * 4 + octet, i] = element(
-                                        codes,
-                                        T.cast(address, T.int64) * paging.CHUNK_BYTES
-                                        + lane % 4 * quarter
-                                        + i,
-                                    )
-                    for part in T.unroll(KEYS // block_size):
-                        T.fill(best, -T.infinity(T.float32))
-                        for octet in T.unroll(octets):
-                            for i in T.vectorized(quarter):
-                                b[i] = raw[part * octets + octet, i]
-                            T.clear(dots)
-                            for step in T.unroll(width // 16):
-                                mma.step(dots, 0, a, step * 8, b, step * 4)
-                            for i in T.unroll(4):
-                                best[i // 2] = T.max(best[i // 2], dots[i])
-                        for r in T.unroll(2):
-                            for bit in T.unroll(2):
-                                best[r] = T.max(best[r], T.shfl_xor(best[r], 1 << bit))
-                            at = tile * (KEYS // block_size) + part
-                            mine = first <= facts[r, 0] and facts[r, 0] < stop and facts[r, 1] >= 0
-                            if lane % 4 == 0 and mine and at < facts[r, 2]:
-                                scores[facts[r, 1], at] = best[r]
-                first = stop
-            for r in T.unroll(2):
-                common.fill_row(scores, facts[r, 1], facts[r, 2], split * 4 + lane % 4, splits * 4)
+            common.score_runs(
+                args, windows, rows, (split, splits), results, block_size, partial(_score, loop)
+            )
+            pdl_trigger()
 
     return block_scores_portable

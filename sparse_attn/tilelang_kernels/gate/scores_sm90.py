@@ -1,134 +1,176 @@
-"""FP8 code scores with the max-pool fused in, on Hopper. Token scores never leave the registers.
+"""Code scores with the max-pool fused in, on Hopper, for many queries. Token scores stay in registers.
 
-A thread block is one warpgroup, and several share an SM. It keeps up to 512 (query, head) rows in
-shared memory and streams codes past them, 512 at a time. Sums are float16, so that one instruction takes
-two maxima. Results gather in shared memory until each row has a whole 32-byte sector to write: memory
-takes partial ones many times more slowly.
+A thread block is one warpgroup, and several share an SM, so that one's pooling hides under the others' GEMMs.
+It keeps up to 256 (query, head) pairs in shared memory. The 64 rows of a GEMM are two keys each of 32
+different blocks, and the next GEMM takes the next two. So a thread only ever sees one block of a round, and
+pools it without a shuffle. Sums are float16, so that one instruction scales or compares two.
 
-Compiles once per code width, block size and row count.
+Compiles once per format and block size.
 """
+
+import math
+from functools import partial
+from typing import NamedTuple
 
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
-from sparse_attn.layout import SECTOR
 from sparse_attn.tilelang_kernels.gate import common
-from sparse_attn.tilelang_kernels.primitives import paging, wgmma
+from sparse_attn.tilelang_kernels.gate.common import PRELUDE, THREADS, UNIT, Format, Results, Run
+from sparse_attn.tilelang_kernels.primitives import wgmma
+from sparse_attn.tilelang_kernels.primitives.paging import NOWHERE
 from sparse_attn.tilelang_kernels.primitives.pdl_cluster import pdl_wait
-from sparse_attn.tilelang_kernels.primitives.ptx import (
-    PRELUDE,
-    copy_async,
-    max_halves,
-    once,
-    permute_bytes,
-    store_word,
-)
+from sparse_attn.tilelang_kernels.primitives.ptx import max_halves, multiply_halves, once, store_word
 from sparse_attn.tilelang_kernels.primitives.query_rows import Rows
-from sparse_attn.tilelang_kernels.primitives.warp import trade
-from sparse_attn.tilelang_kernels.primitives.windows import Windows, find_run, split_of
+from sparse_attn.tilelang_kernels.primitives.windows import Windows
 from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit
 
-THREADS = 128
-KEYS = 512  # in a stage
-N = 128  # keys in a GEMM
-PARTS = KEYS // N
-BANK_SHIFT = 4  # spare words that spread the rows of results over the banks
-CHUNK = paging.CHUNK_BYTES
+ROUND = 32  # blocks
+BANK_SHIFT = 4  # spare words that spread the blocks' addresses over the banks
+TURN_SLICES = 4  # of 32 channels: narrow codes are loaded for several GEMMs at once
+
+
+class Mainloop(NamedTuple):
+    """What stays the same from one round to the next."""
+
+    form: Format
+    block_size: int
+    queries: T.Buffer  # the descriptor of their tile
+    addresses: T.Buffer  # shared uint32 [ROUND, block_size + BANK_SHIFT], of a round's codes
+    results: Results
+
+    @property
+    def gemms(self) -> int:
+        """The GEMMs in a turn."""
+        return max(1, TURN_SLICES // self.form.slices)
+
+    @property
+    def turns(self) -> int:
+        """The turns in a round."""
+        return self.block_size // (2 * self.gemms)
+
+
+def block_rows(form: Format) -> int:
+    """Return how many (query, head) pairs a thread block takes."""
+    return 256 if form.width <= 256 else 128
+
+
+def resident(form: Format) -> int:
+    """Return how many thread blocks share an SM."""
+    return 3 if form.slices <= TURN_SLICES else 2
+
+
+def _panel_bytes(form: Format) -> int:
+    return math.gcd(form.slices * wgmma.STEP_BYTES, 128)
 
 
 @T.macro
-def _look_up(
-    args: common.Signature,
-    rows: Rows,
-    start: T.PrimExpr,
-    tile: T.PrimExpr,
-    count: T.PrimExpr,
-    addresses: T.Buffer,
-) -> None:
-    for j in T.unroll(KEYS // THREADS):
-        place = common.find_code(args, rows, start, tile * KEYS + j * THREADS + T.get_thread_binding(), count)
-        addresses[j] = paging.row_address(args.codes, place, rows.group)
+def _store_queries(form: Format, q: T.Buffer, rows: Rows, tile: T.Buffer) -> None:
+    """Fill ``tile`` with the queries, whose channels go in the order in which the lanes hold the keys'."""
+    units = min(4 * form.load_units, form.width // UNIT)
+    words, panel = T.alloc_local((8 * form.load_units,), T.int32), _panel_bytes(form) // 4
+    chunk = T.alloc_local((4,), T.int32)
+    T.clear(words)
+    for turn in T.serial(block_rows(form) // THREADS):
+        row = turn * THREADS + T.get_thread_binding()
+        query, head, _ = rows.at(row)
+        for load in T.serial(form.slices // form.load_units):
+            for at in T.unroll(0, 2 * units, 4):
+                for i in T.vectorized(4):
+                    words[at + i] = q[rows.first_query + query, head, load * 2 * units + at + i]
+            for part in T.unroll(2 * form.load_units):
+                to = (load * 2 * form.load_units + part) * 4
+                for lane in T.unroll(4):
+                    chunk[lane] = words[2 * form.unit(lane, part // 2) + part % 2]
+                for lane in T.vectorized(4):
+                    tile[to // panel * block_rows(form) + row, to % panel + lane] = chunk[lane]
+    T.fence_proxy_async()
 
 
 @T.macro
-def _load(ring: T.Buffer, stage: T.PrimExpr, codes: T.Buffer, addresses: T.Buffer) -> None:
-    for j in T.unroll(KEYS // THREADS):
-        paging.copy_rows(ring, stage, j * THREADS + T.get_thread_binding() // 32 * 32, codes, addresses[j])
+def _look_up(loop: Mainloop, run: Run, number: T.PrimExpr) -> None:
+    """Find the codes of a whole round at once, so that no GEMM waits for the page table."""
+    size = loop.block_size
+    for step in T.unroll(ROUND * size // THREADS, unroll_factor=4):
+        key = step * THREADS + T.get_thread_binding()
+        store_word(loop.addresses[key // size, key % size], run.address(number * ROUND * size + key))
+    T.sync_threads()
 
 
 @T.macro
-def _start(
-    dots: T.Buffer,
-    queries: T.Buffer,
-    first_row: T.PrimExpr,
-    codes: T.Buffer,
-    first_key: T.PrimExpr,
-    width: int,
-) -> None:
+def _load(loop: Mainloop, run: Run, turn: T.PrimExpr, addresses: T.Buffer, words: T.Buffer) -> None:
+    """Start reading the keys of ``turn``. Four lanes share a block."""
+    keys = 2 * loop.gemms
+    for key in T.vectorized(keys):
+        addresses[key] = loop.addresses[T.get_thread_binding() // 4, turn * keys + key]
+    for key in T.unroll(keys):
+        common.load_code(loop.form, run.args.codes, addresses[key], words, key)
+
+
+@T.macro
+def _unpack(form: Format, addresses: T.Buffer, words: T.Buffer, operands: T.Buffer, scales: T.Buffer) -> None:
+    """Missing keys become zeros only here: zeroing ``words`` would make a turn wait for its loads."""
+    for key in T.unroll(words.shape[0]):
+        exists = once(T.Select(addresses[key] == T.uint32(NOWHERE), T.uint32(0), T.uint32(0xFFFFFFFF)))
+        for index in T.unroll(form.slices):
+            for last in T.unroll(2):
+                at = (key // 2 * form.slices + index) * 4 + last * 2 + key % 2
+                if form.four_bit:
+                    operands[at] = common.convert("four_channels", words[key, index], last) & exists
+                else:
+                    operands[at] = T.cast(words[key, 2 * index + last], T.uint32) & exists
+        if form.four_bit:
+            scales[key] = common.shared_scale(words[key, 0]) & exists
+    T.warpgroup_fence_operand(operands, num_regs=operands.shape[0])
+
+
+@T.macro
+def _start_gemm(loop: Mainloop, gemm: int, operands: T.Buffer, dots: T.Buffer) -> None:
+    form, rows = loop.form, block_rows(loop.form)
     wgmma.begin(dots)
-    for at in T.unroll(0, width, wgmma.STEP_BYTES):
-        wgmma.step_from_shared(
-            dots, N, "float8_e4m3fn", queries, first_row * width + at, codes, first_key * width + at, at > 0
-        )
+    for index in T.unroll(form.slices):
+        at = wgmma.step_bytes(index, rows, _panel_bytes(form))
+        first = (gemm * form.slices + index) * 4
+        wgmma.fp8_step_from_registers(dots, operands, first, loop.queries, at, index > 0)
     T.warpgroup_commit_batch()
 
 
 @T.macro
-def _pool(dots: T.Buffer, best: T.Buffer, first: int, block_size: int) -> None:
-    """Leave in ``best``, from ``first`` on, this thread's maxima of each block: its two rows in one word."""
-    pairs, rows = block_size // 8, T.alloc_local((2,), T.uint32)
-    for block in T.unroll(N // block_size):
-        for i in T.unroll(2 * pairs):
-            word = dots[block * 2 * pairs + i]
-            rows[i % 2] = T.Select(i < 2, word, max_halves(rows[i % 2], word))
-        best[first + block] = max_halves(
-            permute_bytes(rows[0], rows[1], 0x5410), permute_bytes(rows[0], rows[1], 0x7632)
-        )
-
-
-@T.macro
-def _keep(best: T.Buffer, results: T.Buffer, row_tile: T.PrimExpr, first: T.PrimExpr) -> None:
-    """Reduce ``best`` over the four lanes that share its rows, into ``results`` from block ``first`` on."""
-    thread = T.get_thread_binding()
-    for j in T.unroll(best.shape[0] // 4):
-        low = once(trade(best[4 * j], best[4 * j + 1], 1, max_halves))
-        high = once(trade(best[4 * j + 2], best[4 * j + 3], 1, max_halves))
-        store_word(
-            results[row_tile * 32 + thread // 4, first + 4 * j + thread % 4], trade(low, high, 2, max_halves)
-        )
-
-
-@T.macro
-def _write(
-    scores: T.Buffer, results: T.Buffer, targets: T.Buffer, row_tile: T.PrimExpr, first_block: T.PrimExpr
-) -> None:
-    """Write the 16 rows of a tile that this warp scored. Two lanes write a sector between them."""
-    thread = T.get_thread_binding()
-    pair, r = row_tile * 32 + thread // 4, thread // 2 % 2
-    row = pair // 8 * 16 + pair % 8 + 8 * r
-    target, scored = once(targets[row, 0]), once(targets[row, 1])
-    words, halves = T.alloc_local((8,), T.uint32), T.alloc_local((8,), T.float16)
-    for sector in T.unroll(0, results.shape[1] - BANK_SHIFT, SECTOR):
-        at = sector + thread % 2 * 8
-        for i in T.vectorized(8):
-            words[i] = results[pair, at + i]
-        for i in T.unroll(8):
-            halves[i] = T.reinterpret(once(T.cast(words[i] >> T.cast(16 * r, T.uint32), T.uint16)), T.float16)
-        if first_block + at + 8 > scored:
-            for i in T.unroll(8):
-                halves[i] = T.Select(first_block + at + i < scored, halves[i], -T.infinity(T.float16))
-        if target >= 0 and first_block + sector < scores.shape[1]:
-            for i in T.vectorized(8):
-                scores[target, first_block + at + i] = halves[i]
+def _score(loop: Mainloop, run: Run) -> None:
+    form, thread = loop.form, T.get_thread_binding()
+    words = T.alloc_local((2 * loop.gemms, form.lane_words), T.int32)
+    operands = T.alloc_local((loop.gemms * form.slices * 4,), T.uint32)
+    scales = T.alloc_local((2 * loop.gemms,), T.uint32)
+    dots = T.alloc_local((block_rows(form) // 4,), T.uint32)
+    best = T.alloc_local((block_rows(form) // 8,), T.uint32)
+    addresses = T.alloc_local((2 * loop.gemms,), T.uint32)
+    T.clear(words)
+    for number in T.serial(run.first_round, run.first_round + run.rounds):
+        _look_up(loop, run, number)
+        _load(loop, run, 0, addresses, words)
+        T.fill(best, T.uint32(common.LOWEST))
+        for turn in T.unroll(loop.turns, unroll_factor=1):
+            _unpack(form, addresses, words, operands, scales)
+            _load(loop, run, T.min(turn + 1, loop.turns - 1), addresses, words)
+            for gemm in tuple(range(loop.gemms)):
+                _start_gemm(loop, gemm, operands, dots)
+                wgmma.wait(dots)
+                for j in T.unroll(best.shape[0]):
+                    first, second = dots[2 * j], dots[2 * j + 1]
+                    if form.four_bit:
+                        first = multiply_halves(first, scales[2 * gemm])
+                        second = multiply_halves(second, scales[2 * gemm + 1])
+                    best[j] = max_halves(max_halves(first, second), best[j])
+        for j in T.unroll(best.shape[0]):
+            store_word(loop.results.scores[4 * j + thread % 4, thread // 4], best[j])
+        common.write_round(run.args.scores, loop.results, number)
 
 
 @hopper_jit
-def block_scores_hopper_kernel(width: int, block_size: int, block_rows: int) -> T.PrimFunc:
-    args = common.signature(width)
-    padded = max(width, wgmma.STEP_BYTES)
-    stage_blocks = KEYS // block_size
-    round_blocks = max(stage_blocks, SECTOR)  # that are written together
-    round_tiles = round_blocks // stage_blocks
+def block_scores_hopper_kernel(width: int, four_bit: bool, block_size: int) -> T.PrimFunc:
+    form = Format(width, four_bit)
+    args = common.signature(form)
+    panel = _panel_bytes(form)
 
     @T.prim_func
     def block_scores_hopper(
@@ -144,97 +186,19 @@ def block_scores_hopper_kernel(width: int, block_size: int, block_rows: int) -> 
         splits: T.int32,
     ) -> None:
         with T.Kernel(thread_blocks, splits, threads=THREADS, prelude=PRELUDE) as (block, split):
-            T.annotate_min_blocks_per_sm(3)
-            q_shared = T.alloc_shared((block_rows, padded), T.float8_e4m3fn)
-            ring = T.alloc_shared((2, KEYS, padded), T.float8_e4m3fn)
-            targets = T.alloc_shared((block_rows, 2), T.int32)  # a row in scores, and how many blocks it gets
-            # A word holds a block's score for two rows.
-            results = T.alloc_shared((block_rows // 2, round_blocks + BANK_SHIFT), T.uint32)
-            T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (q_shared, ring)})
-            # Each GEMM has sums of its own: ptxas drops one whose float16 sums a later one reuses.
-            dots = [T.alloc_local((N // 4,), T.uint32) for _ in range(PARTS)]
-            best = T.alloc_local((stage_blocks,), T.uint32)
-            addresses = T.alloc_local((KEYS // THREADS,), T.uint32)
-            queries, keys = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
-            wgmma.describe(queries, q_shared, padded, 0)
-            wgmma.describe(keys, ring, padded, 0)
-
-            T.clear(best)
-
-            thread = T.get_thread_binding()
+            T.annotate_min_blocks_per_sm(resident(form))
+            panels = form.slices * wgmma.STEP_BYTES // panel
+            q_shared = T.alloc_shared((panels * block_rows(form), panel // 4), T.int32)
+            T.annotate_layout({q_shared: make_swizzled_layout(q_shared)})
+            results = common.allocate_results(block_rows(form), ROUND)
+            addresses = T.alloc_shared((ROUND, block_size + BANK_SHIFT), T.uint32)
+            loop = Mainloop(form, block_size, wgmma.described(q_shared, panel), addresses, results)
             pdl_wait(trigger=False)
+            rows = common.locate_rows(args, block, per_sequence, block_rows(form))
+            _store_queries(form, q, rows, q_shared)
             windows = Windows(starts, ends, columns)
-            rows = common.locate_rows(args, block, per_sequence, block_rows)
-            row_tiles = once(T.ceildiv(rows.queries * rows.heads_per_query, 64))
-            for turn in T.serial(T.ceildiv(block_rows * padded, THREADS * CHUNK)):
-                row, at = (turn * THREADS + thread) * CHUNK // padded, thread * CHUNK % padded
-                query, head, real = rows.at(row)
-                copy_async(
-                    q_shared[row, at],
-                    q[rows.first_query + query, head, at % width],
-                    CHUNK,
-                    real and at < width,
-                )
-
-            first, last = T.alloc_var(T.int32, init=rows.first_query), once(rows.first_query + rows.queries)
-            stop, start, end = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
-            while first < last:
-                find_run(windows, first, last, stop, start, end)
-                count = once(common.scored_blocks(start, end, block_size) * block_size)
-                rounds = once(T.ceildiv(count, round_tiles * KEYS))
-                first_round, own_rounds = split_of(rounds, split, splits)
-                first_tile, tiles = once(first_round * round_tiles), once(own_rounds * round_tiles)
-                _look_up(args, rows, start, first_tile, count, addresses)
-                T.sync_threads()
-                if tiles > 0:
-                    _load(ring, 0, codes, addresses)
-                for turn in T.serial(T.ceildiv(block_rows, THREADS)):
-                    if turn * THREADS + thread < block_rows:
-                        query, target, scored = common.row_facts(
-                            args, windows, rows, turn * THREADS + thread, block_size
-                        )
-                        targets[turn * THREADS + thread, 0] = T.Select(
-                            first <= query and query < stop, target, -1
-                        )
-                        targets[turn * THREADS + thread, 1] = scored
-                T.sync_threads()
-
-                for tile in T.serial(tiles):
-                    _look_up(args, rows, start, first_tile + tile + 1, count, addresses)
-                    T.ptx_wait_group(0)
-                    T.fence_proxy_async()
-                    T.sync_threads()
-                    if tile + 1 < tiles:
-                        _load(ring, (tile + 1) % 2, codes, addresses)
-                    place = tile % round_tiles * stage_blocks
-                    for row_tile in T.serial(row_tiles):
-                        for part in tuple(range(PARTS)):
-                            _start(
-                                dots[part], queries, row_tile * 64, keys, tile % 2 * KEYS + part * N, padded
-                            )
-                        # That of the row tile before; the first turn's is overwritten.
-                        _keep(best, results, T.max(row_tile - 1, 0), place)
-                        for part in tuple(range(PARTS)):
-                            wgmma.wait(dots[part], PARTS - 1 - part)
-                            _pool(dots[part], best, part * N // block_size, block_size)
-                    _keep(best, results, row_tiles - 1, place)
-                    if tile % round_tiles == round_tiles - 1:
-                        T.sync_warp()
-                        for row_tile in T.serial(row_tiles):
-                            _write(
-                                scores,
-                                results,
-                                targets,
-                                row_tile,
-                                (first_round + tile // round_tiles) * round_blocks,
-                            )
-
-                for turn in T.serial(row_tiles * 8):
-                    row = turn * 8 + thread // 16
-                    common.fill_row(
-                        scores, targets[row, 0], rounds * round_blocks, split * 16 + thread % 16, splits * 16
-                    )
-                first = stop
-            T.ptx_wait_group(0)
+            common.score_runs(
+                args, windows, rows, (split, splits), results, block_size, partial(_score, loop)
+            )
 
     return block_scores_hopper

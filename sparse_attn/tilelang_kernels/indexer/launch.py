@@ -26,6 +26,7 @@ WARPGROUPS, WARPGROUP_COLUMNS = 4, 128  # of a Hopper block that scores several 
 SHARED_FROM = 4  # queries per sequence; fewer get a block each
 SPLIT_OVERHEAD = 8  # starting a block of several queries, in tiles' worth of time
 SINGLE_RESIDENT, SINGLE_TILES = 4, 64  # one-query blocks: how many share an SM, and their most tiles
+PLANNED_CANDIDATES = 8192  # longer lists are mostly padding, and a plan for all of it would split too finely
 SHORTEST_LIST = 112  # pairs; nearly twice what a list is offered on average if it is one of only TILE
 
 
@@ -111,7 +112,8 @@ def score(indexer: Indexer, columns: Columns, scores: Tensor, *, fill: bool) -> 
         kernel = single_variant(heads, width, indexer.hopper)
         tiles, resident = math.ceil(scores.shape[1] / TILE), SINGLE_RESIDENT * sm_count(scores.device)
         # Short blocks even out sequences of unlike lengths.
-        blocks, splits = tokens, min(tiles, max(resident // tokens, math.ceil(tiles / SINGLE_TILES)), 65535)
+        planned = min(tiles, PLANNED_CANDIDATES // TILE) if len(columns.origins) else tiles
+        blocks, splits = tokens, min(tiles, max(resident // tokens, math.ceil(planned / SINGLE_TILES)), 65535)
     group = tokens // columns.sequences
     extras = (scores.new_empty(0), optional(None, 2, scores)) if indexer.hopper else ()
     kernel(

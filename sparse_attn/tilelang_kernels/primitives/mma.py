@@ -18,8 +18,8 @@ def load_matrices(fragment: T.BufferLoad, row: T.BufferLoad, transpose: bool = F
 def step(
     result: T.Buffer, at: T.PrimExpr, a: T.Buffer, a_at: T.PrimExpr, b: T.Buffer, b_at: T.PrimExpr
 ) -> T.PrimExpr:
-    """``result[at : at + 4] += a[a_at : a_at + 8] @ b[b_at : b_at + 4]``."""
-    name = DTYPE_NAMES[str(a.dtype)]
+    """``result[at : at + 4] += a[a_at : a_at + 8] @ b[b_at : b_at + 4]``. A uint32 holds two float16."""
+    name = DTYPE_NAMES["float16" if a.dtype == "uint32" else str(a.dtype)]
     operands = a.data, a_at, b.data, b_at, result.data, at
     return T.ptx_mma(T.float32, "m16n8k16", "row", "col", name, name, "fp32", *operands, T.bool(False))
 

@@ -21,6 +21,11 @@ def page_table() -> T.Buffer:
     return T.Tensor(T.dynamic("sequences, table_width"), T.int32)
 
 
+def slots() -> T.Buffer:
+    """The annotation of the slots that new tokens go to."""
+    return T.Tensor((T.dynamic("slot_count"),), T.int64)
+
+
 def cache_with_heads(name: str, width: int, dtype: T.dtype, sizes: tuple[T.PrimExpr, ...]) -> T.Buffer:
     """The annotation of a cache [pages, page_size, groups, width] with strides of its own."""
     strides = T.dynamic(f"{name}_page_stride, {name}_row_stride, {name}_group_stride")
@@ -41,6 +46,13 @@ def find(
     page = once(T.if_then_else(table.shape[0] > 0, table[sequence, entry], entry))
     exists = once(T.And(wanted, T.cast(page, T.uint32) < T.cast(pages, T.uint32)))
     return Place(once(T.Select(exists, page, 0)), once(column - entry * page_size), exists)
+
+
+def find_slot(slots: T.Buffer, token: T.PrimExpr, page_size: T.PrimExpr) -> Place:
+    """Return where ``token`` goes. Slot -1 does not exist. Without ``slots``, tokens go in their order."""
+    slot = once(T.if_then_else(slots.shape[0] > 0, T.cast(slots[token], T.int32), token))
+    page = once(T.truncdiv(T.max(slot, 0), page_size))
+    return Place(page, once(slot - page * page_size), once(slot >= 0))
 
 
 def row_address(cache: T.Buffer, place: Place, *group: T.PrimExpr) -> T.PrimExpr:

@@ -18,6 +18,21 @@ __device__ __forceinline__ unsigned max_halves(unsigned x, unsigned y) {
   return x;
 }
 
+__device__ __forceinline__ unsigned multiply_halves(unsigned x, unsigned y) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
+__device__ __forceinline__ unsigned pack_halves(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ void prefetch_line(const void* item) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(item));
+}
+
 __device__ __forceinline__ unsigned scale_fp8_pair(unsigned short pair, float scale) {
   float2 x = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
   __nv_bfloat162 y = __floats2bfloat162_rn(x.x * scale, x.y * scale);

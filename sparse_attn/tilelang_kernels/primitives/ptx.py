@@ -47,8 +47,19 @@ def max_halves(x: T.PrimExpr, y: T.PrimExpr) -> T.PrimExpr:
     return T.call_pure_extern(T.uint32, "max_halves", x, y)
 
 
-def permute_bytes(x: T.PrimExpr, y: T.PrimExpr, selector: int) -> T.PrimExpr:
-    return T.call_pure_extern(T.uint32, "__byte_perm", x, y, selector)
+def multiply_halves(x: T.PrimExpr, y: T.PrimExpr) -> T.PrimExpr:
+    """Their products, likewise."""
+    return T.call_pure_extern(T.uint32, "multiply_halves", x, y)
+
+
+def pack_halves(low: T.PrimExpr, high: T.PrimExpr) -> T.PrimExpr:
+    """Two float32 as a pair of float16 in a uint32."""
+    return T.call_pure_extern(T.uint32, "pack_halves", low, high)
+
+
+def prefetch_line(item: T.BufferLoad) -> T.PrimExpr:
+    """Start bringing the cache line of ``item`` into the L2 cache. That is safe before ``pdl_wait``."""
+    return T.call_extern("handle", "prefetch_line", address(item, 1))
 
 
 def set_bits(word: T.BufferLoad, bits: T.PrimExpr) -> T.PrimExpr:

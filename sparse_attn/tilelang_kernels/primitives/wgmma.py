@@ -32,9 +32,10 @@ def described(tile: T.Buffer, row_bytes: int, panel_bytes: int = 16) -> T.Buffer
     return descriptor
 
 
-def step_bytes(step: T.PrimExpr, rows: int) -> T.PrimExpr:
-    """Where a step along the rows starts, in panels of ``rows`` rows of 128 bytes."""
-    return step // 4 * (rows * 128) + step % 4 * STEP_BYTES
+def step_bytes(step: T.PrimExpr, rows: int, row_bytes: int = 128) -> T.PrimExpr:
+    """Where a step along the rows starts, in panels of ``rows`` rows."""
+    steps = row_bytes // STEP_BYTES
+    return step // steps * (rows * row_bytes) + step % steps * STEP_BYTES
 
 
 def step_from_shared(
@@ -47,14 +48,10 @@ def step_from_shared(
     b_bytes: T.PrimExpr,
     add: T.PrimExpr,
 ) -> T.PrimExpr:
-    """Start ``result = A B^T``, or ``+=`` if ``add``. Each operand is a descriptor and bytes past it.
-
-    A uint32 ``result`` holds pairs of float16 sums.
-    """
+    """Start ``result = A B^T``, or ``+=`` if ``add``. Each operand is a descriptor and bytes past it."""
     name, shape = DTYPE_NAMES[dtype], f"m64n{n}k{32 if dtype == 'float8_e4m3fn' else 16}"
     operands = a.data, a_bytes // 16, b.data, b_bytes // 16, result.data, 0, T.Select(add, 1, 0)
-    sum_dtype, sums = (T.float32, "fp32") if result.dtype == "float32" else (T.float16, "fp16")
-    return T.ptx_wgmma_ss(sum_dtype, shape, True, True, name, name, sums, *operands, 1, 1)
+    return T.ptx_wgmma_ss(T.float32, shape, True, True, name, name, "fp32", *operands, 1, 1)
 
 
 def step_from_registers(
@@ -72,6 +69,16 @@ def step_from_registers(
     operands = a.data, a_at, b.data, b_bytes // 16, result.data, 0
     return T.ptx_wgmma_rs(
         T.float32, f"m64n{n}k16", transpose, name, name, "fp32", *operands, T.Select(add, 1, 0), 1, 1
+    )
+
+
+def fp8_step_from_registers(
+    result: T.Buffer, a: T.Buffer, a_at: T.PrimExpr, b: T.Buffer, b_bytes: T.PrimExpr, add: T.PrimExpr
+) -> T.PrimExpr:
+    """The same for the FP8 A in the words ``a[a_at : a_at + 4]``. A word of ``result`` holds two float16."""
+    operands = a.data, a_at, b.data, b_bytes // 16, result.data, 0, T.Select(add, 1, 0)
+    return T.ptx_wgmma_rs(
+        T.float16, f"m64n{4 * result.shape[0]}k32", True, "e4m3", "e4m3", "fp16", *operands, 1, 1
     )
 
 

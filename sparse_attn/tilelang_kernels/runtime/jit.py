@@ -31,6 +31,7 @@ _NO_WGMMA = {PassConfigKey.TL_DISABLE_WGMMA: True}
 _NARROW_VECTORS = {PassConfigKey.TL_DISABLE_VECTORIZE_256: True}
 _TILELANG_NOTICE = re.compile(r"TileLang (begins|completes) to compile kernel `(\w+)`")
 _NAMES: set[str] = set()
+BUILDING_THREADS = "sparse_attn-build"  # how their names begin. A progress line speaks for them
 
 logger = logging.getLogger("sparse_attn")
 
@@ -55,9 +56,6 @@ class Factory(Generic[_Constants]):
     def __call__(self, *args: _Constants.args, **kwargs: _Constants.kwargs) -> "Variant":
         return Variant(self, self._record(*args, **kwargs))
 
-    def __reduce__(self) -> str:
-        return self.trace.__name__
-
 
 class Variant(NamedTuple):
     """A kernel with its constants, a named tuple. Calling it launches it, and the first call compiles it."""
@@ -71,12 +69,13 @@ class Variant(NamedTuple):
     def __repr__(self) -> str:
         return repr(self.constants)
 
-    def __reduce__(self) -> tuple[Factory[...], tuple[object, ...]]:
-        return self.factory, tuple(self.constants)
-
     @property
     def name(self) -> str:
         return self.factory.name
+
+    def trace(self) -> None:
+        """Do the part of ``compile`` that runs in Python, and which threads would only slow down."""
+        self.factory.jit.get_tir(*self.constants)
 
     def compile(self) -> JITKernel:
         """Return the kernel: from this process's memory, else from TileLang's cache, else from nvcc."""
@@ -116,7 +115,7 @@ def _announce(record: logging.LogRecord) -> bool:
     notice = _TILELANG_NOTICE.match(record.getMessage())
     if notice is None or notice[2] not in _NAMES:
         return True
-    if notice[1] == "begins":
+    if notice[1] == "begins" and not (record.threadName or "").startswith(BUILDING_THREADS):
         logger.warning(
             "sparse_attn: compiling the %s kernel, once; `sparse-attn precompile` does so ahead of time",
             notice[2],

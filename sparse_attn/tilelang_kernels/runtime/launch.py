@@ -71,6 +71,11 @@ def as_pages(name: str, cache: Tensor, paged: bool) -> Tensor:
     return without_idle_strides(cache if paged else cache[None])
 
 
+def as_words(tensor: Tensor) -> Tensor:
+    """Return a view of ``tensor`` as int32, so that one kernel serves every dtype."""
+    return without_idle_strides(tensor).view(torch.int32)
+
+
 def as_table(page_table: Tensor | None, like: Tensor) -> Tensor:
     return torch.atleast_2d(optional(page_table, 2, like))
 

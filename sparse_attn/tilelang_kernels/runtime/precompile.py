@@ -3,11 +3,15 @@
 Each launcher lists its own variants. These functions say which launchers a part of a layer calls.
 """
 
-import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
+from tqdm import tqdm
 
+from sparse_attn.layout import coded_channels
 from sparse_attn.tilelang_kernels.block_attention import launch as block_attention
 from sparse_attn.tilelang_kernels.cache.act_quant import act_quant_kernel
 from sparse_attn.tilelang_kernels.cache.packed_kv import unpack_kv_kernel
@@ -16,24 +20,50 @@ from sparse_attn.tilelang_kernels.cache.store_index_keys import store_index_keys
 from sparse_attn.tilelang_kernels.cache.store_latents import store_latents_kernel
 from sparse_attn.tilelang_kernels.cache.store_rows import store_rows_kernel
 from sparse_attn.tilelang_kernels.gate import mlp_codes
-from sparse_attn.tilelang_kernels.gate.launch import score_variants
+from sparse_attn.tilelang_kernels.gate.key_codes import key_codes_kernel, query_codes_kernel
+from sparse_attn.tilelang_kernels.gate.launch import choice_variants, score_variants
 from sparse_attn.tilelang_kernels.gate.rank_blocks import rank_blocks_kernel
 from sparse_attn.tilelang_kernels.indexer.candidates import candidates_kernel
-from sparse_attn.tilelang_kernels.runtime.jit import Variant, logger
+from sparse_attn.tilelang_kernels.runtime.jit import BUILDING_THREADS, Variant
 from sparse_attn.tilelang_kernels.sparse_mla import launch as sparse_mla
+from sparse_attn.tilelang_kernels.sparse_mla.block_slots import block_slots_kernel
 from sparse_attn.tilelang_kernels.topk import launch as topk
 from sparse_attn.tilelang_kernels.topk import select_tokens
 
-
-def build(variant: Variant) -> None:
-    """Compile into TileLang's cache, unless the kernel is there, and without saying so."""
-    logger.setLevel(logging.ERROR)
-    variant.compile()
+MOST_WORKERS = 16
 
 
-def mla(heads: int, dtype: torch.dtype, hopper: bool, *, packed: bool) -> Iterator[Variant]:
-    """Yield the kernels of MLA over selected tokens, with its cache writes."""
+def build(variants: Collection[Variant], device: torch.device | None = None) -> None:
+    """Compile side by side, or load from TileLang's cache, under a progress line.
+
+    They are for ``device``, unless TileLang has been given a target.
+    """
+    workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    enter = None if device is None else partial(torch.cuda.set_device, device)
+    progress = tqdm(total=len(variants), desc="sparse_attn: building kernels", leave=False, delay=1)
+    pool, builds = ThreadPoolExecutor(workers, BUILDING_THREADS, enter), []
+    try:
+        for variant in variants:
+            with torch.cuda.device(device or -1):
+                variant.trace()
+            builds.append(pool.submit(variant.compile))
+            builds[-1].add_done_callback(lambda _: progress.update())
+        for variant, built in zip(variants, builds, strict=True):
+            if error := built.exception():
+                raise ValueError(f"cannot compile {variant.name}, which needs nvcc: {error}") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+        progress.close()
+
+
+def mla(
+    heads: int, dtype: torch.dtype, hopper: bool, *, packed: bool, budget: int | None
+) -> Iterator[Variant]:
+    """Yield the kernels of MLA over at most ``budget`` selected tokens, or any, with its cache writes."""
     yield from sparse_mla.variants(heads, hopper, packed=packed)
+    if budget is None or budget > sparse_mla.LONG_LIST:
+        yield from sparse_mla.long_list_variants(heads, hopper, packed=packed)
+    yield block_slots_kernel()
     yield store_latents_kernel(dtype, packed)
     yield advance_kernel()
     yield store_rows_kernel()
@@ -61,14 +91,24 @@ def indexer(
         yield store_index_keys_kernel(width, dtype, weight_dtype, interleaved)
 
 
-def gate(scores: torch.dtype, hopper: bool, *, one_head: bool, of_indexer: bool) -> Iterator[Variant]:
-    """Yield what turns block ``scores`` into lists. With ``one_head``, each list is ranked by one head."""
-    yield rank_blocks_kernel(scores)
-    yield from topk.variants(hopper)
-    if one_head and scores == torch.float16:
-        yield from topk.variants(hopper, of_blocks=True)
+def gate(scores: torch.dtype, *, of_indexer: bool) -> Iterator[Variant]:
+    """Yield what turns block ``scores`` into a list for each query."""
+    yield from choice_variants(scores)
     if of_indexer:
         yield candidates_kernel()
+
+
+def shared_lists(scores: torch.dtype, hopper: bool) -> Iterator[Variant]:
+    """Yield what turns them into a list for each tile of queries."""
+    yield rank_blocks_kernel(scores)
+    yield from topk.variants(hopper)
+
+
+def keys(width: int, block_size: int, dtype: torch.dtype, hopper: bool) -> Iterator[Variant]:
+    """Yield the kernels that make and score a ``KeysGate``'s codes, for heads of that ``width``."""
+    yield from score_variants(coded_channels(width), block_size, hopper, four_bit=True)
+    yield key_codes_kernel(width, dtype)
+    yield query_codes_kernel(width, dtype)
 
 
 def codes(
@@ -86,4 +126,4 @@ def codes(
     if dtype.itemsize == 2:
         yield from mlp_codes.variants(head_dim, query_hidden, width, dtype, summed=of_indexer)
         yield from mlp_codes.variants(head_dim, key_hidden, width, dtype, summed=False)
-    yield from score_variants(width, block_size, hopper)
+    yield from score_variants(width, block_size, hopper, four_bit=False)

@@ -8,8 +8,8 @@ each serves two rows.
 A packed row needs no staging buffer: each block of 128 FP8 values lands in the first half of the room
 that it will fill as bfloat16, and the scales in the half that is written last.
 
-A ``windowed`` kernel serves dense attention. Each run of queries shares a row of ``indices``, and a query
-reads only its own window of that row, so the work follows lengths that the host never sees.
+A ``windowed`` kernel serves dense attention, and long lists. Each run of queries shares a row of ``indices``,
+and a query reads only its own window of that row, so the work follows lengths that the host never sees.
 """
 
 from typing import NamedTuple

@@ -25,6 +25,7 @@ from sparse_attn.tilelang_kernels.runtime.launch import (
 )
 from sparse_attn.tilelang_kernels.sparse_mla import fwd_sm80, fwd_sm90, merge
 from sparse_attn.tilelang_kernels.sparse_mla.bwd import sparse_mla_backward_kernel
+from sparse_attn.tilelang_kernels.sparse_mla.list_ends import list_ends, list_ends_kernel
 
 # In tiles' worth of time:
 SPLIT_OVERHEAD = 4  # loading the queries, and writing a part
@@ -33,6 +34,7 @@ PART_MERGE = 1 / 64  # of one float32 part of 64 heads, through the L2 cache
 CLUSTERS = (2, 4)
 # The host knows only a bound on windows, and a plan for a loose one splits too finely.
 PLANNED_WINDOW = 8192
+LONG_LIST = 4096  # a longer one may be mostly padding, so that finding its end repays a launch
 GPCS = 8  # of an H100 or H200. A cluster lies within one, and each has an even number of SMs
 
 
@@ -63,6 +65,12 @@ def variants(
     yield from merge.variants(LATENT_DIM, torch.bfloat16, mark_empty=mark_empty)
 
 
+def long_list_variants(heads: int, hopper: bool, *, packed: bool) -> Iterator[Variant]:
+    """Yield what ``sparse_mla`` launches for lists of more than ``LONG_LIST`` entries."""
+    yield from variants(heads, hopper, packed=packed, windowed=True)
+    yield list_ends_kernel()
+
+
 def backward_variants(heads: int, hopper: bool, *, capped: bool = False) -> Iterator[Variant]:
     """Yield what ``sparse_mla_backward`` can launch."""
     for repeatable in (False, True):
@@ -82,7 +90,8 @@ def sparse_mla(
     out: Tensor,
     lse: Tensor,
 ) -> None:
-    attend(q, kv, indices, scale, logit_cap, splits, hopper, out, lse)
+    windows = (indices.new_empty(0), list_ends(indices)) if indices.shape[1] > LONG_LIST else None
+    attend(q, kv, indices, scale, logit_cap, splits, hopper, out, lse, windows=windows)
 
 
 def marked_sparse_mla(

@@ -39,9 +39,9 @@ class Report(NamedTuple):
     block_bits: T.PrimExpr
 
 
-def signature(dtype: T.dtype = T.float32) -> Signature:
+def signature() -> Signature:
     rows, width, row_stride, k = T.dynamic("rows, width, row_stride, k")
-    scores = T.StridedTensor((rows, width), (row_stride, 1), dtype)
+    scores = T.StridedTensor((rows, width), (row_stride, 1), T.float32)
     return Signature(
         scores, *bounds(), candidate_origins(), paging.page_table(), T.Tensor((rows, k), T.int32)
     )

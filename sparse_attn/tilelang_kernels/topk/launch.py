@@ -38,10 +38,10 @@ CLUSTER_SHAPES = {  # by the most rows that run at once
 WHOLE_GPU = 114  # SMs; with fewer, a GPU may have no 16 that can form a cluster
 
 
-def variants(hopper: bool, *, of_blocks: bool = False) -> Iterator[Variant]:
-    """Yield the radix selects that ``shape_for`` chooses among, for token scores or for block scores."""
+def variants(hopper: bool) -> Iterator[Variant]:
+    """Yield the radix selects that ``shape_for`` chooses among."""
     for shape in (*SHORT_SHAPES, LONG_SHAPE, *(CLUSTER_SHAPES.values() if hopper else ())):
-        yield topk_kernel(shape.threads, shape.cluster, shape.with_prefilter, of_blocks)
+        yield topk_kernel(*shape)
 
 
 def topk(
@@ -82,7 +82,7 @@ def shape_for(scores: Tensor, hopper: bool) -> Shape:
 
 
 def select(scores: Tensor, columns: Columns, target: Target, hopper: bool) -> None:
-    topk_kernel(*shape_for(scores, hopper), of_blocks=False)(*_arguments(scores, columns, target), 1)
+    topk_kernel(*shape_for(scores, hopper))(*_arguments(scores, columns, target), 1)
 
 
 def select_from_lists(scores: Tensor, counts: Tensor, columns: Columns, target: Target) -> Columns:
@@ -93,7 +93,7 @@ def select_from_lists(scores: Tensor, counts: Tensor, columns: Columns, target: 
 
 
 def select_unsettled(scores: Tensor, columns: Columns, target: Target) -> None:
-    topk_kernel(*LONG_SHAPE, of_blocks=False)(*_arguments(scores, columns, target), 0)
+    topk_kernel(*LONG_SHAPE)(*_arguments(scores, columns, target), 0)
 
 
 def _arguments(scores: Tensor, columns: Columns, target: Target) -> tuple[Tensor | int, ...]:

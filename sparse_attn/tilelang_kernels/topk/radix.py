@@ -8,7 +8,6 @@ lies a little below the k-th score, and the group holds only the scores that rea
 too many, each pass of the select reads the row again, piece by piece. The sample thus decides the speed
 and never the result.
 
-With ``of_blocks`` the scores are float16 block scores, and the windows count tokens.
 Compiles once per shape of group, for any length and k.
 """
 
@@ -186,14 +185,13 @@ def _emit(
 
 
 @portable_jit
-def topk_kernel(threads: int, cluster: int, with_prefilter: bool, of_blocks: bool) -> T.PrimFunc:
+def topk_kernel(threads: int, cluster: int, with_prefilter: bool) -> T.PrimFunc:
     """A ``cluster`` of several needs Hopper; it and ``with_prefilter`` need 256 ``threads``.
 
     Unless ``pad_empty``, the indices of a row with an empty window stay as they are.
     """
-    args = common.signature(T.float16 if of_blocks else T.float32)
+    args = common.signature()
     (row_count, width), k = args.scores.shape, args.selected.shape[1]
-    passes = histogram.PASSES - of_blocks  # a float16's order ends in a byte of zeros
     room = threads * HELD
 
     @T.prim_func
@@ -224,13 +222,8 @@ def topk_kernel(threads: int, cluster: int, with_prefilter: bool, of_blocks: boo
             histogram.clear(group.bins, threads)
             pdl_cluster.pdl_wait()
             sequence = once(T.truncdiv(index, rows_per_sequence))
-            if of_blocks:
-                start, end = Windows(starts, ends, 2**31 - 1).of(sequence)
-                own_block = once(end - start - 1 >> block_bits)
-                row = Row(scores, index, 0, once(T.min(own_block + 1, width)), own_block, block_bits)
-            else:
-                start, end = Windows(starts, ends, width).of(index)
-                row = Row(scores, index, start, once(end - start))
+            start, end = Windows(starts, ends, width).of(index)
+            row = Row(scores, index, start, once(end - start))
             pieces = once(T.ceildiv(row.length, cluster * room))
             T.sync_threads()
 
@@ -248,7 +241,7 @@ def topk_kernel(threads: int, cluster: int, with_prefilter: bool, of_blocks: boo
             orders, prefix = T.alloc_local((HELD,), T.uint32), T.alloc_var(T.uint32, init=0)
             wanted = T.alloc_var(T.int32, init=T.Select(row.length > k, k, 0))
             turn = T.alloc_var(T.int32, init=0)
-            while wanted > 0 and turn < passes:
+            while wanted > 0 and turn < histogram.PASSES:
                 for piece in T.serial(share.pieces):
                     first = share.warp_first(piece)
                     with when(first < share.length):

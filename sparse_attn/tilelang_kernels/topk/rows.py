@@ -4,29 +4,22 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from sparse_attn.tilelang_kernels.gate.forced_blocks import as_logit, with_forced
 from sparse_attn.tilelang_kernels.primitives.ptx import once
 from sparse_attn.tilelang_kernels.topk.common import not_a_number
 
 HELD = 32  # scores in a thread
-BELOW_FORCED = 2.0**-16  # brings any float16 under 1
 
 
 class Row(NamedTuple):
-    """Positions count from the window's ``start``. Block scores are ranked as ``rank_blocks`` would."""
+    """Positions count from the window's ``start``."""
 
     scores: T.Buffer
     index: T.PrimExpr
     start: T.PrimExpr
     length: T.PrimExpr
-    own_block: T.PrimExpr | None = None  # the query's, in a row of block scores
-    block_bits: T.PrimExpr | None = None
 
     def at(self, position: T.PrimExpr) -> T.PrimExpr:
-        score = self.scores[self.index, self.start + position]
-        if self.own_block is None:
-            return score
-        return with_forced(position, self.own_block, self.block_bits, as_logit(score) * BELOW_FORCED)
+        return self.scores[self.index, self.start + position]
 
 
 @T.macro
@@ -36,13 +29,6 @@ def load(row: Row, first: T.PrimExpr, values: T.Buffer) -> None:
     left, source = once(row.length - own), once(row.start + own)
     for j in T.unroll(HELD):
         values[j] = T.if_then_else(j * 32 < left, row.scores[row.index, source + j * 32], not_a_number())
-    if row.own_block is not None:
-        # Forced blocks are among the first four and the last eight, so only a lane's first and last can be.
-        last = once(left - 1 >> 5)
-        forced = once(with_forced(own + last * 32, row.own_block, row.block_bits, T.float32(-1)))
-        for j in T.unroll(HELD):
-            values[j] = T.max(as_logit(values[j]) * BELOW_FORCED, T.Select(j == last, forced, T.float32(-1)))
-        values[0] = T.Select(left > 0, with_forced(own, row.own_block, row.block_bits, values[0]), values[0])
 
 
 @T.macro
