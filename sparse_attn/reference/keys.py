@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sparse_attn.layout import CODE_SCALES, FP8, LEVEL_UNIT, LEVELS, MAX_SPREAD, SCALE_SHIFT, coded_channels
+from sparse_attn.layout import CODE_SCALES, LEVEL_UNIT, LEVELS, MAX_SPREAD, SCALE_SHIFT, coded_channels
 from sparse_attn.reference.blocks import block_scores, causal_ends
 from sparse_attn.reference.codes import to_codes
 from sparse_attn.reference.paging import sequences
-from sparse_attn.reference.quantization import to_float
 
 SCALE_BITS = 8
 SIGN_AND_LEVEL = 0x87
@@ -44,7 +43,9 @@ def key_codes(keys: Tensor) -> Tensor:
 def expand_codes(codes: Tensor) -> Tensor:
     """Return the rotated keys that ``codes`` [..., n] stand for, as float32 [..., 2 * n]."""
     channels = _channels(codes)
-    return to_float(channels.view(FP8)).mul_(_scales(channels))
+    negative = channels.view(torch.int8) >> 7  # -1 or 0; a CPU converts integers far faster than FP8
+    levels = (channels.view(torch.int8) & LEVEL ^ negative) - negative
+    return levels.float().mul_(_scales(channels) * LEVEL_UNIT)
 
 
 def key_scores(
@@ -90,9 +91,9 @@ def _padded(heads: Tensor) -> Tensor:
 
 def _channels(codes: Tensor) -> Tensor:
     """Return a byte for each channel of ``codes``."""
-    words = codes.unflatten(-1, (-1, 4))
-    second = words >> 4 & LEVEL | words.roll(-1, -1) << 4 & SIGN
-    return torch.cat([words & SIGN_AND_LEVEL, second], -1).flatten(-2)
+    words = codes.contiguous().view(torch.int32)
+    rotated_back = words >> 4 & 0x0FFFFFFF | words << 28
+    return torch.stack([words, rotated_back], -1).flatten(-2).view(torch.uint8) & SIGN_AND_LEVEL
 
 
 def _scales(channels: Tensor) -> Tensor:
