@@ -5,12 +5,13 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, utils
 
 from sparse_attn import sparsify, unsparsify
 from sparse_attn.gates import BlockRange, MLPGate, Phases
 from sparse_attn.hf import describe, load_model, provenance_of, saved
+
+peft = pytest.importorskip("peft")
 
 LENGTH = 300
 
@@ -25,7 +26,7 @@ def trained_gate(model):
 
 def lora(targets=("o_proj",)):
     torch.manual_seed(0)
-    return LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False, task_type="CAUSAL_LM")
+    return peft.LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False, task_type="CAUSAL_LM")
 
 
 @pytest.fixture
@@ -118,12 +119,12 @@ def test_a_lora_comes_back_at_its_budget(base, logits, through_peft, tmp_path):
     model = base()
     sparsify(model, gate=trained_gate(model), budget=32)
     if through_peft:
-        model = get_peft_model(model, lora())
+        model = peft.get_peft_model(model, lora())
     else:
         model.add_adapter(lora())
     model.eval().save_pretrained(tmp_path / "lora")
 
-    adapted = PeftModel.from_pretrained(base(), tmp_path / "lora")
+    adapted = peft.PeftModel.from_pretrained(base(), tmp_path / "lora")
     assert not torch.allclose(logits(adapted), logits(model), atol=1e-3)
     torch.testing.assert_close(logits(sparsify(adapted)), logits(model))
     moved = (tmp_path / "lora").rename(tmp_path / "moved")
@@ -135,12 +136,12 @@ def test_a_lora_takes_added_indexers_along(base, logits, tmp_path):
     for name, weight in model.named_parameters():
         if ".indexer." in name:
             weight.data = weight.data.bfloat16().float()
-    get_peft_model(model, lora()).eval().save_pretrained(tmp_path / "lora")
+    peft.get_peft_model(model, lora()).eval().save_pretrained(tmp_path / "lora")
     torch.testing.assert_close(logits(load_model(tmp_path / "lora", device="cpu")), logits(model))
 
 
 def test_a_lora_on_added_indexers_is_not_loaded_without_them(base, tmp_path):
-    model = get_peft_model(sparsify(base("deepseek_v3"), indexer="new"), lora(["o_proj", "wk"]))
+    model = peft.get_peft_model(sparsify(base("deepseek_v3"), indexer="new"), lora(["o_proj", "wk"]))
     with pytest.warns(UserWarning, match="add them to the base model again"):
         model.save_pretrained(tmp_path / "lora")
     with pytest.raises(ValueError, match="must adapt only what its base model has"):
