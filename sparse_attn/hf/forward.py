@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
+from sparse_attn import ops
 from sparse_attn.batch import TILE
 from sparse_attn.cache import GrowingPlanner
 from sparse_attn.hf.cache import ModelCache, adopt, has_stock_state, shared_of
 from sparse_attn.hf.gqa import by_token
-from sparse_attn.hf.kernels import build_kernels
 from sparse_attn.hf.masks import Marks, finished_mask, given_mask, read_marks
 from sparse_attn.hf.mla import MLASelfAttention
 from sparse_attn.hf.step import STEP_KEYWORD, Step
@@ -57,6 +57,20 @@ def decoder_forward(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kw
         return _plan_and_run(decoder, stock, arguments, inputs, cache)
     with _Undo(cache):
         return _plan_and_run(decoder, stock, arguments, inputs, cache)
+
+
+def build_kernels(decoder: Any, device: torch.device) -> None:
+    """Build all that ``decoder`` can launch on ``device``, once, so that no later request compiles."""
+    sparsified = decoder.sparsified
+    if device.type != "cuda" or device in sparsified.built:
+        return
+    if (backend := ops.resolve_backend(device, sparsified.backend)) != "reference":
+        from sparse_attn.hf.kernels import kernels_of
+        from sparse_attn.tilelang_kernels.runtime.precompile import build
+
+        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else decoder.dtype
+        build(kernels_of(decoder, dtype, backend == "hopper"), device)
+    sparsified.built.add(device)
 
 
 def _plan_and_run(

@@ -1,11 +1,10 @@
-"""The kernels that a sparsified model can launch in inference. Its first call builds them side by side."""
+"""The kernels that a sparsified model can launch in inference. Importing this loads TileLang."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from sparse_attn import ops
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.gates import FixedBudget, Gate, KeysGate, MLPGate
 from sparse_attn.gates.selection import Selection, rules_of
@@ -14,25 +13,11 @@ from sparse_attn.modules import SparseMLA
 from sparse_attn.modules.plain import INDEX_WIDTHS
 from sparse_attn.ops.blocks import HEAD_WIDTHS
 from sparse_attn.selectors.base import DENSE_BLOCK
-
-if TYPE_CHECKING:
-    from sparse_attn.tilelang_kernels.runtime.jit import Variant
-
-
-def build_kernels(decoder: Any, device: torch.device) -> None:
-    """Build what ``decoder`` needs on ``device``, unless it has it, so that no later request compiles."""
-    sparsified = decoder.sparsified
-    if device.type != "cuda" or device in sparsified.built:
-        return
-    if (backend := ops.resolve_backend(device, sparsified.backend)) != "reference":
-        from sparse_attn.tilelang_kernels.runtime.precompile import build
-
-        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else decoder.dtype
-        build(kernels_of(decoder, dtype, backend == "hopper"), device)
-    sparsified.built.add(device)
+from sparse_attn.tilelang_kernels.runtime import precompile
+from sparse_attn.tilelang_kernels.runtime.jit import Variant
 
 
-def kernels_of(decoder: Any, dtype: torch.dtype, hopper: bool) -> list["Variant"]:
+def kernels_of(decoder: Any, dtype: torch.dtype, hopper: bool) -> list[Variant]:
     """List them for a model that computes in ``dtype``. Sizes that the ops would refuse get none."""
     settings, layers = decoder.sparsified.settings, decoder.sparsified.layers.values()
     gate, fp8 = settings.gate, decoder.sparsified.kv_cache == "fp8"
@@ -49,25 +34,19 @@ def kernels_of(decoder: Any, dtype: torch.dtype, hopper: bool) -> list["Variant"
     return list(dict.fromkeys(kernels))
 
 
-def _gqa(layer: Any, dtype: torch.dtype, hopper: bool, *, fp8: bool, capped: bool) -> Iterator["Variant"]:
-    from sparse_attn.tilelang_kernels.runtime import precompile
-
+def _gqa(layer: Any, dtype: torch.dtype, hopper: bool, *, fp8: bool, capped: bool) -> Iterator[Variant]:
     for block_size in (layer.selector.block_size, DENSE_BLOCK):
         yield from precompile.gqa(layer.head_dim, _half(dtype), block_size, hopper, fp8=fp8, capped=capped)
 
 
-def _mla(config: SparseMLAConfig, dtype: torch.dtype, hopper: bool, *, fp8: bool) -> Iterator["Variant"]:
-    from sparse_attn.tilelang_kernels.runtime import precompile
-
+def _mla(config: SparseMLAConfig, dtype: torch.dtype, hopper: bool, *, fp8: bool) -> Iterator[Variant]:
     yield from precompile.mla(config.num_attention_heads, dtype, hopper, packed=fp8, budget=config.index_topk)
     if config.index_topk is not None and config.index_head_dim in INDEX_WIDTHS:
         sizes = config.index_n_heads, config.index_head_dim
         yield from precompile.indexer(*sizes, dtype, hopper, interleaved=config.indexer_rope_interleave)
 
 
-def _gate(gate: Gate, selection: Selection, dtype: torch.dtype, hopper: bool) -> Iterator["Variant"]:
-    from sparse_attn.tilelang_kernels.runtime import precompile
-
+def _gate(gate: Gate, selection: Selection, dtype: torch.dtype, hopper: bool) -> Iterator[Variant]:
     spec, of_indexer = gate.spec, gate.spec.target == "indexer"
     dtype = {"indexer": dtype, "gqa": _half(dtype), "mla": torch.bfloat16}[spec.target]  # that of its keys
     scores = torch.float16 if isinstance(gate, MLPGate | KeysGate) else torch.float32

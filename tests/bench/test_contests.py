@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import adapters, backward, kernels, pipelines, prompts, serving
+from bench import adapters, backward, blocks, kernels, pipelines, prompts, serving
 from bench import contest as contests
 from bench.accuracy import gap, wrong_picks
 from bench.case import OURS, Case, Options
@@ -36,6 +36,7 @@ SMALL = [
     (adapters.fast_topk_transform_fused, {"rows": 3, "keys": 4096}),
     (adapters.act_quant, {"rows": 40, "width": 256}),
     (adapters.dense_decode, {"batch": 2, "keys": 128, "heads": 3}),
+    (blocks.gated_decode, {"batch": 2, "keys": 1024, "budget": 384, "block_size": 64, "untrained": 1}),
     (serving.fp8_gqa, {"batch": 2, "queries": 2, "keys": 512, "budget": 256}),
     (prompts.selected, {"keys": 256, "budget": 192, "block_size": 16}),
     (prompts.padded, {"keys": 256, "budget": 192, "block_size": 16, "union": 110}),

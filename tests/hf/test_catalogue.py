@@ -1,11 +1,12 @@
 """What a model's first call builds, as ``sparse-attn precompile`` does, covers what it launches later."""
 
 import pytest
+import torch
 
 from sparse_attn import sparsify
 from sparse_attn.gates import KeysGate, MeanGate, MLPGate
 from sparse_attn.hf import describe
-from sparse_attn.hf.kernels import build_kernels
+from sparse_attn.hf.forward import build_kernels
 
 
 @pytest.mark.gpu
@@ -47,3 +48,15 @@ def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family
         )
     assert len(launched) > 4
     assert len(listed) == 1 and not launched - set(listed[0])
+
+
+@pytest.mark.parametrize(("backend", "builds"), [("portable", 1), ("reference", 0)])
+def test_kernels_are_built_once_for_a_gpu(make_model, monkeypatch, backend, builds):
+    precompile = pytest.importorskip("sparse_attn.tilelang_kernels.runtime.precompile")
+    decoder, built = sparsify(make_model("llama").half()).model, []
+    monkeypatch.setattr("sparse_attn.ops.resolve_backend", lambda *_: backend)
+    monkeypatch.setattr(precompile, "build", lambda kernels, _: built.append(kernels))
+    for device in ("cpu", "cuda:0", "cuda:0"):
+        build_kernels(decoder, torch.device(device))
+    assert len(built) == builds
+    assert all(precompile.key_codes_kernel(64, torch.float16) in kernels for kernels in built)
