@@ -9,7 +9,7 @@ import torch
 
 K = 1024
 OURS = "sparse_attn"
-DISTILLED = f"{OURS}, MLP gate"
+DISTILLED = f"{OURS}, MLP gate"  # in blocks of 64
 
 Results = dict[str, dict[str, Any]]  # side -> figure -> value; a side that failed has the figure "error"
 

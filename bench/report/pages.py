@@ -14,16 +14,12 @@ from bench.report import plots, tables
 from bench.report.records import Record
 
 BLOCK = re.compile(r"<!-- bench: (\w+) -->(?:(?!<!-- bench:).)*?<!-- /bench -->", re.DOTALL)
-OVERVIEWS = {
-    "models": tables.models_table,
-    "headline": tables.headline_table,
-    "versions": tables.versions_table,
-}
+OVERVIEWS = {"headline": tables.headline_table, "versions": tables.versions_table}
 PLOTS = {"ratios": plots.ratios, "latency": plots.latency}
 
 
 def rewrite(page: Path, groups: list[list[Record]]) -> None:
-    """Suites get a table for each group. Overviews and plots show the first group."""
+    """Suites get a table for each group. Overviews and plots show the first group that they can."""
 
     def fill(block: re.Match[str]) -> str:
         return f"<!-- bench: {block[1]} -->\n{_content(block[1], page, groups)}\n<!-- /bench -->"
@@ -40,6 +36,8 @@ def rewrite(page: Path, groups: list[list[Record]]) -> None:
 def _content(name: str, page: Path, groups: list[list[Record]]) -> str:
     if name in OVERVIEWS:
         return OVERVIEWS[name](groups[0])
+    if name == "models":
+        return tables.models_table(groups)
     if name in PLOTS:
         plots.save(PLOTS[name](groups[0]), page.parent / "figures" / f"{name}.svg")
         return f"![{PLOTS[name].__doc__}](figures/{name}.svg)"

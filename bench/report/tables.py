@@ -41,16 +41,19 @@ def headline_table(records: list[Record]) -> str:
     return f"{_markdown(rows)}\n\n{_caption(list(chosen.values()))}"
 
 
-def models_table(records: list[Record]) -> str:
+def models_table(groups: list[list[Record]]) -> str:
     """Return the speed-ups of ``generate()`` on the headline's model."""
-    chosen = [one for one in records if one.suite == "generate" and one.case.startswith(HEADLINE_MODEL)]
-    if not chosen:
+    measured = (
+        [one for one in group if one.suite == "generate" and one.case.startswith(HEADLINE_MODEL)]
+        for group in groups
+    )
+    if not (chosen := next(filter(None, measured), [])):
         raise ValueError(f"the results hold no case of generate for {HEADLINE_MODEL}")
     columns = {
         "First token": (OURS, "first_token_us"),
-        "First token, distilled gate": (DISTILLED, "first_token_us"),
+        "First token, MLP gate": (DISTILLED, "first_token_us"),
         "Decoding": (OURS, "step_us"),
-        "Decoding, distilled gate": (DISTILLED, "step_us"),
+        "Decoding, MLP gate": (DISTILLED, "step_us"),
     }
     rows = [
         {"Prompt": f"{record.params['tokens'] // K}K", "Layers": str(record.params["layers"])}

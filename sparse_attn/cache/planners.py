@@ -31,8 +31,8 @@ class Plan(NamedTuple):
     """
 
     batch: Batch
-    inputs: Tensor | slice = slice(None)
-    outputs: Tensor | slice = slice(None)
+    inputs: Tensor | slice
+    outputs: Tensor | slice
     copies: Tensor | None = None
     overflow: Tensor | None = None
 
@@ -138,13 +138,13 @@ class GrowingPlanner:
             starts = torch.where(opens & real, ends - 1, starts).cummax(1).values
         self._windows[:, :, 1 + past : 1 + length] = torch.stack([starts, ends])
         if not rows * seq:
-            return Plan(Batch(ends.flatten(), ends.flatten().long(), ends.flatten(), ends.flatten(), ()))
+            return _in_order(Batch(ends.flatten(), ends.flatten().long(), ends.flatten(), ends.flatten(), ()))
         if not (plain or past or ends.is_meta):  # this waits for the GPU
             plain = bool((ends - starts)[:, -1].eq(seq).all())
         group = self._group(seq, length, prompts=plain and not past)
         slots = slots_of((ends - 1).clamp(min=0), group.page_table).where(real, -1).long()
         tensors = (part.flatten() for part in (ends - starts - 1, slots, starts * real, ends * real))
-        return Plan(Batch(*tensors, (group,)))  # type: ignore[call-arg, arg-type]
+        return _in_order(Batch(*tensors, (group,)))  # type: ignore[call-arg, arg-type]
 
     def commit(self, buffers: Buffers | None = None) -> None:
         """Count the tokens of the last plan as cached.
@@ -218,7 +218,7 @@ class GrowingPlanner:
         results = advance(self._windows, self._count, PAGE_SIZE, real, opens, backend)
         fields, slots, self._planned, overflow = results
         batch = Batch(fields[0], slots, fields[1], fields[2], (self._group(1, length),))
-        return Plan(batch, overflow=overflow if self.capacity else None)
+        return _in_order(batch, overflow if self.capacity else None)
 
     def _step_length(self, rows: int, device: torch.device) -> int:
         self.reserve(rows, self._length + 1, device)
@@ -292,6 +292,10 @@ class StaticPlanner(GrowingPlanner):
             f"the tokens must fit the cache's capacity of {self.capacity}, got {self.length} cached and "
             f"{length - self.length} new; truncate the cache or start a larger one"
         )
+
+
+def _in_order(batch: Batch, overflow: Tensor | None = None) -> Plan:
+    return Plan(batch, slice(None), slice(None), overflow=overflow)  # torch 2.11 cannot trace such defaults
 
 
 def is_recording(like: Tensor) -> bool:

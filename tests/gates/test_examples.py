@@ -17,9 +17,10 @@ def test_an_example_gate_opens(name, target, layers, width):
     assert (gate.spec.target, len(gate.spec.layers), gate.width) == (target, layers, width)
 
 
-def test_the_gate_for_smollm2_is_calibrated():
-    gate = load_gate(GATES / "smollm2-135m")
-    assert (gate.budget, gate.curve.length) == ("auto", 4096)
+@pytest.mark.parametrize(("name", "length"), [("tiny-dsa", 32768), ("smollm2-135m", 4096)])
+def test_an_example_gate_is_calibrated(name, length):
+    gate = load_gate(GATES / name)
+    assert (gate.budget, gate.curve.length) == ("auto", length)
     assert 0 < gate.threshold_for(0.001) < gate.threshold_for(0.003) < gate.threshold_for(0.01)
 
 
