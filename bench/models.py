@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, StoppingCriteria
+from transformers import AutoConfig, AutoModelForCausalLM, StaticCache, StoppingCriteria
 
 from bench.case import DISTILLED, OURS, K, Options, Results
 from bench.contest import failure
@@ -27,6 +27,7 @@ from sparse_attn.hf.twin import dense_twin
 
 BUDGET = 2048
 NEW_TOKENS = 128
+WARM_TOKENS = 5  # by then a step has been compiled or captured, and replayed
 SECONDS = 1.0  # calls are repeated until they have taken this long, and the fastest counts
 POOL_STEPS = 32
 OWN_STATIC = f"{OURS}, static cache"
@@ -89,10 +90,13 @@ def generate(options: Options, *, shape: str, layers: int, tokens: int, compiled
         sides[OWN_STATIC] = ours, STATIC, STATIC
     results = {}
     for side, (prepare, reading, writing) in sides.items():
-        warm = model if writing is STATIC or tokens <= 8 * K else _first_layers(model)
+        cache = StaticCache(model.config, tokens + NEW_TOKENS) if writing is STATIC else None
+        call = functools.partial(_one_call, ids=ids, reading=reading, writing=writing, cache=cache)
         try:
-            _one_call(prepare(warm), ids, reading, writing, NEW_TOKENS if writing is STATIC else 4)
-            results[side] = _fastest(functools.partial(_one_call, prepare(model), ids, reading, writing))
+            prepared = prepare(model)
+            whole = writing is STATIC or tokens <= 8 * K
+            call(prepared if whole else prepare(_first_layers(model)), new_tokens=WARM_TOKENS)
+            results[side] = _fastest(functools.partial(call, prepared))
         except Exception as error:
             results[side] = failure(error)
     return results
@@ -157,9 +161,12 @@ def _first_layers(model: Any) -> Any:
 
 
 def _one_call(
-    model: Any, ids: Tensor, reading: Mode, writing: Mode, new_tokens: int = NEW_TOKENS
+    model: Any, *, ids: Tensor, reading: Mode, writing: Mode, cache: StaticCache | None, new_tokens: int
 ) -> dict[str, Any]:
-    options = {"cache_implementation": "static"} if writing is STATIC else {}
+    """A static ``cache`` serves every call, so that stock compiles and records its step only once."""
+    options = {} if cache is None else {CACHE_KEYWORD: cache}
+    if cache is not None:
+        cache.reset()
     with ExitStack() as modes, measure(ids.device) as cost:
         modes.enter_context(reading.attention())
         clock, start = Clock(modes, writing), time.perf_counter()
@@ -176,10 +183,10 @@ def _one_call(
 def _fastest(call: Callable[..., dict[str, Any]]) -> dict[str, Any]:
     """Return the figures of one whole call, with the first token of the fastest of it and shorter ones."""
     _free_memory()
-    figures = call()
+    figures = call(new_tokens=NEW_TOKENS)
     firsts = [figures["first_token_us"]]
     while sum(firsts) < 1e6 * SECONDS:
-        firsts.append(call(2)["first_token_us"])
+        firsts.append(call(new_tokens=2)["first_token_us"])
     return figures | {"first_token_us": min(firsts)}
 
 

@@ -39,6 +39,11 @@ def test_generate_is_set_against_stocks_fastest_mode_of_each_phase(small_llama, 
     assert "| sparse_attn | 2.000 s | 1.50 | 200 | 4.00 | 0.5 GiB |" in table("generate", results)
 
 
+def test_both_sides_also_decode_in_a_static_cache(small_llama):
+    results = SUITES["generate"][0].measure(Options(torch.device("cpu")), layers=2, tokens=64, compiled=1)
+    assert len(results) == 6 and all(figures["step_us"] > 0 for figures in results.values())
+
+
 @torch.no_grad()
 def test_a_pool_is_timed_sparse_and_dense(small_llama, device):
     results = SUITES["pool"][0].measure(Options(device), layers=2, sequences=2, tokens=2304)
