@@ -196,6 +196,8 @@ def _shown(figures: Figures, show: Callable[[Figures], str]) -> str:
 
 
 def _time(figures: Figures) -> str:
+    if figures["us"] >= 1e6:
+        return f"{figures['us'] / 1e6:.2f} s"
     return f"{figures['us']:.1f} µs" if figures["us"] < 1000 else f"{figures['us'] / 1000:.2f} ms"
 
 

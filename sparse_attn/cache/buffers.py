@@ -86,12 +86,14 @@ class Buffers:
             dtype: That of the layer's projections.
             device: Where it runs.
         """
+        pages = layer.pages_needed(planner)
         if not self._tensors or (not self._is_claimed_by(layer, dtype, device) and planner.is_empty):
             self.release()
             spec = layer.cache_spec(self.kv_cache, dtype=dtype, device=device)
-            self._tensors = {name: self._zeros(name, one, 0, device) for name, one in spec.items()}
+            self._tensors = {name: self._zeros(name, one, pages, device) for name, one in spec.items()}
+            self.moves += 1
         self.claim(layer, dtype, device)
-        if (pages := layer.pages_needed(planner)) != self.pages:
+        if pages != self.pages:
             kept = slice(0, min(pages, self.pages))
             self.rebuild(pages, kept, kept)
 
