@@ -64,6 +64,7 @@ def draw_budgets(results: Sequence[Result], roundings: Sequence[Rounding], path:
             axes.set(xlabel="Tokens kept", ylabel=title, title=f"{dense.length:,} tokens")
             axes.set_xlim(left=0)
         panels[0].set_yscale("symlog", linthresh=NEGLIGIBLE_KL)
+        panels[0].yaxis.set_major_formatter("{x:g}")  # the default is a formula, and those are not parsed
         panels[0].set_ylim(0, 2 * max(NEGLIGIBLE_KL, rounding.kl, *(run.kl for run in runs)))
     names = [f"dense (for KL, in {rounding.dtype})", *(_curve_name(curve[0]) for curve in curves)]
     figure.legend(lines, names, loc="outside right upper")
