@@ -18,7 +18,6 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from sparse_attn.cli import main, reports
 from sparse_attn.distill import loop, run
-from sparse_attn.evals import Evaluation
 
 
 def kill_while_saving():
@@ -47,7 +46,6 @@ def hurry_the_second_clock():
 def work(fault, arguments):
     if fault:
         globals()[fault]()
-    run.compare = lambda name, *_: Evaluation(name, "cpu", "float32", results=[])
     run.write_report = reports.print_evaluation = lambda *_: None
     loop.VALIDATIONS = 4
     if status := main(arguments):
