@@ -4,12 +4,13 @@ What a batch cannot express is refused. Checking a mask waits for the GPU, once 
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from sparse_attn.hf.cache import ModelCache
+from sparse_attn.hf.step import RUNNING, no_step
 
 _HIDDEN = -1e4  # an additive mask at or below this leaves no weight after the softmax
 _COMPARED_AT_ONCE = 1 << 22
@@ -28,6 +29,10 @@ class MaskRequest:
     def __init__(self, padding: Tensor | None, window: int | None, at_least: int | None = None) -> None:
         self.padding, self.window = padding, window
         self.at_least = at_least  # if a pattern hides nothing so far, all that is known of its window
+
+    def __getitem__(self, _: object) -> NoReturn:
+        """A stock module that reads its mask does so before it calls any attention function."""
+        raise no_step() if RUNNING.get() is None else _own_mask("the model")
 
     def agrees_with(self, window: int | None) -> bool:
         return self.window == window or (
@@ -63,7 +68,7 @@ def mask_function(
         seen = mask_function(rows, rows[:1], queries[:, -1:], keys).expand(batch_size, -1)
         hidden = int((~seen[0]).sum())
         if (seen != (keys >= hidden)).any():
-            raise ValueError("the model has an attention mask of its own, which sparse_attn cannot honour")
+            raise _own_mask("the model")
         visible = keys.shape[1] - hidden
         return MaskRequest(attention_mask, visible, at_least=None if hidden else visible)
     return MaskRequest(attention_mask, local_size)
@@ -75,12 +80,15 @@ def finished_mask(rows: int, device: torch.device) -> Tensor:
 
 
 def check_mask(mask: object, window: int | None, module: object) -> None:
-    """Refuse a mask that an attention module has made or changed itself."""
-    requested = isinstance(mask, MaskRequest) and mask.agrees_with(window)
-    if not (requested or mask is None or (isinstance(mask, Tensor) and not mask.numel())):
-        raise ValueError(
-            f"{type(module).__name__} has an attention mask of its own, which sparse_attn cannot honour"
-        )
+    """Refuse a mask that an attention module has made or changed itself, or that lacks its window."""
+    request = MaskRequest(padding=None, window=None) if mask is None else mask
+    requested = isinstance(request, MaskRequest) and request.agrees_with(window)
+    if not (requested or (isinstance(mask, Tensor) and not mask.numel())):
+        raise _own_mask(type(module).__name__)
+
+
+def _own_mask(owner: str) -> ValueError:
+    return ValueError(f"{owner} has an attention mask of its own, which sparse_attn cannot honour")
 
 
 def mask_for_generate(

@@ -62,22 +62,23 @@ def test_prompts_and_decoding_equal_stock(make_model, tokens, assert_same, devic
 
 
 def test_decoding_measures_no_matrix_unless_the_module_changes(make_model, tokens, assert_same):
-    stock, ids, factor, rows = make_model(index_topk=30), tokens(1, 12), [2.0], []
+    model, ids, factor, rows = make_model(index_topk=30), tokens(1, 12), [2.0], []
 
     def scale(_, inputs, result):
         rows.append(inputs[0].shape[-2])
         return factor[0] * result
 
-    def run(model):
-        factor[0], rows[:] = 2.0, []
-        cache = model(ids[:, :8])[CACHE_KEYWORD]
-        steps = [model(ids[:, t, None], **{CACHE_KEYWORD: cache}).logits for t in (8, 9)]
-        factor[0] = 0.5
-        return torch.cat(steps + [model(ids[:, t, None], **{CACHE_KEYWORD: cache}).logits for t in (10, 11)])
+    # The hook is in the last layer, so no cached latent depends on it, and whole passes are the oracle.
+    model.model.layers[-1].self_attn.kv_b_proj.register_forward_hook(scale)
+    before = model(ids).logits[:, 8:10]
+    factor[0] = 0.5
+    after = model(ids).logits[:, 10:]
 
-    stock.model.layers[1].self_attn.kv_b_proj.register_forward_hook(scale)
-    expected = run(stock)
-    assert_same(run(sparsify(stock)), expected)
+    factor[0], rows[:] = 2.0, []
+    cache = {CACHE_KEYWORD: sparsify(model)(ids[:, :8])[CACHE_KEYWORD]}
+    assert_same(torch.cat([model(ids[:, t, None], **cache).logits for t in (8, 9)], 1), before)
+    factor[0] = 0.5
+    assert_same(torch.cat([model(ids[:, t, None], **cache).logits for t in (10, 11)], 1), after)
     assert [count if count < RANK else "matrix" for count in rows] == [8, "matrix", 1, 1, 1, "matrix", 1]
 
 
