@@ -57,7 +57,7 @@ def train(
             log.write(progress, validation=distiller.validate())
         elif checkpoint.outdated:  # from now on it knows its model by content
             checkpoint.save(student, optimizer, progress)
-    average_gradients = processes.replicate(student)
+    processes.replicate(student)
 
     began = time.monotonic() - progress.seconds
     saved_at = progress.seconds
@@ -65,7 +65,7 @@ def train(
         while (before := duration.spent(progress)) < 1:
             rate = optimizer.param_groups[0]["lr"] = distiller.learning_rate * _schedule(before)
             own_loss = _backward(distiller, progress.step, processes.rows)
-            average_gradients()
+            processes.average_gradients()
             # All take the same figures, so that all stop at the same step.
             loss, seconds = processes.mean(own_loss, time.monotonic() - began)
             if not math.isfinite(loss):

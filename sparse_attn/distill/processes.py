@@ -1,6 +1,5 @@
 """The processes of a run: one, or those that torchrun or ``accelerate launch`` started, joined by DDP."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -24,6 +23,7 @@ class Processes:
         if self.batch % self.count:
             raise ValueError(f"--batch must be a multiple of the {self.count} processes, got {batch}")
         self.rows = range(self._state.process_index, self.batch, self.count)
+        self._replica: DistributedDataParallel | None = None
 
     def check_same_step(self, step: int, folder: Path) -> None:
         if len(steps := set(gather_object([step]))) > 1:
@@ -32,13 +32,15 @@ class Processes:
                 "choose a folder that all machines share"
             )
 
-    def replicate(self, student: nn.Module) -> Callable[[], None]:
-        """Give all the first one's weights. Return a call that averages the gradients accumulated so far."""
-        if self.count == 1:
-            return lambda: None
-        replica = DistributedDataParallel(_Idle(student))
-        zero = torch.zeros((), device=self._state.device)
-        return lambda: replica(zero).backward()
+    def replicate(self, student: nn.Module) -> None:
+        """Give all the first one's weights."""
+        if self.count > 1:
+            self._replica = DistributedDataParallel(_Idle(student))
+
+    def average_gradients(self) -> None:
+        """Average those that the replicated student has accumulated so far."""
+        if self._replica is not None:
+            self._replica(torch.zeros((), device=self._state.device)).backward()
 
     def mean(self, *values: float) -> list[float]:
         if self.count == 1:
@@ -48,6 +50,8 @@ class Processes:
 
     def finish(self) -> None:
         """Wait for the others one last time. A process group that the caller made stays."""
+        # As the group's last owner, DDP would join Gloo's threads while holding the GIL that they need.
+        self._replica = None
         if self.count > 1:
             self._state.wait_for_everyone()
             if self._owns_group:

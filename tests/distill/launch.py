@@ -3,6 +3,7 @@
 The argument is a JSON list of [processes, fault, arguments]. Prints whether each job succeeded.
 """
 
+import gc
 import itertools
 import json
 import math
@@ -12,8 +13,10 @@ import socket
 import sys
 import time
 
+from torch import distributed
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from torch.nn.parallel import DistributedDataParallel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from sparse_attn.cli import main, reports
@@ -43,7 +46,19 @@ def hurry_the_second_clock():
         time.monotonic = lambda: 3 * monotonic()
 
 
+def require_ddp_to_go_first():
+    """A DDP wrapper that outlives its group deadlocks now and then, so here it fails every time."""
+    destroy = distributed.destroy_process_group
+
+    def checked(*arguments):
+        assert DistributedDataParallel not in map(type, gc.get_objects())
+        destroy(*arguments)
+
+    distributed.destroy_process_group = checked
+
+
 def work(fault, arguments):
+    require_ddp_to_go_first()
     if fault:
         globals()[fault]()
     run.write_report = reports.print_evaluation = lambda *_: None

@@ -10,6 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+pytestmark = pytest.mark.slow
+
 ONLY_LOCAL_CPUS = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 RESULTS = {"distill": "gate.safetensors", "convert": "indexer.safetensors"}
 
@@ -43,7 +45,6 @@ def read_log(folder):
 
 
 @pytest.mark.parametrize("command", RESULTS)
-@pytest.mark.slow
 def test_two_processes_killed_while_saving_resume_to_what_one_gets_from_twice_the_batch(runs, command):
     root, succeeded, errors = runs
     assert [succeeded[f"{command} {job}"] for job in ("alone", "killed", "resumed")] == [True, False, True], (
