@@ -33,6 +33,9 @@ def sparse_mla(
     *,
     value_dim: int = 512,
     logit_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    extra_kv: Tensor | None = None,
+    extra_indices: Tensor | None = None,
     splits: int | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
@@ -45,18 +48,43 @@ def sparse_mla(
         scale: The factor on the logits.
         value_dim: How many leading channels of a key are its value.
         logit_cap: If positive, each scaled logit ``x`` becomes ``logit_cap * tanh(x / logit_cap)``.
+        sinks: float32 [H]. Each head's softmax has one more logit, neither scaled nor capped, of value 0.
+        extra_kv: A second cache of the same format, such as pooled rows beside a window of tokens.
+        extra_indices: int32 [T, k'], rows of ``extra_kv``. One softmax covers both lists.
         splits: Over how many thread blocks to spread each query's keys. The default suits the batch.
         backend: See ``resolve_backend``.
 
     Returns:
-        The output [T, H, value_dim] and the natural-log LSE [T, H]: 0 and -inf for a query without keys.
+        The output [T, H, value_dim] and the natural-log LSE [T, H] of all the logits, the sink's included.
+        A query without keys has output 0, and as its LSE its sink, or else -inf.
     """
     backend = check_mla(q, kv, scale, value_dim, logit_cap, backend)
     splits = check_splits(splits)
     check_indices(indices, q)
+    check_sinks(sinks, q)
+    check_extra(extra_kv, extra_indices, q, kv, backend)
     if backend == "reference":
-        return reference.sparse_mla(q, kv, indices, scale, value_dim=value_dim, logit_cap=logit_cap)
-    return _sparse_mla(q, kv, indices, float(scale), float(logit_cap), splits, backend == "hopper")
+        return reference.sparse_mla(
+            q,
+            kv,
+            indices,
+            scale,
+            value_dim=value_dim,
+            logit_cap=logit_cap,
+            sinks=sinks,
+            extra_kv=extra_kv,
+            extra_indices=extra_indices,
+        )
+    options = float(scale), float(logit_cap), splits, backend == "hopper"
+    parts = [_sparse_mla(q, kv, indices, *options)]
+    if extra_kv is not None:
+        parts.append(_sparse_mla(q, extra_kv, extra_indices, *options))
+    if sinks is not None:
+        parts.append((torch.zeros_like(parts[0][0]), sinks.expand(q.shape[:2])))
+    if len(parts) == 1:
+        return parts[0]
+    outs, lses = map(torch.stack, zip(*parts, strict=True))
+    return merge_attention(outs, lses, backend=backend)
 
 
 def merge_attention(outs: Tensor, lses: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
@@ -101,9 +129,29 @@ def check_splits(splits: int | None) -> int | None:
     return None if splits is None else check_count("splits", splits, 1, MAX_SPLITS)
 
 
-def check_indices(indices: Tensor, q: Tensor) -> None:
-    check_tensor("indices", indices, [q.shape[0], "k"], [torch.int32], q.device)
+def check_indices(indices: Tensor, q: Tensor, name: str = "indices") -> None:
+    check_tensor(name, indices, [q.shape[0], "k"], [torch.int32], q.device)
     check_count("k", indices.shape[1], 0, MAX_ROWS)
+
+
+def check_sinks(sinks: Tensor | None, q: Tensor) -> None:
+    if sinks is not None:
+        dtypes = dict.fromkeys([torch.float32, torch.promote_types(q.dtype, torch.float32)])
+        check_tensor("sinks", sinks, [q.shape[1]], dtypes, q.device)
+
+
+def check_extra(
+    extra_kv: Tensor | None, extra_indices: Tensor | None, q: Tensor, kv: Tensor, backend: str
+) -> None:
+    """Check a second source of rows, which must have the format of ``kv``."""
+    if extra_kv is None and extra_indices is None:
+        return
+    if extra_kv is None or extra_indices is None:
+        raise ValueError("extra_kv and extra_indices go together; pass both or neither, got one")
+    check_cache("extra_kv", extra_kv, [kv.shape[-1]], BYTES if kv.dtype in BYTES else [kv.dtype], None, q)
+    check_indices(extra_indices, q, "extra_indices")
+    if backend != "reference":
+        check_cache_rows("extra_kv", extra_kv)
 
 
 def _check_kv(kv: Tensor, q: Tensor) -> None:

@@ -17,30 +17,48 @@ def sparse_mla(
     *,
     value_dim: int = 512,
     logit_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    extra_kv: Tensor | None = None,
+    extra_indices: Tensor | None = None,
     splits: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attend each query to its listed keys; a value is the first ``value_dim`` channels of its key.
 
+    The keys of ``extra_kv``, and a head's sink, a key whose value is 0, are in the same softmax and LSE.
     ``splits`` only schedules a kernel's work, so it changes nothing here.
     """
     exact = torch.promote_types(q.dtype, torch.float32)
     out = q.new_zeros(*q.shape[:2], value_dim)
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=exact)
-    if not kv.numel() or not indices.numel():
-        return out, lse
-    if kv.element_size() == 1 and kv.shape[:-1].numel() <= indices.numel():
-        kv = unpack_kv(kv).to(exact)  # once, and not for each query that lists a row
+    sources = []  # each cache, then its indices
+    for cache, listed in ((kv, indices), (extra_kv, extra_indices)):
+        if cache is not None and listed is not None and cache.numel() and listed.numel():
+            # Once, and not for each query that lists a row.
+            unpack = cache.element_size() == 1 and cache.shape[:-1].numel() <= listed.numel()
+            sources += [unpack_kv(cache).to(exact) if unpack else cache, listed]
+    if not sources:
+        return out, lse if sinks is None else torch.zeros_like(lse) + sinks.to(exact)
 
-    def attend(rows: slice, q: Tensor, kv: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-        keys, valid = gather(kv, indices[rows].long())
-        keys = keys.to(exact)
+    def attend(rows: slice, q: Tensor, sinks: Tensor, *sources: Tensor) -> tuple[Tensor, Tensor]:
+        pairs = zip(sources[::2], sources[1::2], strict=True)
+        found = [gather(cache, listed[rows].long()) for cache, listed in pairs]
+        keys = _joined([keys.to(exact) for keys, _ in found])
+        valid = _joined([valid for _, valid in found])
         logits = soft_cap(einsum(q[rows].to(exact), keys, "t h d, t k d -> t h k") * scale, logit_cap)
-        weights, lse = softmax_and_lse(logits.masked_fill(~valid[:, None], -torch.inf), dim=-1)
-        return einsum(weights, keys[..., :value_dim], "t h k, t k d -> t h d"), lse
+        logits = logits.masked_fill(~valid[:, None], -torch.inf)
+        if sinks.numel():
+            logits = torch.cat([logits, sinks.to(exact)[:, None].expand(len(logits), -1, 1)], dim=-1)
+        weights, lse = softmax_and_lse(logits, dim=-1)
+        return einsum(weights[..., : keys.shape[1]], keys[..., :value_dim], "t h k, t k d -> t h d"), lse
 
-    chunks = row_chunks(0, len(q), indices.shape[1] * q.shape[2])
-    out, lse = fill_rows((out, lse), chunks, attend, q, kv, indices)
+    chunks = row_chunks(0, len(q), sum(listed.shape[1] for listed in sources[1::2]) * q.shape[2])
+    out, lse = fill_rows((out, lse), chunks, attend, q, q.new_empty(0) if sinks is None else sinks, *sources)
     return out, lse
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Concatenate the sources' [T, k, ...], without a copy if there is one."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
