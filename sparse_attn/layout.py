@@ -4,6 +4,9 @@ import torch
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+FP8_FNUZ = torch.float8_e4m3fnuz  # MI300's: a byte means half as much, and 0x80 is NaN and not -0
+# What a block's largest value is scaled to. FNUZ could hold 240, but SGLang scales to 224.
+FP8_LIMITS = {FP8: FP8_MAX, FP8_FNUZ: FP8_MAX / 2}
 AMAX_FLOOR = 1e-4  # keeps the scale of a block of zeros positive
 
 LATENT_DIM = 512
@@ -26,6 +29,16 @@ LEVEL_UNIT = 2.0**-9  # what level 1 reads as in FP8
 SCALE_SHIFT = 7  # from a scale's 8 bits to its float16
 CODE_SCALES = (2.0**-14, 61440.0)  # the least and the greatest
 MAX_SPREAD = 20.0  # of a query's norm times a key's largest channel; 4 bits then move a score by about 0.8
+
+
+def packed_dtype(fp8: torch.dtype) -> torch.dtype:
+    """Return the dtype of packed tokens with values in ``fp8``. Plain bytes stand for ``FP8``."""
+    return FP8_FNUZ if fp8 == FP8_FNUZ else torch.uint8
+
+
+def fp8_format(packed: torch.dtype) -> torch.dtype:
+    """Return the format of the values in tokens of the one-byte dtype ``packed``."""
+    return FP8_FNUZ if packed == FP8_FNUZ else FP8
 
 
 def coded_channels(width: int) -> int:

@@ -15,6 +15,7 @@ from sparse_attn.gates.spec import GateSpec
 from sparse_attn.layout import FP8
 from sparse_attn.ops.blocks import store_mlp_codes
 from sparse_attn.ops.checks import check_cache_heads
+from sparse_attn.ops.dispatch import kernel_for
 from sparse_attn.reference.codes import mlp, to_codes
 
 CODE_WIDTHS = (16, 32, 64)
@@ -74,9 +75,11 @@ class MLPGateLayer(GateLayer):
 
     def store_codes(self, keys: Tensor, slots: Tensor, pages: Tensor, backend: str) -> None:
         key = self.key
-        if key.has_kernel() and ops.resolve_backend(keys.device, backend) != "reference":
+        backend = ops.resolve_backend(keys.device, backend)
+        if key.has_kernel() and backend != "reference":
             check_cache_heads("codes", pages)
-            store_mlp_codes(keys.to(key.linear.dtype), key.linear, key.up, key.down, slots, pages)
+            store = kernel_for(backend, store_mlp_codes)
+            store(keys.to(key.linear.dtype), key.linear, key.up, key.down, slots, pages)
         else:
             super().store_codes(keys, slots, pages, backend)
 

@@ -16,10 +16,12 @@ from sparse_attn.config import check_count
 from sparse_attn.layout import FP8, SECTOR
 from sparse_attn.ops.checks import (
     FLOATS,
+    FP8_FORMATS,
     MAX_COLUMNS,
     check_block_size,
     check_cache,
     check_cache_heads,
+    check_fp8_served,
     check_logit_cap,
     check_scale,
     check_served,
@@ -27,7 +29,7 @@ from sparse_attn.ops.checks import (
     check_windows,
     count_columns,
 )
-from sparse_attn.ops.dispatch import USE_REFERENCE, kernel_op, resolve_backend
+from sparse_attn.ops.dispatch import USE_REFERENCE, kernel_for, kernel_op, resolve_backend
 from sparse_attn.reference.blocks import causal_ends
 
 MAX_HEADS = 1024
@@ -67,12 +69,13 @@ def mlp_codes(
         check_tensor("weights", weights, x.shape[:2], [torch.float32], x.device)
         check_count("the number of heads", x.shape[1])
         weights = weights.detach()
-    if resolve_backend(x.device, backend) == "reference":
+    backend = resolve_backend(x.device, backend)
+    if backend == "reference":
         return reference.mlp_codes(x, linear, up, down, weights=weights)
     check_served("x of dtype", x.dtype, [torch.bfloat16, torch.float16])
     check_served("x of width, modulo 8,", x.shape[2] % 8, [0])
     check_served("codes of width", linear.shape[2], _CODE_WIDTHS)
-    return _mlp_codes(x.detach(), linear.detach(), up.detach(), down.detach(), weights)
+    return kernel_for(backend, _mlp_codes)(x.detach(), linear.detach(), up.detach(), down.detach(), weights)
 
 
 def block_scores(
@@ -102,16 +105,17 @@ def block_scores(
     Returns:
         float16 [T, H, blocks], with -inf from the query's own block on.
     """
-    check_tensor("q", q, ["tokens", "heads", "width"], [FP8])
-    columns = _check_blocks("codes", codes, q, starts, ends, page_table)
+    check_tensor("q", q, ["tokens", "heads", "width"], FP8_FORMATS)
+    columns = _check_blocks("codes", codes, [q.dtype], q, starts, ends, page_table)
     block_size = check_block_size(block_size)
     backend = resolve_backend(q.device, backend)
     if backend == "reference":
         return reference.block_scores(q, codes, block_size, starts=starts, ends=ends, page_table=page_table)
     check_served("codes of width", q.shape[2], _CODE_WIDTHS)
+    check_fp8_served("codes", codes.dtype, backend)
     check_cache_heads("codes", codes)
     ends = causal_ends(q, columns, page_table) if ends is None else ends
-    return _block_scores(
+    return kernel_for(backend, _block_scores)(
         q.detach(), codes.detach(), block_size, starts, ends, page_table, backend == "hopper"
     )
 
@@ -141,9 +145,10 @@ def rank_blocks(
         previous. Later blocks get -inf.
     """
     block_size, groups = check_block_scores(scores, block_size, groups, starts, ends)
-    if resolve_backend(scores.device, backend) == "reference":
+    backend = resolve_backend(scores.device, backend)
+    if backend == "reference":
         return reference.rank_blocks(scores.detach(), block_size, groups=groups, ends=ends, starts=starts)
-    return _rank_blocks(scores.detach(), block_size, groups, starts, ends)
+    return kernel_for(backend, _rank_blocks)(scores.detach(), block_size, groups, starts, ends)
 
 
 def best_blocks(
@@ -175,11 +180,12 @@ def best_blocks(
     block_size, groups = check_block_scores(scores, block_size, groups, starts, ends)
     check_count("the number of blocks", scores.shape[2], 1, MAX_COLUMNS)
     count = check_count("count", count, 0, MAX_COLUMNS)
-    if resolve_backend(scores.device, backend) == "reference":
+    backend = resolve_backend(scores.device, backend)
+    if backend == "reference":
         return reference.best_blocks(
             scores.detach(), count, block_size, ends=ends, starts=starts, groups=groups
         )
-    return _best_blocks(scores.detach(), count, block_size, groups, starts, ends)
+    return kernel_for(backend, _best_blocks)(scores.detach(), count, block_size, groups, starts, ends)
 
 
 def block_sparse_attention(
@@ -225,7 +231,7 @@ def block_sparse_attention(
         The output [T, H, D] and the natural-log LSE [T, H]: 0 and -inf for a query that sees nothing.
     """
     check_tensor("q", q, ["tokens", "heads", "width"], FLOATS)
-    columns = _check_blocks("keys", keys, q, starts, ends, page_table)
+    columns = _check_blocks("keys", keys, [q.dtype, *FP8_FORMATS], q, starts, ends, page_table)
     block_size = check_block_size(block_size)
     check_tensor("values", values, keys.shape, [keys.dtype], q.device)
     _check_scales(keys, key_scale=key_scale, value_scale=value_scale)
@@ -252,10 +258,11 @@ def block_sparse_attention(
         )
     check_served("q of dtype", q.dtype, [torch.bfloat16, torch.float16])
     check_served("heads of width", q.shape[2], HEAD_WIDTHS)
+    check_fp8_served("keys", keys.dtype, backend)
     check_cache_heads("keys", keys)
     check_cache_heads("values", values)
     ends = causal_ends(q, columns, page_table) if ends is None else ends
-    return _block_sparse_attention(
+    return kernel_for(backend, _block_sparse_attention)(
         q,
         keys,
         values,
@@ -285,7 +292,7 @@ def _check_lists(blocks: Tensor, q: Tensor, groups: int) -> None:
 def _check_scales(keys: Tensor, **scales: Tensor | None) -> None:
     """An FP8 cache needs all the ``scales``, and another none."""
     given = {name: scale for name, scale in scales.items() if scale is not None}
-    if len(given) != len(scales) * (keys.dtype == FP8):
+    if len(given) != len(scales) * (keys.dtype in FP8_FORMATS):
         raise ValueError(
             "key_scale and value_scale must both be given for FP8 keys, and neither for others, "
             f"got {keys.dtype} and {' and '.join(given) or 'neither'}; act_quant makes them"
@@ -297,6 +304,7 @@ def _check_scales(keys: Tensor, **scales: Tensor | None) -> None:
 def _check_blocks(
     name: str,
     cache: Tensor,
+    dtypes: list[torch.dtype],
     q: Tensor,
     starts: Tensor | None,
     ends: Tensor | None,
@@ -304,7 +312,7 @@ def _check_blocks(
 ) -> int:
     """Check what the ops that read a cache take, and return its count of columns."""
     check_count("the width of q", q.shape[2])
-    leading = check_cache(name, cache, ["groups", q.shape[2]], dict.fromkeys([q.dtype, FP8]), page_table, q)
+    leading = check_cache(name, cache, ["groups", q.shape[2]], dtypes, page_table, q)
     check_groups(q.shape[1], cache.shape[-2])
     check_windows(starts, ends, q)
     return count_columns(leading, page_table)
@@ -398,11 +406,13 @@ def _block_sparse_attention_backward(
     return q.new_empty(q.shape), keys.new_zeros(keys.shape), values.new_zeros(values.shape)
 
 
-def _block_sparse_attention_gradients(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _block_sparse_attention_gradients(
+    *arguments: Any, backend: str = "portable"
+) -> tuple[Tensor, Tensor, Tensor]:
     *inputs, key_scale, _, out, lse, d_out, d_lse = arguments
     if key_scale is not None:
         raise NotImplementedError(f"the kernels have no backward pass over an FP8 cache; {USE_REFERENCE}")
-    return _block_sparse_attention_backward(*inputs, out, lse, d_out, d_lse)
+    return kernel_for(backend, _block_sparse_attention_backward)(*inputs, out, lse, d_out, d_lse)
 
 
 @kernel_op("tilelang_kernels.block_attention.launch", backward=_block_sparse_attention_gradients)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparse_attn import ops, reference
 from sparse_attn.layout import FP8
-from sparse_attn.ops.dispatch import kernel_op
+from sparse_attn.ops.dispatch import kernel_for, kernel_op
 from sparse_attn.reference import paging
 
 
@@ -65,7 +65,8 @@ def store_rows(rows: Tensor, slots: Tensor, pages: Tensor, backend: str = "auto"
     The write therefore does not count as a change of ``pages``, and all calls share its memory.
     """
     rows = rows.to(pages.dtype)
-    store = reference.store_rows if ops.resolve_backend(rows.device, backend) == "reference" else _store_rows
+    backend = ops.resolve_backend(rows.device, backend)
+    store = reference.store_rows if backend == "reference" else kernel_for(backend, _store_rows)
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         store(rows.detach(), slots, pages)
         return pages
@@ -106,7 +107,8 @@ def advance(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See ``reference.advance``. ``real`` and ``opens`` are bool [rows or 1, 1] here."""
     real, opens = (flags if flags is None else flags[:, 0].expand(marks.shape[1]) for flags in (real, opens))
-    run = reference.advance if ops.resolve_backend(marks.device, backend) == "reference" else _advance
+    backend = ops.resolve_backend(marks.device, backend)
+    run = reference.advance if backend == "reference" else kernel_for(backend, _advance)
     return run(marks, count, page_size, real, opens)
 
 
@@ -134,5 +136,6 @@ def block_slots(
     backend: str = "auto",
 ) -> Tensor:
     """See ``reference.paging.block_slots``. Both sizes are powers of two."""
-    run = paging.block_slots if ops.resolve_backend(blocks.device, backend) == "reference" else _block_slots
+    backend = ops.resolve_backend(blocks.device, backend)
+    run = paging.block_slots if backend == "reference" else kernel_for(backend, _block_slots)
     return run(blocks, block_size, starts, ends, page_table, page_size, room)

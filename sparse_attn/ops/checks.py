@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from sparse_attn.config import check_count, python_number
-from sparse_attn.layout import BLOCK_SIZES
+from sparse_attn.layout import BLOCK_SIZES, FP8_FNUZ, FP8_LIMITS
 from sparse_attn.ops.dispatch import USE_REFERENCE
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FP8_FORMATS = tuple(FP8_LIMITS)
 BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 MAX_COLUMNS = 1 << 24  # of one sequence
 MAX_ROWS = 1 << 30  # of queries, keys or selected indices: indices are int32, and kernels round counts up
@@ -62,6 +63,12 @@ def check_served(name: str, value: object, served: Collection[object]) -> None:
         else:
             choices = " or ".join(map(str, served))
         raise ValueError(f"the kernels serve {name} {choices}, got {value}; {USE_REFERENCE}")
+
+
+def check_fp8_served(name: str, dtype: torch.dtype, backend: str) -> None:
+    """Refuse MI300's format of FP8 for TileLang's kernels, which would read it as NVIDIA's."""
+    if dtype == FP8_FNUZ and backend in ("hopper", "portable"):
+        raise ValueError(f'backend={backend!r} does not serve {name} in {dtype}; pass backend="triton"')
 
 
 def check_block_size(block_size: int) -> int:

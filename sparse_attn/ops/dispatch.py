@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -36,6 +37,22 @@ class KernelOp(NamedTuple):
             with torch.cuda.device(first.device):
                 self.launcher()(*args, *tensors)
         return results
+
+
+class TritonOp(KernelOp):
+    """The same op on Triton's kernels. Its launcher lacks ``hopper``, which chooses among TileLang's."""
+
+    def launcher(self) -> Callable[..., None]:
+        return _without_hopper(self)
+
+
+@functools.cache
+def _without_hopper(op: KernelOp) -> Callable[..., None]:
+    launcher, names = KernelOp.launcher(op), list(inspect.signature(op.allocate).parameters)
+    if "hopper" not in names:
+        return launcher
+    at = names.index("hopper")
+    return lambda *args: launcher(*args[:at], *args[at + 1 :])
 
 
 KERNEL_OPS: dict[str, KernelOp] = {}
@@ -95,8 +112,11 @@ def kernel_op(
     name in ``sparse_attn.<module>`` fills the results, which it takes as its last arguments. It is
     imported at first use, so that importing the package loads no compiler.
 
-    ``backward`` takes the arguments, the results and the results' gradients. It returns the gradients of
-    the leading arguments.
+    The op has an overload for the Triton backend, which ``kernel_for`` finds. Its launcher has that name
+    too, in ``triton_kernels.launchers``.
+
+    ``backward`` takes the arguments, the results and the results' gradients, and for that overload
+    ``backend="triton"``. It returns the gradients of the leading arguments.
     """
 
     def register(allocate: Callable[..., Any]) -> Callable[..., Any]:
@@ -106,18 +126,27 @@ def kernel_op(
         def refuse_backward(*_: Any) -> NoReturn:
             raise NotImplementedError(f"the {name} kernel has no backward pass; {USE_REFERENCE}")
 
-        _LIBRARY.define(name + torch.library.infer_schema(allocate, mutates_args=mutates))
-        _LIBRARY.impl(name, KERNEL_OPS[name].run, "CUDA")
-        op = getattr(torch.ops.sparse_attn, name).default
-        torch.library.register_fake(op, allocate, lib=_LIBRARY)
-        if backward is not None:
-            differentiate = functools.partial(_differentiate, backward)
-            torch.library.register_autograd(op, differentiate, setup_context=_keep, lib=_LIBRARY)
-        elif not mutates:  # an op that changes its arguments cannot have a backward
-            torch.library.register_autograd(op, refuse_backward, lib=_LIBRARY)
-        return op
+        def define(overload: str, kernels: KernelOp, **options: str) -> None:
+            _LIBRARY.define(overload + torch.library.infer_schema(allocate, mutates_args=mutates))
+            _LIBRARY.impl(overload, kernels.run, "CUDA")
+            qualified = f"sparse_attn::{overload}"
+            torch.library.register_fake(qualified, allocate, lib=_LIBRARY)
+            if backward is not None:
+                differentiate = functools.partial(_differentiate, functools.partial(backward, **options))
+                torch.library.register_autograd(qualified, differentiate, setup_context=_keep, lib=_LIBRARY)
+            elif not mutates:  # an op that changes its arguments cannot have a backward
+                torch.library.register_autograd(qualified, refuse_backward, lib=_LIBRARY)
+
+        define(name, KERNEL_OPS[name])
+        define(f"{name}.triton", TritonOp(name, "triton_kernels.launchers", allocate), backend="triton")
+        return getattr(torch.ops.sparse_attn, name).default
 
     return register
+
+
+def kernel_for(backend: str, op: Any) -> Callable[..., Any]:
+    """Return the overload of ``op``, a ``kernel_op``, that runs on the kernels of a resolved ``backend``."""
+    return op.overloadpacket.triton if backend == "triton" else op
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -20,7 +20,7 @@ from sparse_attn.ops.checks import (
     check_windows,
     count_columns,
 )
-from sparse_attn.ops.dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.dispatch import kernel_for, kernel_op, resolve_backend
 from sparse_attn.reference.blocks import causal_ends
 
 
@@ -35,18 +35,20 @@ def key_codes(keys: Tensor, *, backend: str = "auto") -> Tensor:
         uint8 [N, G, D / 2], with D rounded up to a multiple of 32. The layout may change between releases.
     """
     check_tensor("keys", keys, ["keys", "groups", "width"], FLOATS)
-    if _check_heads("keys", keys, backend) == "reference":
+    backend = _check_heads("keys", keys, backend)
+    if backend == "reference":
         return reference.key_codes(keys)
-    return _key_codes(keys.detach())
+    return kernel_for(backend, _key_codes)(keys.detach())
 
 
 def store_key_codes(keys: Tensor, slots: Tensor, pages: Tensor, backend: str) -> None:
     """Put ``key_codes(keys)`` at ``slots`` of ``pages``, in one launch. Internal, like ``store_rows``."""
-    if _check_heads("keys", keys, backend) == "reference":
+    backend = _check_heads("keys", keys, backend)
+    if backend == "reference":
         store_rows(reference.key_codes(keys), slots, pages, backend)
     else:
         check_cache_heads("codes", pages)
-        _store_key_codes(keys.detach(), slots, pages)
+        kernel_for(backend, _store_key_codes)(keys.detach(), slots, pages)
 
 
 def key_scores(
@@ -91,7 +93,7 @@ def key_scores(
         )
     check_cache_heads("codes", codes)
     ends = causal_ends(q, columns, page_table) if ends is None else ends
-    return _key_scores(
+    return kernel_for(backend, _key_scores)(
         q.detach(), codes, block_size, float(scale), starts, ends, page_table, backend == "hopper"
     )
 
@@ -129,11 +131,14 @@ def threshold_blocks(
     if not 0 <= threshold < 1:
         raise ValueError(f"threshold must be from 0 to below 1, got {threshold}")
     at_least = check_count("at_least", at_least, 0, MAX_COLUMNS)
-    if resolve_backend(scores.device, backend) == "reference":
+    backend = resolve_backend(scores.device, backend)
+    if backend == "reference":
         return reference.threshold_blocks(
             scores.detach(), threshold, block_size, groups=groups, ends=ends, starts=starts, at_least=at_least
         )
-    return _threshold_blocks(scores.detach(), float(threshold), block_size, groups, starts, ends, at_least)
+    return kernel_for(backend, _threshold_blocks)(
+        scores.detach(), float(threshold), block_size, groups, starts, ends, at_least
+    )
 
 
 def _check_heads(name: str, heads: Tensor, backend: str) -> str:

@@ -4,30 +4,46 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from sparse_attn.layout import AMAX_FLOOR, FP8, FP8_MAX, LATENT_DIM, ROPE_AT, SCALE_BLOCK, SCALES_AT
+from sparse_attn.layout import (
+    AMAX_FLOOR,
+    FP8,
+    FP8_LIMITS,
+    LATENT_DIM,
+    ROPE_AT,
+    SCALE_BLOCK,
+    SCALES_AT,
+    fp8_format,
+    packed_dtype,
+)
 
 
-def act_quant(x: Tensor, *, block_size: int = 128, scale_fmt: str | None = None) -> tuple[Tensor, Tensor]:
+def act_quant(
+    x: Tensor, *, block_size: int = 128, scale_fmt: str | None = None, dtype: torch.dtype = FP8
+) -> tuple[Tensor, Tensor]:
     """Return FP8 values and a float32 scale per block, whose product is about ``x``."""
     blocks = rearrange(x.detach().float(), "... (n b) -> ... n b", b=block_size)
-    scale = blocks.abs().amax(-1).clamp(min=AMAX_FLOOR) * (1 / FP8_MAX)
+    limit = FP8_LIMITS[dtype]
+    scale = blocks.abs().amax(-1).clamp(min=AMAX_FLOOR) * (1 / limit)
     if scale_fmt is not None:
         scale = _round_up_to_power_of_two(scale)
-    values = (blocks / scale[..., None]).clamp(-FP8_MAX, FP8_MAX)
-    return rearrange(values, "... n b -> ... (n b)").to(FP8), scale
+    values = (blocks / scale[..., None]).clamp(-limit, limit)
+    return rearrange(values, "... n b -> ... (n b)").to(dtype), scale
 
 
-def pack_kv(kv: Tensor, *, scale_fmt: str | None = None) -> Tensor:
-    """Return ``kv`` [..., 576] as uint8 [..., 656]."""
-    latent, scale = act_quant(kv[..., :LATENT_DIM], block_size=SCALE_BLOCK, scale_fmt=scale_fmt)
+def pack_kv(kv: Tensor, *, scale_fmt: str | None = None, dtype: torch.dtype = FP8) -> Tensor:
+    """Return ``kv`` [..., 576] as [..., 656] of ``packed_dtype(dtype)``."""
+    latent, scale = act_quant(kv[..., :LATENT_DIM], block_size=SCALE_BLOCK, scale_fmt=scale_fmt, dtype=dtype)
     parts = latent, scale, kv.detach()[..., LATENT_DIM:].bfloat16()
-    return torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=-1)
+    return torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=-1).view(
+        packed_dtype(dtype)
+    )
 
 
 def unpack_kv(packed: Tensor) -> Tensor:
     """Return ``packed`` [..., 656] as bfloat16 [..., 576]."""
+    fp8 = fp8_format(packed.dtype)
     packed = packed.view(torch.uint8).contiguous()
-    latent = rearrange(packed[..., :SCALES_AT].view(FP8).float(), "... (n b) -> ... n b", b=SCALE_BLOCK)
+    latent = rearrange(packed[..., :SCALES_AT].view(fp8).float(), "... (n b) -> ... n b", b=SCALE_BLOCK)
     scale = packed[..., SCALES_AT:ROPE_AT].view(torch.float32)
     latent = rearrange(latent * scale[..., None], "... n b -> ... (n b)")
     return torch.cat([latent.bfloat16(), packed[..., ROPE_AT:].view(torch.bfloat16)], dim=-1)
