@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("tilelang")
 
 from sparse_attn.tilelang_kernels.gate.sum_codes import sum_codes_kernel
+from sparse_attn.tilelang_kernels.sparse_mla.list_slots import list_slots_kernel
 from tests.kernel_variants import factories, listed, samples
 
 SAMPLES = samples(hopper=False) | samples(hopper=True)
@@ -39,3 +40,8 @@ def test_compiles_for_sm_90a(variant, monkeypatch):
 def test_only_gpus_that_have_dependent_launch_get_it(monkeypatch):
     assert "GridDependency" in compiled_body(sum_codes_kernel(32), "sm_90a", monkeypatch)
     assert "GridDependency" not in compiled_body(sum_codes_kernel(16), "sm_80", monkeypatch)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_kernel_keeps_its_test_for_an_absent_tensor(monkeypatch):
+    assert "0 < start_count" in compiled_body(list_slots_kernel(), "sm_90a", monkeypatch)

@@ -16,6 +16,8 @@ from tilelang.backend.target import determine_target
 from tilelang.contrib.nvcc import have_pdl
 from tilelang.jit import JITKernel
 
+from sparse_attn.tilelang_kernels.runtime import backport
+
 # Our kernels place their own barriers and bounds checks; without TileLang's barriers, buffers must not alias.
 _HAND_SCHEDULED = {
     PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True,
@@ -24,7 +26,6 @@ _HAND_SCHEDULED = {
     PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: True,
     PassConfigKey.TL_DISABLE_LOOP_UNSWITCHING: True,
     PassConfigKey.TL_DISABLE_DATA_RACE_CHECK: True,
-    PassConfigKey.TL_DISABLE_BUFFER_INIT_CHECK: True,
 }
 _NO_WGMMA = {PassConfigKey.TL_DISABLE_WGMMA: True}
 # On Blackwell TileLang would load and store 32 bytes at once, which faults on tensors aligned to only 16.
@@ -34,6 +35,11 @@ _NAMES: set[str] = set()
 BUILDING_THREADS = "sparse_attn-build"  # how their names begin. A progress line speaks for them
 
 logger = logging.getLogger("sparse_attn")
+
+if tilelang.__version__.startswith("0.1.12"):
+    backport.install(_NAMES)
+else:
+    _HAND_SCHEDULED[PassConfigKey.TL_DISABLE_BUFFER_INIT_CHECK] = True
 
 
 _Constants = ParamSpec("_Constants")
