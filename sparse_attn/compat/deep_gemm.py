@@ -6,7 +6,7 @@ from torch import Tensor
 from sparse_attn import ops
 from sparse_attn.compat._ragged import causal_ends, count_to
 from sparse_attn.config import check_count
-from sparse_attn.layout import FP8
+from sparse_attn.layout import FP8, fp8_format
 from sparse_attn.ops.checks import BYTES, MAX_ROWS, check_tensor
 
 __all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"]
@@ -137,7 +137,7 @@ def _split_pages(kv_cache: Tensor, width: int) -> tuple[Tensor, Tensor]:
         )
     page_size = kv_cache.shape[1]
     keys, scales = kv_cache.flatten(1).split([page_size * width, page_size * SCALE_BYTES], dim=1)
-    return keys.view(FP8).unflatten(1, (page_size, width)), scales.view(torch.float32)
+    return keys.view(fp8_format(kv_cache.dtype)).unflatten(1, (page_size, width)), scales.view(torch.float32)
 
 
 def _refuse_indices(indices: Tensor | None) -> None:

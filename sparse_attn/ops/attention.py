@@ -7,19 +7,20 @@ from torch import Tensor
 
 from sparse_attn import reference
 from sparse_attn.config import check_count
-from sparse_attn.layout import KEY_DIM, LATENT_DIM, PACKED_BYTES
+from sparse_attn.layout import KEY_DIM, LATENT_DIM, PACKED_BYTES, fp8_format
 from sparse_attn.ops.checks import (
     BYTES,
     FLOATS,
     MAX_ROWS,
     check_cache,
     check_cache_rows,
+    check_fp8_served,
     check_logit_cap,
     check_scale,
     check_served,
     check_tensor,
 )
-from sparse_attn.ops.dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.dispatch import kernel_for, kernel_op, resolve_backend
 from sparse_attn.ops.quantization import unpack_kv
 
 MAX_SPLITS = 1024
@@ -76,9 +77,9 @@ def sparse_mla(
             extra_indices=extra_indices,
         )
     options = float(scale), float(logit_cap), splits, backend == "hopper"
-    parts = [_sparse_mla(q, kv, indices, *options)]
+    parts = [kernel_for(backend, _sparse_mla)(q, kv, indices, *options)]
     if extra_kv is not None:
-        parts.append(_sparse_mla(q, extra_kv, extra_indices, *options))
+        parts.append(kernel_for(backend, _sparse_mla)(q, extra_kv, extra_indices, *options))
     if sinks is not None:
         parts.append((torch.zeros_like(parts[0][0]), sinks.expand(q.shape[:2])))
     if len(parts) == 1:
@@ -103,11 +104,12 @@ def merge_attention(outs: Tensor, lses: Tensor, *, backend: str = "auto") -> tup
     check_count("the number of parts", outs.shape[0], 1, MAX_SPLITS)
     check_count("the width of outs", outs.shape[3])
     learning = torch.is_grad_enabled() and (outs.requires_grad or lses.requires_grad)
-    if resolve_backend(outs.device, backend) == "reference" or learning:  # a few elementwise steps
+    backend = resolve_backend(outs.device, backend)
+    if backend == "reference" or learning:  # a few elementwise steps
         return reference.merge_attention(outs, lses)
     check_served("outs of dtype", outs.dtype, [torch.bfloat16, torch.float16, torch.float32])
     check_served("lses of dtype", lses.dtype, [torch.float32])
-    return _merge_attention(outs, lses)
+    return kernel_for(backend, _merge_attention)(outs, lses)
 
 
 def check_mla(q: Tensor, kv: Tensor, scale: float, value_dim: int, logit_cap: float, backend: str) -> str:
@@ -121,6 +123,7 @@ def check_mla(q: Tensor, kv: Tensor, scale: float, value_dim: int, logit_cap: fl
     if backend != "reference":
         check_served("q of dtype", q.dtype, [torch.bfloat16])
         check_served("key and value widths", (q.shape[2], value_dim), [(KEY_DIM, LATENT_DIM)])
+        check_fp8_served("kv", kv.dtype, backend)
         check_cache_rows("kv", kv)
     return backend
 
@@ -148,7 +151,8 @@ def check_extra(
         return
     if extra_kv is None or extra_indices is None:
         raise ValueError("extra_kv and extra_indices go together; pass both or neither, got one")
-    check_cache("extra_kv", extra_kv, [kv.shape[-1]], BYTES if kv.dtype in BYTES else [kv.dtype], None, q)
+    alike = [dtype for dtype in BYTES if fp8_format(dtype) == fp8_format(kv.dtype)]
+    check_cache("extra_kv", extra_kv, [kv.shape[-1]], alike if kv.dtype in BYTES else [kv.dtype], None, q)
     check_indices(extra_indices, q, "extra_indices")
     if backend != "reference":
         check_cache_rows("extra_kv", extra_kv)
@@ -184,10 +188,18 @@ def _sparse_mla_backward(
 
 
 def _sparse_mla_gradients(
-    q: Tensor, kv: Tensor, indices: Tensor, scale: float, logit_cap: float, splits: int | None, *rest: Any
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    logit_cap: float,
+    splits: int | None,
+    *rest: Any,
+    backend: str = "portable",
 ) -> tuple[Tensor, Tensor | None]:
     packed = kv.dtype in BYTES
-    d_q, d_kv = _sparse_mla_backward(q, unpack_kv(kv) if packed else kv, indices, scale, logit_cap, *rest)
+    rows = unpack_kv(kv, backend=backend) if packed else kv
+    d_q, d_kv = kernel_for(backend, _sparse_mla_backward)(q, rows, indices, scale, logit_cap, *rest)
     return d_q, None if packed else d_kv
 
 

@@ -12,7 +12,7 @@ from sparse_attn.ops.dispatch import USE_REFERENCE
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 FP8_FORMATS = tuple(FP8_LIMITS)
-BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
+BYTES = (torch.uint8, torch.int8, *FP8_FORMATS)
 MAX_COLUMNS = 1 << 24  # of one sequence
 MAX_ROWS = 1 << 30  # of queries, keys or selected indices: indices are int32, and kernels round counts up
 

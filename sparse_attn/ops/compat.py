@@ -11,7 +11,7 @@ from sparse_attn.config import check_count
 from sparse_attn.layout import LATENT_DIM
 from sparse_attn.ops.attention import check_indices, check_mla
 from sparse_attn.ops.checks import MAX_COLUMNS
-from sparse_attn.ops.dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.dispatch import kernel_for, kernel_op, resolve_backend
 from sparse_attn.reference.attention import mark_empty_rows, max_logits
 
 
@@ -25,7 +25,9 @@ def marked_sparse_mla(
     backend = check_mla(q, kv, scale, value_dim, 0.0, "auto")
     check_indices(indices, q)
     if backend != "reference":
-        return _marked_sparse_mla(q, kv, indices, float(scale), with_max_logits, backend == "hopper")
+        return kernel_for(backend, _marked_sparse_mla)(
+            q, kv, indices, float(scale), with_max_logits, backend == "hopper"
+        )
     out, lse = reference.sparse_mla(q, kv, indices, scale, value_dim=value_dim)
     return out, mark_empty_rows(lse), max_logits(q, kv, indices, scale) if with_max_logits else lse[:0]
 
@@ -41,7 +43,9 @@ def mapped_topk(
     k = check_count("topk", k, 0, MAX_COLUMNS)
     backend = resolve_backend(scores.device)
     if backend != "reference":
-        return _mapped_topk(scores.detach(), k, starts, ends, offsets, table, backend == "hopper")
+        return kernel_for(backend, _mapped_topk)(
+            scores.detach(), k, starts, ends, offsets, table, backend == "hopper"
+        )
     selected = reference.topk(scores.detach(), k, starts=starts, ends=ends)
     places = selected if offsets is None else selected + offsets[:, None]
     found = (selected >= 0) & (places >= 0) & (places < (scores if table is None else table).shape[1])

@@ -8,7 +8,7 @@ from sparse_attn.config import check_count
 from sparse_attn.layout import LATENT_DIM
 from sparse_attn.ops.attention import check_mla, check_splits
 from sparse_attn.ops.checks import MAX_ROWS, check_cache, check_tensor, check_windows
-from sparse_attn.ops.dispatch import kernel_op
+from sparse_attn.ops.dispatch import kernel_for, kernel_op
 
 
 def dense_mla(
@@ -73,8 +73,8 @@ def dense_mla(
     if rope is not None:
         if torch.is_grad_enabled() and (q.requires_grad or kv.requires_grad):
             raise ValueError("with rope, q and kv must need no gradient; call it under torch.no_grad()")
-        q = _rotate_newest(q, kv, *rope, bool(interleaved), starts, ends, page_table)
-    return _dense_mla(
+        q = kernel_for(backend, _rotate_newest)(q, kv, *rope, bool(interleaved), starts, ends, page_table)
+    return kernel_for(backend, _dense_mla)(
         q, kv, float(scale), starts, ends, page_table, float(logit_cap), splits, backend == "hopper"
     )
 

@@ -10,18 +10,19 @@ from torch import Tensor
 
 from sparse_attn import reference
 from sparse_attn.config import check_count
-from sparse_attn.layout import FP8
 from sparse_attn.ops.checks import (
+    FP8_FORMATS,
     MAX_COLUMNS,
     check_block_size,
     check_cache,
     check_cache_rows,
+    check_fp8_served,
     check_served,
     check_tensor,
     check_windows,
     count_columns,
 )
-from sparse_attn.ops.dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.dispatch import kernel_for, kernel_op, resolve_backend
 
 MAX_INDEX_HEADS = 128
 _KERNEL_WIDTHS = (32, 64, 128)
@@ -58,7 +59,9 @@ def index_scores(
         return reference.index_scores(
             q, keys, key_scale, weights, starts=starts, ends=ends, page_table=page_table
         )
-    return _index_scores(q, keys, key_scale, weights, starts, ends, page_table, backend == "hopper")
+    return kernel_for(backend, _index_scores)(
+        q, keys, key_scale, weights, starts, ends, page_table, backend == "hopper"
+    )
 
 
 def topk(
@@ -85,7 +88,7 @@ def topk(
     backend = resolve_backend(scores.device, backend)
     if backend == "reference":
         return reference.topk(scores.detach(), k, starts=starts, ends=ends)
-    return _topk(scores.detach(), k, starts, ends, backend == "hopper")
+    return kernel_for(backend, _topk)(scores.detach(), k, starts, ends, backend == "hopper")
 
 
 def select_tokens(
@@ -144,7 +147,7 @@ def select_tokens(
             blocks=blocks,
             block_size=block_size,
         )
-    return _select_tokens(
+    return kernel_for(backend, _select_tokens)(
         q,
         keys,
         key_scale,
@@ -171,9 +174,9 @@ def _check_indexer(
     backend: str,
 ) -> str:
     """Check what both scoring ops take, and return the backend to run."""
-    check_tensor("q", q, ["tokens", "heads", "width"], [FP8])
+    check_tensor("q", q, ["tokens", "heads", "width"], FP8_FORMATS)
     tokens, heads, width = q.shape
-    leading = check_cache("keys", keys, [width], [FP8], page_table, q)
+    leading = check_cache("keys", keys, [width], [q.dtype], page_table, q)
     count_columns(leading, page_table)
     check_tensor("key_scale", key_scale, leading, [torch.float32], q.device)
     check_tensor("weights", weights, [tokens, heads], [torch.float32], q.device)
@@ -182,6 +185,7 @@ def _check_indexer(
     backend = resolve_backend(q.device, backend)
     if backend != "reference":
         check_served("index heads of width", width, _KERNEL_WIDTHS)
+        check_fp8_served("keys", keys.dtype, backend)
         check_cache_rows("keys", keys)
     return backend
 

@@ -17,7 +17,7 @@ from sparse_attn.ops.checks import (
     check_windows,
     count_columns,
 )
-from sparse_attn.ops.dispatch import kernel_op, resolve_backend
+from sparse_attn.ops.dispatch import kernel_for, kernel_op, resolve_backend
 
 _INDEX_WIDTHS = (32, 64, 128)
 
@@ -88,7 +88,9 @@ def indexer_loss(
     learning = torch.is_grad_enabled() and any(part.requires_grad for part in learners)
     teacher = q.detach(), kv.detach(), float(scale), *seen.values(), None if lse is None else lse.detach()
     with torch.no_grad():
-        loss, *gradients = _indexer_loss(*learners, *teacher, backend == "hopper", learning)
+        loss, *gradients = kernel_for(backend, _indexer_loss)(
+            *learners, *teacher, backend == "hopper", learning
+        )
     return _WithGradients.apply(loss, *learners, *gradients) if learning else loss
 
 

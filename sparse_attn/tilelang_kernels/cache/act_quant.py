@@ -68,6 +68,8 @@ def act_quant_kernel(dtype: torch.dtype, block_size: int, power_of_two: bool) ->
     return act_quant
 
 
-def act_quant(x: Tensor, block_size: int, power_of_two: bool, quantized: Tensor, scales: Tensor) -> None:
+def act_quant(
+    x: Tensor, block_size: int, power_of_two: bool, dtype: torch.dtype, quantized: Tensor, scales: Tensor
+) -> None:
     kernel = act_quant_kernel(x.dtype, block_size, power_of_two)
     kernel(aligned(x).view(-1, block_size), quantized.view(-1, block_size), scales.view(-1))

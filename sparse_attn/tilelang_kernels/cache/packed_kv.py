@@ -105,7 +105,7 @@ def unpack_kv_kernel() -> T.PrimFunc:
     return unpack_kv
 
 
-def pack_kv(kv: Tensor, power_of_two: bool, packed: Tensor) -> None:
+def pack_kv(kv: Tensor, power_of_two: bool, dtype: torch.dtype, packed: Tensor) -> None:
     pack_kv_kernel(kv.dtype, power_of_two)(aligned(kv).view(-1, KEY_DIM), *split_fields(packed))
 
 
