@@ -1,9 +1,9 @@
 """What our kernels need of TileLang 0.1.16, for the 0.1.12 that vLLM and SGLang pin.
 
-- Python loops and comprehensions in a kernel. The older builder knows only loops on the device, and takes every
-  ``range`` for one. Ours accepts more, and traces whatever that one accepts to the same program.
-- Empty tensors, which stand for absent arguments. The older compiler assumes that every size is positive, and so
-  drops a kernel's test for one. That is corrected in our kernels alone.
+- Python loops and comprehensions in a kernel. The older builder knows only loops on the device, and takes
+  every ``range`` for one. Ours accepts more, and traces whatever that one accepts to the same program.
+- Empty tensors, which stand for absent arguments. The older compiler assumes that every size is positive, and
+  so drops a kernel's test for one. That is corrected in our kernels alone.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator
