@@ -13,6 +13,8 @@ from sparse_attn.reference.paging import gather_by_group, in_blocks, sequences
 from sparse_attn.reference.quantization import dequantize, to_float
 from sparse_attn.reference.selection import topk
 
+GATHER_SHARERS = 4  # attention takes chunks this many times as long, as each gathers the keys for itself
+
 
 def block_scores(
     q: Tensor,
@@ -179,7 +181,7 @@ def block_sparse_attention(
     chunks = [
         rows
         for first in range(0, len(q), per_table)
-        for rows in row_chunks(first, first + per_table, q.shape[1] * columns)
+        for rows in row_chunks(first, first + per_table, q.shape[1] * columns // GATHER_SHARERS)
     ]
     out, lse = fill_rows((out, lse), chunks, attend, q, blocks, starts, ends, tables, *pools)
     return out, lse
@@ -198,6 +200,8 @@ def _needed_columns(
     seen = rearrange(seen, "t (g h) s -> g h t s", g=groups)
     used = seen.view(torch.uint8).amax((1, 2))  # any() takes twenty times as long on a CPU
     used[:, end] = 1  # so that a softmax is never over nothing
+    if used.amin():
+        return column.expand(groups, -1), seen
     needed = pad_sequence([row.nonzero()[:, 0] for row in used], batch_first=True, padding_value=end)
     return needed, seen.gather(3, needed[:, None, None].expand(*seen.shape[:3], -1))
 
