@@ -15,6 +15,7 @@ from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, Batch, Group, pages_for, sl
 from sparse_attn.cache.buffers import Buffers
 from sparse_attn.config import check_count, python_number
 from sparse_attn.ops.cache import advance
+from sparse_attn.ops.modes import is_recording
 
 GROWTH = 8  # room grows by at least an eighth
 
@@ -296,8 +297,3 @@ class StaticPlanner(GrowingPlanner):
 
 def _in_order(batch: Batch, overflow: Tensor | None = None) -> Plan:
     return Plan(batch, slice(None), slice(None), overflow=overflow)  # torch 2.11 cannot trace such defaults
-
-
-def is_recording(like: Tensor) -> bool:
-    """Whether this call is being compiled or captured, to be run later and many times."""
-    return torch.compiler.is_compiling() or (like.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -19,7 +19,7 @@ from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaAttent
 
 from sparse_attn.config import LayerConfig, SparseGQAConfig, SparseMLAConfig
 from sparse_attn.gates import GateSpec
-from sparse_attn.modules.plain import plain_norms
+from sparse_attn.introspection.plain import plain_norms
 
 INDEXER_SIZES = ("index_n_heads", "index_head_dim", "index_topk")
 _MLA_SIZES = (

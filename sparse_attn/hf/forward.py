@@ -21,7 +21,8 @@ from sparse_attn.hf.masks import Marks, finished_mask, given_mask, read_marks
 from sparse_attn.hf.mla import MLASelfAttention
 from sparse_attn.hf.step import STEP_KEYWORD, Step
 from sparse_attn.hf.versions import CACHE_KEYWORD, CACHE_KEYWORDS
-from sparse_attn.modules.layer import compute_dtype, per_token
+from sparse_attn.modules.layer import per_token
+from sparse_attn.ops.modes import compute_dtype
 
 CHUNK_TOKENS = 8192
 EXPECTED_LENGTH = "sparse_attn_expected_length"  # an attribute that ``generate()`` leaves on its cache

@@ -8,9 +8,9 @@ import torch
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.gates import FixedBudget, Gate, KeysGate, MLPGate
 from sparse_attn.gates.selection import Selection, rules_of
+from sparse_attn.introspection.plain import INDEX_WIDTHS
 from sparse_attn.layout import KEY_DIM
 from sparse_attn.modules import SparseMLA
-from sparse_attn.modules.plain import INDEX_WIDTHS
 from sparse_attn.ops.blocks import HEAD_WIDTHS
 from sparse_attn.selectors.base import DENSE_BLOCK
 from sparse_attn.tilelang_kernels.runtime import precompile

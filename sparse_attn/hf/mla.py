@@ -12,7 +12,7 @@ from sparse_attn.config import SparseMLAConfig
 from sparse_attn.hf.families import Family
 from sparse_attn.hf.step import STEP_KEYWORD, Step, is_selected, no_step
 from sparse_attn.modules import Indexer, SparseMLA
-from sparse_attn.modules.layer import compute_dtype
+from sparse_attn.ops.modes import compute_dtype
 
 _HOOKS = [name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict)]
 

@@ -14,7 +14,8 @@ from sparse_attn.config import SparseGQAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
 from sparse_attn.modules import layer
-from sparse_attn.modules.layer import Attention, AttentionLayer, compute_dtype, join, make_selector, split
+from sparse_attn.modules.layer import Attention, AttentionLayer, join, make_selector, split
+from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.prompts import causal_attention
 from sparse_attn.ops.rope import Rotation
 from sparse_attn.selectors import Inputs, Selector

@@ -12,6 +12,7 @@ from sparse_attn.cache import Buffers, BufferSpec, LayerCache
 from sparse_attn.config import LayerConfig, SparseMLAConfig
 from sparse_attn.gates import Gate, GateSpec
 from sparse_attn.gates.selection import Selection, resolve
+from sparse_attn.ops.modes import compute_dtype, needs_gradient
 from sparse_attn.selectors import Dense, GatedIndexerSelector, GateSelector, IndexerSelector, Selector
 
 CHUNK_TOKENS = 4096
@@ -182,16 +183,6 @@ def join(parts: Iterator[Tensor], empty: Tensor) -> Tensor:
     """Put the chunks' results together. ``empty`` stands for none."""
     results = list(parts)
     return results[0] if len(results) == 1 else torch.cat(results or [empty])
-
-
-def needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    """Return the dtype that a projection of ``x`` has."""
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if not x.is_meta and torch.is_autocast_enabled(kind) else x.dtype
 
 
 def per_token(

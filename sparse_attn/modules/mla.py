@@ -12,14 +12,16 @@ from sparse_attn.cache import Buffers, BufferSpec, LatentCache, formats
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
-from sparse_attn.modules import layer, plain
-from sparse_attn.modules.absorb import Absorber, UpProjection, project_heads
+from sparse_attn.introspection import plain
+from sparse_attn.introspection.absorb import Absorber, UpProjection, project_heads
+from sparse_attn.modules import layer
 from sparse_attn.modules.aux_loss import AuxLoss
 from sparse_attn.modules.forward_pass import ForwardPass
 from sparse_attn.modules.indexer import Indexer, LayerInputs
 from sparse_attn.modules.indexer_loss import IndexerLoss, has_loss
-from sparse_attn.modules.layer import AttentionLayer, compute_dtype, join, make_selector, split
+from sparse_attn.modules.layer import AttentionLayer, join, make_selector, split
 from sparse_attn.ops import cache as cache_ops
+from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.prompts import causal_attention
 from sparse_attn.ops.rope import Rotation
 from sparse_attn.reference.masked import masked_attention

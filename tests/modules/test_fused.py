@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparse_attn import LatentCache, ops
-from sparse_attn.modules import plain
+from sparse_attn.introspection import plain
 
 pytestmark = pytest.mark.gpu
 

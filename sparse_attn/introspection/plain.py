@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from sparse_attn import ops
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.layout import LATENT_DIM, ROPE_DIM
-from sparse_attn.modules.layer import needs_gradient
+from sparse_attn.ops.modes import needs_gradient
 
 INDEX_WIDTHS = (64, 128)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from sparse_attn.cache.planners import is_recording
-from sparse_attn.modules.layer import needs_gradient
-from sparse_attn.modules.plain import is_linear
+from sparse_attn.introspection.plain import is_linear
+from sparse_attn.ops.modes import is_recording, needs_gradient
 
 CHECKED_TOKENS = 8
 CHECKED_SIZE = 4.0  # of the random latents beside them: larger than real ones, so that a clamp shows
