@@ -235,3 +235,18 @@ def slots_of(columns: Tensor, page_table: Tensor) -> Tensor:
     """Return the slot of each of ``columns`` [T, n], whose rows belong evenly to the table's sequences."""
     pages = page_table.gather(1, (columns // PAGE_SIZE).long().view(len(page_table), -1))
     return torch.add(columns % PAGE_SIZE, pages.view_as(columns), alpha=PAGE_SIZE)
+
+
+def finished_blocks(batch: Batch, group: Group, size: int, page_rows: int) -> tuple[Tensor, Tensor]:
+    """Return the slots of the keys of the blocks that end in ``group``, and where their summaries go.
+
+    Counting those blocks would wait for the GPU, so each sequence takes as many as it could have, and the
+    spare ones go to slot -1. Blocks end at least ``size`` columns apart, wherever their documents begin, so a
+    page has a row for each such stretch.
+    """
+    starts, ends = (part[group.tokens].view(-1, group.new_tokens) for part in (batch.starts, batch.ends))
+    finishing = (ends > starts) & ((ends - starts) % size == 0)
+    last = ends.where(finishing, 0).topk(-(-group.new_tokens // size)).values.view(-1, 1) - 1
+    columns = (last + torch.arange(1 - size, 1, device=last.device)).clamp(min=0)
+    key_slots = slots_of(columns, group.page_table)
+    return key_slots.flatten(), (key_slots[:, -1] // (PAGE_SIZE // page_rows)).where(last[:, 0] >= 0, -1)

@@ -18,7 +18,7 @@ INTERNAL_MEMBERS = {  # of public classes: what only the package's own modules c
     "FixedBudget": "choose dense_up_to list_shape",
     "GQAAttention": "store",
     "Gate": "check_fits guess_threshold threshold_for",
-    "GateLayer": "store_codes",
+    "GateLayer": "stamp store_codes update",
     "GrowingPlanner": "hide next_position windows",
     "Indexer": "keys prepare queries",
     "IndexerSelector": "best",

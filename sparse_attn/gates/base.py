@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from sparse_attn.batch import Batch, finished_blocks
 from sparse_attn.cache import BufferSpec
 from sparse_attn.config import check_count, python_number
 from sparse_attn.gates.curve import Curve
@@ -90,6 +92,17 @@ class GateLayer(nn.Module):
         """Put ``encode_keys(keys)`` at ``slots`` of ``pages``, skipping -1."""
         store_rows(self.encode_keys(keys, backend), slots, pages, backend)
 
+    def update(
+        self, keys: Tensor, read_keys: Callable[[Tensor], Tensor], batch: Batch, pages: Tensor, backend: str
+    ) -> None:
+        """Store the codes that the batch's ``keys`` complete. ``read_keys`` finds earlier keys by slot."""
+        if self.span == 1:
+            self.store_codes(keys, batch.slots, pages, backend)
+            return
+        for group in batch.groups:
+            key_slots, slots = finished_blocks(batch, group, self.span, pages.shape[1])
+            self.store_codes(read_keys(key_slots), slots, pages, backend)
+
     def score_blocks(
         self,
         q: Tensor,
@@ -115,6 +128,15 @@ class GateLayer(nn.Module):
             [T, H or 1, blocks]. Only blocks before a query's own mean anything.
         """
         raise NotImplementedError
+
+    def stamp(self) -> str:
+        """Tell its codes from those of any other gate."""
+        checksum = 0
+        for weight in self.parameters():
+            checksum = zlib.crc32(
+                weight.detach().bfloat16().flatten().view(torch.uint8).numpy().data, checksum
+            )
+        return f"{type(self).__name__} {checksum:08x} with codes of {self.span} keys"
 
     def extra_repr(self) -> str:
         return f"block_size={self.block_size}"

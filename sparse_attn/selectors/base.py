@@ -160,6 +160,9 @@ class SlidingWindow(Selector):
     def dense_up_to(self, group: Group) -> int:
         return self.size
 
+    def entries(self, group: Group) -> int:
+        return -(-min(self.size, group.length) // self.block_size)
+
     def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks:
         starts = batch.starts[group.tokens].maximum(batch.ends[group.tokens] - self.size)
         return every_block(self.size, starts)
