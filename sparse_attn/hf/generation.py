@@ -55,7 +55,7 @@ class ReplayedStep:
     """
 
     def __init__(self, model: Any) -> None:
-        self._model, self._decoder = model, find_decoder(model)
+        self._model = model
         self._graph: DecodeGraph | None = None
         self._layout: object = None  # what the graph was made for
 
@@ -93,7 +93,7 @@ class ReplayedStep:
     def _new_graph(
         self, shared: ModelCache, cache: Cache, options: dict[str, Any], ids: Tensor
     ) -> DecodeGraph:
-        model, sparsified = self._model, self._decoder.sparsified
+        model, sparsified = self._model, find_decoder(self._model).sparsified
         options = options | {"attention_mask": finished_mask(len(ids), ids.device)}
 
         def call(batch: Batch, **inputs: Tensor) -> Any:

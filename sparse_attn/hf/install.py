@@ -36,6 +36,7 @@ from sparse_attn.hf.gqa import GQALayer, attention_function
 from sparse_attn.hf.loss import TiedLoss
 from sparse_attn.hf.masks import mask_for_generate, mask_function
 from sparse_attn.hf.mla import MLASelfAttention
+from sparse_attn.hf.norms import fuse_norms
 from sparse_attn.hf.overrides import override, remove_overrides
 from sparse_attn.hf.saving import follow_peft, save_model
 from sparse_attn.hf.settings import Choice, Settings, choose
@@ -99,6 +100,7 @@ def install(model: nn.Module, settings: Settings) -> None:
             override(modules[number], "extra_repr", partial(_show_selector, decoder), decoder)
     for holder in _holders(model, decoder):
         _enter(holder, decoder)
+    fuse_norms(decoder)
     follow_peft()
     if choice.indexers is not None:
         decoder.config.update({name: getattr(choice.config, name) for name in INDEXER_SIZES})

@@ -12,7 +12,8 @@ class Override:
     """Calls ``replacement(model, stock method, ...)`` while the decoder's attention is ours.
 
     Another library may wrap this in turn, so it steps aside by itself whenever stock attention is selected.
-    With ``always``, it does so only when the model is no longer sparsified.
+    With ``always``, it does so only when the model is no longer sparsified. Without a ``decoder``, that
+    is left to ``replacement``, and a deep copy of ``model`` takes no decoder along.
     """
 
     def __init__(
@@ -24,9 +25,12 @@ class Override:
         self.__wrapped__ = getattr(model, name)  # by which transformers reads the signature of ``forward``
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (self.always or is_selected(self.decoder.config)) and "sparsified" in vars(self.decoder):
+        if self.decoder is None or self._applies():
             return self.replacement(self.model, self.__wrapped__, *args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
+
+    def _applies(self) -> bool:
+        return (self.always or is_selected(self.decoder.config)) and "sparsified" in vars(self.decoder)
 
 
 def override(
