@@ -91,6 +91,7 @@ class Buffers:
             self.release()
             spec = layer.cache_spec(self.kv_cache, dtype=dtype, device=device)
             self._tensors = {name: self._zeros(name, one, pages, device) for name, one in spec.items()}
+            self._spec, self._content, self._owner = spec, (layer.stamp, dtype, device), layer.identity
             self.moves += 1
         self.claim(layer, dtype, device)
         if pages != self.pages:

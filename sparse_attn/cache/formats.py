@@ -7,6 +7,7 @@ from sparse_attn import ops, reference
 from sparse_attn.cache.buffers import Buffers, BufferSpec
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.layout import FP8, LATENT_DIM, PACKED_BYTES, ROPE_DIM
+from sparse_attn.ops.cache import store_heads
 from sparse_attn.reference.quantization import dequantize
 
 
@@ -18,8 +19,13 @@ def heads_spec(kv_cache: str, heads: int, width: int, dtype: torch.dtype) -> dic
     return heads_spec("auto", heads, width, FP8) | scales
 
 
-def write_heads(buffers: Buffers, slots: Tensor, keys: Tensor, values: Tensor, backend: str) -> None:
-    for name, heads in (("key", keys), ("value", values)):
+def write_heads(
+    buffers: Buffers, slots: Tensor, keys: Tensor, values: Tensor, backend: str, prefix: str = ""
+) -> None:
+    if buffers.kv_cache != "fp8" and not torch.is_grad_enabled():
+        store_heads(keys, values, slots, buffers[f"{prefix}keys"], buffers[f"{prefix}values"], backend)
+        return
+    for name, heads in ((f"{prefix}key", keys), (f"{prefix}value", values)):
         if buffers.kv_cache == "fp8":
             heads, scales = ops.act_quant(heads.detach(), block_size=heads.shape[2], backend=backend)
             buffers.write(f"{name}_scale", slots, scales[..., 0], backend)

@@ -74,6 +74,23 @@ def store_rows(rows: Tensor, slots: Tensor, pages: Tensor, backend: str = "auto"
     return _Stored.apply(pages, slots, rows) if pages.requires_grad or rows.requires_grad else pages
 
 
+@kernel_op("tilelang_kernels.cache.store_rows", mutates=("key_pages", "value_pages"))
+def _store_heads(keys: Tensor, values: Tensor, slots: Tensor, key_pages: Tensor, value_pages: Tensor) -> None:
+    pass
+
+
+def store_heads(
+    keys: Tensor, values: Tensor, slots: Tensor, key_pages: Tensor, value_pages: Tensor, backend: str
+) -> None:
+    """``store_rows`` of ``keys`` and of ``values`` in one launch, for calls without gradients."""
+    backend = ops.resolve_backend(keys.device, backend)
+    if backend == "reference":
+        reference.store_rows(keys, slots, key_pages)
+        reference.store_rows(values, slots, value_pages)
+    else:
+        kernel_for(backend, _store_heads)(keys, values, slots, key_pages, value_pages)
+
+
 class _Stored(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pages: Tensor, slots: Tensor, rows: Tensor) -> Tensor:

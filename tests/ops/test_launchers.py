@@ -210,6 +210,8 @@ def call_cache_writes():
         cache.advance(ints(2, 5, 130), empty(1, dtype=torch.int64), PAGE, flags, flags)
     for row, dtype in [((), torch.float32), ((2,), torch.float32), ((656,), torch.uint8), ((2, 16), FP8)]:
         cache.store_rows(empty(5, *row, dtype=dtype), slots, empty(3, 2, PAGE, *row, dtype=dtype)[:, 0])
+    heads, pages = empty(2, 5, 2, 16, dtype=torch.bfloat16), empty(2, 3, PAGE, 2, 16, dtype=torch.bfloat16)
+    cache.store_heads(*heads, slots, *pages, "auto")
 
 
 def call_inference(hopper):

@@ -134,3 +134,18 @@ def test_rows_go_to_their_slots_of_strided_pages_and_padding_nowhere(device, row
             expected[slot // page_rows, 1, slot % page_rows] = one
     store_rows(rows.to(device), slots.to(device), found[:, 1])
     assert torch.equal(found.cpu(), expected)
+
+
+@pytest.mark.parametrize("slots", [[70], [3, -1, 191, 64]])
+def test_keys_and_values_with_strides_of_their_own_go_to_their_slots(device, slots):
+    from sparse_attn.ops.cache import store_heads
+
+    generator = torch.Generator().manual_seed(0)
+    keys = torch.randn(5, len(slots), 128, generator=generator).to(device, torch.bfloat16).transpose(0, 1)
+    values = torch.randn(len(slots), 5, 128, generator=generator).to(device, torch.bfloat16)
+    pages = keys.new_zeros(3, 64, 5, 128), keys.new_zeros(3, 5, 64, 128).transpose(1, 2)
+    store_heads(keys, values, torch.tensor(slots, device=device), *pages, "auto")
+    for rows, found in zip((keys, values), pages, strict=True):
+        expected = rows.new_zeros(3 * 64 + 1, 5, 128)
+        expected[slots] = rows
+        assert torch.equal(found.flatten(0, 1), expected[:-1])

@@ -34,6 +34,8 @@ def as_loadable(q: Tensor) -> Tensor:
 
 def without_idle_strides(tensor: Tensor) -> Tensor:
     """The stride of an axis of size 1 can be anything, and kernels check their strides."""
+    if 1 not in tensor.shape and tensor.numel():
+        return tensor
     *outer, last = tensor.stride()
     return tensor.as_strided(
         tensor.shape, [*(s * (n > 1) for n, s in zip(tensor.shape, outer, strict=False)), last]
