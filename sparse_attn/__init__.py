@@ -5,14 +5,13 @@ from typing import TypeVar
 
 from torch import nn
 
-from sparse_attn.batch import Batch, Group
+from sparse_attn.batch import Batch, Group, Plan
 from sparse_attn.cache import (
     Buffers,
     BufferSpec,
     GrowingPlanner,
     KVCache,
     LatentCache,
-    Plan,
     PoolFullError,
     SequencePool,
     StaticPlanner,

@@ -5,9 +5,10 @@ number ``c``, its *column*, is at *slot* ``table[c // 64] * 64 + c % 64``. A que
 columns, which is how a batch expresses causality, padding and packed documents.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -211,6 +212,10 @@ class Batch:
         tensors = {name: getattr(self, name)[group.tokens] for name in _PADDING}
         return Batch(**tensors, groups=(replace(group, tokens=slice(0, group.size)),))
 
+    def tiled(self, size: int) -> "Plan":
+        """Return its queries as one group in tiles of ``size``, if that is faster: see ``RaggedBatch``."""
+        return in_order(self)
+
     def to(self, device: torch.device) -> "Batch":
         """Move the batch.
 
@@ -225,6 +230,40 @@ class Batch:
         tensors = {name: getattr(self, name).to(device) for name in _PADDING}
         groups = tuple(replace(group, page_table=group.page_table.to(device)) for group in self.groups)
         return Batch(**tensors, groups=groups)
+
+
+class Plan(NamedTuple):
+    """A batch, and how a call's tokens relate to it.
+
+    Args:
+        batch: What the layers take.
+        inputs: For each of the batch's tokens, which of the call's it is.
+        outputs: For each of the call's tokens, where the batch has it.
+        copies: Pages to copy in every layer's buffers first, as int64 [2, n]: from where, and to where.
+        overflow: Add it to the outputs: 0, or NaN if a replayed step found no room.
+    """
+
+    batch: Batch
+    inputs: Tensor | slice
+    outputs: Tensor | slice
+    copies: Tensor | None = None
+    overflow: Tensor | None = None
+
+
+def in_order(batch: Batch, overflow: Tensor | None = None) -> Plan:
+    """Return the plan of a batch that has the call's tokens as they are."""
+    return Plan(batch, slice(None), slice(None), overflow=overflow)  # torch 2.11 cannot trace such defaults
+
+
+def split(tensor: Tensor, chunks: list[Group]) -> Iterable[Tensor]:
+    """Cut ``tensor`` [T, ...] at once: each slice of its own would get a gradient as large as all of it."""
+    return tensor.split([chunk.size for chunk in chunks]) if len(chunks) > 1 else [tensor] * len(chunks)
+
+
+def join(parts: Iterator[Tensor], empty: Tensor) -> Tensor:
+    """Put the chunks' results together. ``empty`` stands for none."""
+    results = list(parts)
+    return results[0] if len(results) == 1 else torch.cat(results or [empty])
 
 
 def pages_for(length: int) -> int:

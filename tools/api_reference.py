@@ -12,6 +12,7 @@ PAGE = ROOT / "docs" / "api.md"
 INTERNAL = ("sparse_attn.cache", "sparse_attn.modules", "sparse_attn.reference")  # despite their __all__
 INTERNAL_MEMBERS = {  # of public classes: what only the package's own modules call
     "Attention": "identity stamp",
+    "Batch": "tiled",
     "Blocks": "to_slots",
     "Buffers": "claim fetch guard invalidate rebuild",
     "Curve": "threshold_for",
@@ -22,7 +23,7 @@ INTERNAL_MEMBERS = {  # of public classes: what only the package's own modules c
     "GrowingPlanner": "hide next_position windows",
     "Indexer": "keys prepare queries",
     "IndexerSelector": "best",
-    "Selector": "entries select",
+    "Selector": "arrange entries select",
     "SequencePool": "attach commit plan",
     "SparseMLA": "absorb keys open_aux_loss query_heads up_projection",
     "StaticPlanner": "next_position",

@@ -2,7 +2,7 @@
 
 from sparse_attn.cache.buffers import Buffers, BufferSpec
 from sparse_attn.cache.layer_cache import KVCache, LatentCache, LayerCache
-from sparse_attn.cache.planners import GrowingPlanner, Plan, StaticPlanner
+from sparse_attn.cache.planners import GrowingPlanner, StaticPlanner
 from sparse_attn.cache.pool import PoolFullError, SequencePool
 
 __all__ = [
@@ -12,7 +12,6 @@ __all__ = [
     "KVCache",
     "LatentCache",
     "LayerCache",
-    "Plan",
     "PoolFullError",
     "SequencePool",
     "StaticPlanner",

@@ -6,36 +6,17 @@ the buffers: page ``p`` of row ``b`` is page ``p * rows + b``, so that buffers g
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, Batch, Group, pages_for, slots_of
+from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, Batch, Group, Plan, in_order, pages_for, slots_of
 from sparse_attn.cache.buffers import Buffers
 from sparse_attn.config import check_count, python_number
 from sparse_attn.ops.cache import advance
 from sparse_attn.ops.modes import is_recording
 
 GROWTH = 8  # room grows by at least an eighth
-
-
-class Plan(NamedTuple):
-    """A batch, and how a call's tokens relate to it.
-
-    Args:
-        batch: What the layers take.
-        inputs: For each of the batch's tokens, which of the call's it is.
-        outputs: For each of the call's tokens, where the batch has it.
-        copies: Pages to copy in every layer's buffers first, as int64 [2, n]: from where, and to where.
-        overflow: Add it to the outputs: 0, or NaN if a replayed step found no room.
-    """
-
-    batch: Batch
-    inputs: Tensor | slice
-    outputs: Tensor | slice
-    copies: Tensor | None = None
-    overflow: Tensor | None = None
 
 
 class GrowingPlanner:
@@ -139,13 +120,13 @@ class GrowingPlanner:
             starts = torch.where(opens & real, ends - 1, starts).cummax(1).values
         self._windows[:, :, 1 + past : 1 + length] = torch.stack([starts, ends])
         if not rows * seq:
-            return _in_order(Batch(ends.flatten(), ends.flatten().long(), ends.flatten(), ends.flatten(), ()))
+            return in_order(Batch(ends.flatten(), ends.flatten().long(), ends.flatten(), ends.flatten(), ()))
         if not (plain or past or ends.is_meta):  # this waits for the GPU
             plain = bool((ends - starts)[:, -1].eq(seq).all())
         group = self._group(seq, length, prompts=plain and not past)
         slots = slots_of((ends - 1).clamp(min=0), group.page_table).where(real, -1).long()
         tensors = (part.flatten() for part in (ends - starts - 1, slots, starts * real, ends * real))
-        return _in_order(Batch(*tensors, (group,)))  # type: ignore[call-arg, arg-type]
+        return in_order(Batch(*tensors, (group,)))  # type: ignore[call-arg, arg-type]
 
     def commit(self, buffers: Buffers | None = None) -> None:
         """Count the tokens of the last plan as cached.
@@ -219,7 +200,7 @@ class GrowingPlanner:
         results = advance(self._windows, self._count, PAGE_SIZE, real, opens, backend)
         fields, slots, self._planned, overflow = results
         batch = Batch(fields[0], slots, fields[1], fields[2], (self._group(1, length),))
-        return _in_order(batch, overflow if self.capacity else None)
+        return in_order(batch, overflow if self.capacity else None)
 
     def _step_length(self, rows: int, device: torch.device) -> int:
         self.reserve(rows, self._length + 1, device)
@@ -293,7 +274,3 @@ class StaticPlanner(GrowingPlanner):
             f"the tokens must fit the cache's capacity of {self.capacity}, got {self.length} cached and "
             f"{length - self.length} new; truncate the cache or start a larger one"
         )
-
-
-def _in_order(batch: Batch, overflow: Tensor | None = None) -> Plan:
-    return Plan(batch, slice(None), slice(None), overflow=overflow)  # torch 2.11 cannot trace such defaults

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, pages_for
+from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, Plan, pages_for
 from sparse_attn.cache.buffers import Buffers
 from sparse_attn.cache.drafts import branches, parents_of
-from sparse_attn.cache.planners import Plan
-from sparse_attn.cache.pool_step import Pages, Row, plan_rows
 from sparse_attn.config import check_count
+from sparse_attn.ragged import Pages, Row, plan_rows
 
 MAX_TOKENS = 1 << 30
 

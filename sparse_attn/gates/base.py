@@ -133,9 +133,8 @@ class GateLayer(nn.Module):
         """Tell its codes from those of any other gate."""
         checksum = 0
         for weight in self.parameters():
-            checksum = zlib.crc32(
-                weight.detach().bfloat16().flatten().view(torch.uint8).numpy().data, checksum
-            )
+            stored = weight.detach().bfloat16().flatten().view(torch.uint8)
+            checksum = zlib.crc32(stored.numpy().data, checksum)
         return f"{type(self).__name__} {checksum:08x} with codes of {self.span} keys"
 
     def extra_repr(self) -> str:

@@ -213,6 +213,13 @@ def rules_of(selection: Selection) -> tuple[Rule, Rule]:
     return rule_for(selection, decoding=False), rule_for(selection, decoding=True)
 
 
+def is_per_query(selection: Selection) -> bool:
+    """Whether a query's blocks depend neither on its phase nor on its neighbours."""
+    prefill, decode = rules_of(selection)
+    shared = getattr(prefill, "shared", False) or getattr(prefill, "tile_union", False)
+    return prefill == decode and not shared
+
+
 @torch.no_grad()
 def select_blocks(
     gate: GateLayer,

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
 from transformers.cache_utils import CacheLayerMixin
 
-from sparse_attn.cache import GrowingPlanner, Plan, StaticPlanner
+from sparse_attn.batch import Plan
+from sparse_attn.cache import GrowingPlanner, StaticPlanner
 from sparse_attn.hf.ring import Ring
 from sparse_attn.hf.step import Sparsified
 

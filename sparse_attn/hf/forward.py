@@ -21,7 +21,7 @@ from sparse_attn.hf.masks import Marks, finished_mask, given_mask, read_marks
 from sparse_attn.hf.mla import MLASelfAttention
 from sparse_attn.hf.step import STEP_KEYWORD, Step
 from sparse_attn.hf.versions import CACHE_KEYWORD, CACHE_KEYWORDS
-from sparse_attn.modules.layer import per_token
+from sparse_attn.ops.checks import per_token
 from sparse_attn.ops.modes import compute_dtype
 
 CHUNK_TOKENS = 8192

@@ -8,19 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from sparse_attn import ops
-from sparse_attn.batch import Batch, Group
+from sparse_attn.batch import Batch, Group, join, split
 from sparse_attn.cache import Buffers, BufferSpec, KVCache, formats
 from sparse_attn.config import SparseGQAConfig
 from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
 from sparse_attn.modules import layer
-from sparse_attn.modules.layer import Attention, AttentionLayer, join, make_selector, split
+from sparse_attn.modules.layer import Attention, AttentionLayer, make_selector
 from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.prompts import causal_attention
 from sparse_attn.ops.rope import Rotation
 from sparse_attn.selectors import Inputs, Selector
 
 LIST_ROOM = 4  # blocks take less working memory than MLA's single tokens, so a chunk lists more of them
+TILE_ROWS = 128  # the (query, head) pairs that a thread block of the prefill kernels takes
 
 
 class GQAAttention(Attention):
@@ -78,6 +79,7 @@ class GQAAttention(Attention):
         """
         given, selector = values.dtype, self.selector
         keys, values, state = self.store(keys, values, batch, buffers)
+        batch, inputs, outputs, *_ = selector.arrange(batch, max(1, TILE_ROWS * self.groups // q.shape[1]))
 
         def is_dense_prompt(group: Group) -> bool:
             return self._fits(group) and not logit_cap and sinks is None
@@ -111,8 +113,8 @@ class GQAAttention(Attention):
                 return results[0]
             return results[0] * torch.sigmoid(results[1] - sinks)[..., None].to(q.dtype)
 
-        q, chunks = q.to(keys.dtype), [chunk for group in batch.groups for chunk in chunks_of(group)]
-        return buffers.guard(join(map(attend_chunk, chunks, split(q, chunks)), q).to(given))
+        q, chunks = q[inputs].to(keys.dtype), [chunk for group in batch.groups for chunk in chunks_of(group)]
+        return buffers.guard(join(map(attend_chunk, chunks, split(q, chunks)), q)[outputs].to(given))
 
     def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
         return formats.heads_spec(kv_cache, self.groups, self.head_dim, dtype)

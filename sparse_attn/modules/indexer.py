@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparse_attn.batch import Batch
+from sparse_attn.batch import Batch, join
 from sparse_attn.cache import Buffers, LatentCache
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.introspection import plain
-from sparse_attn.modules.layer import Layer, check_states, join
+from sparse_attn.modules.layer import Layer
 from sparse_attn.ops import cache as cache_ops
+from sparse_attn.ops.checks import check_states
 from sparse_attn.ops.hadamard import quantize_heads, read_heads
 from sparse_attn.ops.rope import Rotation
 from sparse_attn.selectors.indexer import Index, IndexerSelector

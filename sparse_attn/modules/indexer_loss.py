@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from sparse_attn import ops
-from sparse_attn.batch import Batch, Group
+from sparse_attn.batch import Batch, Group, split
 from sparse_attn.cache import Buffers
 from sparse_attn.modules.aux_loss import AuxLoss
 from sparse_attn.modules.indexer import Indexer, LayerInputs
-from sparse_attn.modules.layer import split
 
 
 def has_loss(batch: Batch, buffers: Buffers) -> bool:

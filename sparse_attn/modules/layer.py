@@ -1,6 +1,6 @@
 """What the layers have in common: a selector, and a ``forward`` that plans a call for ``run``."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -12,14 +12,13 @@ from sparse_attn.cache import Buffers, BufferSpec, LayerCache
 from sparse_attn.config import LayerConfig, SparseMLAConfig
 from sparse_attn.gates import Gate, GateSpec
 from sparse_attn.gates.selection import Selection, resolve
+from sparse_attn.ops.checks import INTEGERS, check_states, per_token
 from sparse_attn.ops.modes import compute_dtype, needs_gradient
 from sparse_attn.selectors import Dense, GatedIndexerSelector, GateSelector, IndexerSelector, Selector
 
 CHUNK_TOKENS = 4096
 CHUNK_INDICES = 1 << 24  # long lists shorten the chunks, so that their entries stay this few
 CANDIDATES_PER_TOKEN = 4  # of an indexer's budget: the fewest that a gate passes on, unless told otherwise
-
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Attention:
@@ -90,7 +89,7 @@ class Layer(Attention, nn.Module):
         ops.resolve_backend(x.device, self.backend)
         shape, real, opens = x.shape[:2], None, None
         if mask is not None:
-            real = per_token("mask", mask, shape, x.device, (torch.bool, *_INTEGERS)).bool()
+            real = per_token("mask", mask, shape, x.device, (torch.bool, *INTEGERS)).bool()
         if position_ids is not None:
             position_ids = per_token("position_ids", position_ids, shape, x.device)
             opens = position_ids == 0
@@ -172,39 +171,3 @@ def make_selector(
         return gating or Dense()
     indexer = IndexerSelector(config.index_topk, config.index_head_dim, backend)
     return indexer if gating is None else GatedIndexerSelector(indexer, gating)
-
-
-def split(tensor: Tensor, chunks: list[Group]) -> Iterable[Tensor]:
-    """Cut ``tensor`` [T, ...] at once: each slice of its own would get a gradient as large as all of it."""
-    return tensor.split([chunk.size for chunk in chunks]) if len(chunks) > 1 else [tensor] * len(chunks)
-
-
-def join(parts: Iterator[Tensor], empty: Tensor) -> Tensor:
-    """Put the chunks' results together. ``empty`` stands for none."""
-    results = list(parts)
-    return results[0] if len(results) == 1 else torch.cat(results or [empty])
-
-
-def per_token(
-    name: str,
-    values: Tensor,
-    shape: torch.Size,
-    device: torch.device,
-    dtypes: tuple[torch.dtype, ...] = _INTEGERS,
-) -> Tensor:
-    """Return ``values``, which may be one row for the whole batch, as ``shape`` [rows, seq] on ``device``."""
-    if not isinstance(values, Tensor) or values.shape not in (shape, (1, shape[1])):
-        got = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
-        raise ValueError(f"{name} must be a tensor {list(shape)}, an entry for each new token, got {got}")
-    if values.dtype not in dtypes:
-        raise ValueError(f"{name} must hold integers, got {values.dtype}; pass {name}.long()")
-    return values.to(device).expand(shape)
-
-
-def check_states(name: str, states: Tensor, width: int) -> None:
-    if not isinstance(states, Tensor):
-        raise ValueError(f"{name} must be a tensor, got {type(states).__name__}")
-    if states.ndim != 3 or states.shape[2] != width or not states.is_floating_point():
-        raise ValueError(
-            f"{name} must be a floating tensor [batch, seq, {width}], got {states.dtype} {list(states.shape)}"
-        )

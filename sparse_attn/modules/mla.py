@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from sparse_attn import ops
-from sparse_attn.batch import TILE, Batch, Group
+from sparse_attn.batch import TILE, Batch, Group, join, split
 from sparse_attn.cache import Buffers, BufferSpec, LatentCache, formats
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.gates import Gate
@@ -19,7 +19,7 @@ from sparse_attn.modules.aux_loss import AuxLoss
 from sparse_attn.modules.forward_pass import ForwardPass
 from sparse_attn.modules.indexer import Indexer, LayerInputs
 from sparse_attn.modules.indexer_loss import IndexerLoss, has_loss
-from sparse_attn.modules.layer import AttentionLayer, join, make_selector, split
+from sparse_attn.modules.layer import AttentionLayer, make_selector
 from sparse_attn.ops import cache as cache_ops
 from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.prompts import causal_attention
@@ -95,7 +95,8 @@ class SparseMLA(AttentionLayer):
             return torch.compiler.disable(SparseMLA.run)(self, x, batch, buffers, shared)
         config, rotation = self.config, shared.rotation(batch.positions, self.config)
         buffers.claim(self, compute_dtype(x), x.device)
-        chunks = [chunk for group in batch.groups for chunk in self._chunks(group)]
+        groups = self.selector.arrange(batch, 1).batch.groups  # the heads of one query fill a tile
+        chunks = [chunk for group in groups for chunk in self._chunks(group)]
 
         q_latent = self.query_latent(x)
         q_nope, q_rope = self.query_heads(q_latent)

@@ -1,4 +1,4 @@
-"""Argument checks that the ops share. None reads a tensor's values, so none waits for the GPU."""
+"""Argument checks that ops and layers share. None reads a tensor's values, so none waits for the GPU."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -13,6 +13,7 @@ from sparse_attn.ops.dispatch import USE_REFERENCE
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 FP8_FORMATS = tuple(FP8_LIMITS)
 BYTES = (torch.uint8, torch.int8, *FP8_FORMATS)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 MAX_COLUMNS = 1 << 24  # of one sequence
 MAX_ROWS = 1 << 30  # of queries, keys or selected indices: indices are int32, and kernels round counts up
 
@@ -137,3 +138,28 @@ def check_cache_rows(name: str, cache: Tensor) -> None:
 
 def _is_kernel_stride(stride: int, element_size: int) -> bool:
     return stride * element_size % 16 == 0 and stride < 2**31
+
+
+def per_token(
+    name: str,
+    values: Tensor,
+    shape: torch.Size,
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...] = INTEGERS,
+) -> Tensor:
+    """Return ``values``, which may be one row for the whole batch, as ``shape`` [rows, seq] on ``device``."""
+    if not isinstance(values, Tensor) or values.shape not in (shape, (1, shape[1])):
+        got = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise ValueError(f"{name} must be a tensor {list(shape)}, an entry for each new token, got {got}")
+    if values.dtype not in dtypes:
+        raise ValueError(f"{name} must hold integers, got {values.dtype}; pass {name}.long()")
+    return values.to(device).expand(shape)
+
+
+def check_states(name: str, states: Tensor, width: int) -> None:
+    if not isinstance(states, Tensor):
+        raise ValueError(f"{name} must be a tensor, got {type(states).__name__}")
+    if states.ndim != 3 or states.shape[2] != width or not states.is_floating_point():
+        raise ValueError(
+            f"{name} must be a floating tensor [batch, seq, {width}], got {states.dtype} {list(states.shape)}"
+        )

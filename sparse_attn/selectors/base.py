@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, Batch, Group
+from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, Batch, Group, Plan, in_order
 from sparse_attn.cache import Buffers, BufferSpec
 from sparse_attn.ops.cache import block_slots
 
@@ -73,6 +73,7 @@ class Selector:
 
     stamp = "a layer without gate or indexer"  # a cache can be continued only under the same stamp
     block_size = DENSE_BLOCK  # the tokens that an entry of a list stands for
+    mixes = False  # whether decode steps and padded pieces of prompts may come to ``choose`` in one group
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -115,6 +116,10 @@ class Selector:
             Any state that ``choose`` needs.
         """
 
+    def arrange(self, batch: Batch, tile: int) -> Plan:
+        """Return the groups to select for: if it ``mixes``, maybe one, in tiles of ``tile`` queries."""
+        return batch.tiled(tile) if self.mixes else in_order(batch)
+
     def select(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks | Tokens:
         """Return every block of a short context, and otherwise what ``choose`` does."""
         if group.length <= self.dense_up_to(group):
@@ -140,6 +145,8 @@ class Selector:
 class Dense(Selector):
     """Every query reads its whole window."""
 
+    mixes = True
+
     def dense_up_to(self, group: Group) -> int:
         return MAX_LENGTH
 
@@ -150,6 +157,8 @@ class SlidingWindow(Selector):
     Args:
         size: How many, its own included.
     """
+
+    mixes = True
 
     def __init__(self, size: int) -> None:
         self.size = size

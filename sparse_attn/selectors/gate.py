@@ -8,7 +8,7 @@ from torch import Tensor
 from sparse_attn.batch import Batch, Group
 from sparse_attn.cache import Buffers, BufferSpec
 from sparse_attn.gates import BlockRange, GateLayer, select_blocks
-from sparse_attn.gates.selection import Selection, rule_for, rules_of
+from sparse_attn.gates.selection import Selection, is_per_query, rule_for, rules_of
 from sparse_attn.selectors.base import Blocks, Inputs, Selector
 
 
@@ -34,7 +34,7 @@ class GateSelector(Selector):
             raise ValueError("the gate must have its weights, got one on the meta device; make it outside")
         self.layer = copy.deepcopy(layer).requires_grad_(False).cpu()
         self.selection, self.backend, self.block_size = selection, backend, layer.block_size
-        self.stamp = self.layer.stamp()
+        self.stamp, self.mixes = self.layer.stamp(), is_per_query(selection)
         self._placed: dict[tuple[torch.device, torch.dtype], GateLayer] = {}
 
     def __repr__(self) -> str:

@@ -37,6 +37,7 @@ class IndexerSelector(Selector):
 
     stamp = "an indexer"
     block_size = 1
+    mixes = True
 
     def __init__(self, budget: int, width: int, backend: str = "auto") -> None:
         self.budget, self.width, self.backend = budget, width, backend
@@ -80,7 +81,7 @@ class GatedIndexerSelector(IndexerSelector):
 
     def __init__(self, indexer: IndexerSelector, gate: GateSelector) -> None:
         super().__init__(indexer.budget, indexer.width, indexer.backend)
-        self.gate, self.stamp = gate, f"an indexer behind {gate.stamp}"
+        self.gate, self.stamp, self.mixes = gate, f"an indexer behind {gate.stamp}", gate.mixes
 
     def __repr__(self) -> str:
         return f"{self.gate} -> {super().__repr__()}"

@@ -20,7 +20,7 @@ class SharedIndices(Selector):
 
     def __init__(self, source: Selector, name: int) -> None:
         self.source, self.name, self.block_size = source, name, source.block_size
-        self.stamp = f"the indices of layer {name}"
+        self.stamp, self.mixes = f"the indices of layer {name}", source.mixes
 
     def __repr__(self) -> str:
         return self.stamp

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from sparse_attn import KVCache, LatentCache, PoolFullError, SequencePool
-from sparse_attn.gates import BlockRange, MeanGate, MLPGate, Phases, PlasGate
+from sparse_attn import KVCache, LatentCache, PoolFullError, SequencePool, ragged
+from sparse_attn.gates import BlockRange, FixedBudget, KeysGate, MeanGate, MLPGate, Phases, PlasGate
 from sparse_attn.modules import layer as core
 
 TREE = [-1, 0, 0, 1, 2, -1, 4]
@@ -48,6 +48,49 @@ def test_one_call_mixes_prompts_chunks_and_decode_steps(
     )
     assert_same(server.step(dict(zip(named, counts, strict=True)), new[None])[0], expected)
     assert [server.pool.length(sequence) for sequence in named] == [span.stop for span in spans]
+
+
+def mixed_step(layer, texts, monkeypatch):
+    """Return a step's results, those of each text read alone, and the groups that the step selected for."""
+    monkeypatch.setattr(ragged, "TILED_DEVICES", ("cpu", "cuda"))
+    server, pasts, counts = Server(layer), [400, 0, 330, 7, 500], [1, 70, 131, 1, 5]
+    named = [server.start(x[None, :n]) if n else server.pool.add() for x, n in zip(texts, pasts, strict=True)]
+    new = [x[None, past : past + count] for x, past, count in zip(texts, pasts, counts, strict=True)]
+    expected = []
+    for x, past, tokens in zip(texts, pasts, new, strict=True):
+        cache = server.kind()
+        layer(x[None, :past], cache=cache)
+        expected.append(layer(tokens, cache=cache)[0])
+    groups, select = [], layer.selector.select
+    monkeypatch.setattr(layer.selector, "select", lambda *args: groups.append(args[3]) or select(*args))
+    found = server.step(dict(zip(named, counts, strict=True)), torch.cat(new, 1))[0]
+    return found, torch.cat(expected), groups
+
+
+@pytest.mark.parametrize(
+    ("target", "kind", "selection"),
+    [("gqa", KeysGate, "auto"), ("gqa", MeanGate, 208), ("mla", MLPGate, 208), ("indexer", MLPGate, 208)],
+)
+def test_a_small_mixed_step_selects_and_attends_once(
+    make_gated, states, assert_same, monkeypatch, device, target, kind, selection
+):
+    layer = make_gated(target, device, kind=kind, selection=selection)
+    found, expected, groups = mixed_step(layer, states(5, 600, device), monkeypatch)
+    assert_same(found, expected)
+    assert len(groups) == 1
+
+
+@pytest.mark.parametrize(
+    ("selection", "most_queries"),
+    [(208, 200), (Phases(prefill=320, decode=208), 4096), (FixedBudget(512, shared=True), 4096)],
+)
+def test_a_large_step_or_a_rule_that_tiles_would_change_takes_a_group_for_each_length(
+    make_gated, states, assert_same, monkeypatch, selection, most_queries
+):
+    monkeypatch.setattr(ragged, "TILED_QUERIES", most_queries)
+    found, expected, groups = mixed_step(make_gated("gqa", selection=selection), states(5, 600), monkeypatch)
+    assert_same(found, expected)
+    assert [group.new_tokens for group in groups] == [1, 131, 5]  # the prompt of 70 takes dense attention
 
 
 def test_an_indexer_on_its_own_selects_within_each_sequence(make_layer, states):
