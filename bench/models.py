@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -18,19 +19,24 @@ from transformers import AutoConfig, AutoModelForCausalLM, StaticCache, Stopping
 
 from bench.case import DISTILLED, OURS, K, Options, Results
 from bench.contest import failure
-from sparse_attn import SequencePool, sparsify
+from bench.prompts import draw_selections
+from sparse_attn import Batch, Group, SequencePool, ragged, sparsify
+from sparse_attn.batch import PAGE_SIZE, pages_for
 from sparse_attn.evals.cost import measure
 from sparse_attn.gates import MLPGate
 from sparse_attn.hf import CACHE_KEYWORD, ModelRunner, cache_bytes, describe
 from sparse_attn.hf.forced import CUDNN, DYNAMIC, FLASH, STATIC, Mode
 from sparse_attn.hf.twin import dense_twin
+from sparse_attn.selectors import Blocks, GateSelector
 
 BUDGET = 2048
 NEW_TOKENS = 128
 WARM_TOKENS = 5  # by then a step has been compiled or captured, and replayed
 SECONDS = 1.0  # calls are repeated until they have taken this long, and the fastest counts
 POOL_STEPS = 32
+CHUNK_STEP = 32
 OWN_STATIC = f"{OURS}, static cache"
+LOCAL = f"{OURS}, local selections"
 SHAPES: dict[str, dict[str, Any]] = {
     "llama": {  # Llama-3.1-8B
         "hidden_size": 4096,
@@ -69,11 +75,28 @@ class Clock(StoppingCriteria):
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
-def generate(options: Options, *, shape: str, layers: int, tokens: int, compiled: int = 0) -> Results:
+class LocalSelector(GateSelector):
+    """Scores and chooses as ``gate`` does, and then gives a prompt's queries ``lists`` instead."""
+
+    def __init__(self, gate: GateSelector, lists: Tensor) -> None:
+        super().__init__(gate.layer, gate.selection, gate.backend)
+        self._lists = lists
+
+    def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, *args: Any, **kwargs: Any) -> Blocks:
+        chosen = super().choose(q, state, batch, group, *args, **kwargs)
+        if group.decoding:
+            return chosen
+        return chosen._replace(blocks=self._lists[group.length - group.size : group.length])
+
+
+def generate(
+    options: Options, *, shape: str, layers: int, tokens: int, compiled: int = 0, union: int = 0
+) -> Results:
     """The first token and the later ones, with default settings but for the budget.
 
     Beyond 32K, stock's prefill runs only through cuDNN, which is far ahead of flash by then. With
-    ``compiled``, both sides also decode in a static cache, which for stock means ``torch.compile``.
+    ``compiled``, both sides also decode in a static cache, which for stock means ``torch.compile``. With
+    ``union``, one more side attends to lists that neighbours share, as ``draw_selections`` makes them.
     """
     model = random_model(shape, layers, options.device)
     ids = torch.randint(model.config.vocab_size, (1, tokens), device=options.device)
@@ -81,6 +104,12 @@ def generate(options: Options, *, shape: str, layers: int, tokens: int, compiled
     sides: dict[str, tuple[Callable[[Any], Any], Mode, Mode]] = {OURS: (ours, DYNAMIC, DYNAMIC)}
     if describe(model).target == "gqa":
         sides[DISTILLED] = functools.partial(ours, distilled=True), DYNAMIC, DYNAMIC
+        if union:
+            sides[LOCAL] = (
+                functools.partial(_local, sparse=ours, tokens=tokens, union=union),
+                DYNAMIC,
+                DYNAMIC,
+            )
         sides["transformers, cuDNN then flash"] = dense_twin, CUDNN, FLASH
         if tokens <= 32 * K:
             sides["transformers, flash"] = dense_twin, FLASH, FLASH
@@ -129,6 +158,29 @@ def pool(options: Options, *, layers: int, sequences: int, tokens: int) -> Resul
     return results
 
 
+def mixed_step(options: Options, *, layers: int, decodes: int, chunks: int, tokens: int) -> Results:
+    """A step of ``decodes`` single tokens and of ``chunks`` chunks, of 32, 64, ... tokens."""
+    model = _sparse(random_model("llama", layers, options.device), backend=options.backend)
+    counts = [1] * decodes + [CHUNK_STEP * (number + 1) for number in range(chunks)]
+    room = tokens + pages_for(max(counts)) * PAGE_SIZE
+    runner = ModelRunner(model, SequencePool(len(counts) * room), max_length=room)
+    sequences = _random_sequences(runner, len(counts), tokens)
+    step = {sequence: [0] * count for sequence, count in zip(sequences, counts, strict=True)}
+
+    def seconds(most_queries: int) -> float:
+        with mock.patch.object(ragged, "TILED_QUERIES", most_queries), measure(options.device) as cost:
+            runner.step(step)
+        for sequence in step:
+            runner.pool.truncate(sequence, tokens)
+        return cost.seconds
+
+    sides = {OURS: ragged.TILED_QUERIES, "A launch for each length": 0}
+    return {
+        side: {"us": round(1e6 * min(seconds(most) for _ in range(POOL_STEPS)), 1)}
+        for side, most in sides.items()
+    }
+
+
 def first_call(options: Options, *, tokens: int) -> Results:
     """``generate()`` on two layers, in a new process whose kernel cache is empty."""
     with (
@@ -153,6 +205,16 @@ def _sparse(model: Any, *, backend: str, budget: int = BUDGET, distilled: bool =
     twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     gate = MLPGate(describe(model)) if distilled else None
     return sparsify(twin, budget=budget, gate=gate, backend=backend)
+
+
+def _local(model: Any, *, sparse: Callable[[Any], Any], tokens: int, union: int) -> Any:
+    twin = sparse(model)
+    layers = twin.model.sparsified.layers.values()
+    with model.device:
+        lists = draw_selections(tokens, BUDGET, next(iter(layers)).selector.block_size, union)
+    for layer in layers:
+        layer.selector = LocalSelector(layer.selector, lists)
+    return twin
 
 
 def _first_layers(model: Any) -> Any:

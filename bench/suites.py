@@ -45,12 +45,17 @@ SUITES: dict[str, list[Case]] = {
     "ceilings": [Case(ceilings.measure, {})],
     "generate": [
         _model("Llama-3.1-8B", "llama", layers=32, tokens=K, compiled=1),
-        *(_model("Llama-3.1-8B", "llama", layers=32, tokens=tokens) for tokens in LENGTHS[1:4]),
+        _model("Llama-3.1-8B", "llama", layers=32, tokens=8 * K),
+        *(_model("Llama-3.1-8B", "llama", layers=32, tokens=tokens, **LOCAL) for tokens in LENGTHS[2:4]),
         _model("Llama-3.1-8B", "llama", layers=4, tokens=512 * K),
         _model("Qwen3-30B-A3B", "qwen3_moe", layers=4, tokens=128 * K),
         _model("DeepSeek-V3.2", "deepseek_v32", layers=3, tokens=32 * K, compiled=1),
     ],
     "pool": [_late("bench.models:pool", layers=8, sequences=8, tokens=128 * K)],
+    "mixed_step": [
+        _late("bench.models:mixed_step", layers=8, decodes=8, chunks=chunks, tokens=32 * K)
+        for chunks in (1, 4)
+    ],
     "first_call": [_late("bench.models:first_call", tokens=8 * K)],
     "prefill": [
         *_both(kernels.prefill, *({"keys": n, "heads": h} for h in (128, 16) for n in LENGTHS[1:4])),

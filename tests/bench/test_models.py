@@ -1,5 +1,7 @@
 """The model, layer and quality suites at small sizes, through to their tables."""
 
+import functools
+
 import pytest
 import torch
 
@@ -48,6 +50,26 @@ def test_both_sides_also_decode_in_a_static_cache(small_llama):
 def test_a_pool_is_timed_sparse_and_dense(small_llama, device):
     results = SUITES["pool"][0].measure(Options(device), layers=2, sequences=2, tokens=2304)
     assert len(results) == 3 and all(figures["us"] > 0 for figures in results.values())
+
+
+@torch.no_grad()
+def test_a_mixed_step_is_timed_in_one_launch_and_in_several(small_llama, monkeypatch, device):
+    monkeypatch.setattr(models, "POOL_STEPS", 2)
+    results = SUITES["mixed_step"][0].measure(Options(device), layers=1, decodes=1, chunks=1, tokens=2304)
+    assert len(results) == 2 and all(figures["us"] > 0 for figures in results.values())
+
+
+@torch.no_grad()
+def test_local_selections_reach_the_attention(small_llama, monkeypatch):
+    monkeypatch.setitem(models.SHAPES["llama"], "num_attention_heads", 8)
+    model, ids = models.random_model("llama", 1, torch.device("cpu")).float(), torch.arange(2560)[None] % 64
+    sparse = functools.partial(models._sparse, backend="auto")
+    own, local = (
+        one(ids).logits[0]
+        for one in (sparse(model), models._local(model, sparse=sparse, tokens=2560, union=120))
+    )
+    torch.testing.assert_close(local[: models.BUDGET], own[: models.BUDGET])
+    assert not torch.equal(local[-1], own[-1])
 
 
 def test_both_layers_are_measured_at_the_stock_layers_longest_length(monkeypatch, device):
