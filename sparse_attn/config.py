@@ -42,7 +42,7 @@ class SparseMLAConfig:
             the layer's input in the latent's place.
         kv_lora_rank: The width of the latent that is cached.
         qk_nope_head_dim: The channels of a query or key head without RoPE.
-        qk_rope_head_dim: Those with RoPE.
+        qk_rope_head_dim: Those with RoPE, which may be none.
         v_head_dim: The width of a value head.
         index_n_heads: The indexer's query heads.
         index_head_dim: Their width, a power of two.
@@ -179,7 +179,8 @@ def _check_sizes(config: LayerConfig) -> None:
     for size in fields(config):
         value = getattr(config, size.name)
         if size.type is int or (size.type == int | None and value is not None):
-            store_counts(config, size.name)
+            least = 0 if size.name == "qk_rope_head_dim" else 1
+            object.__setattr__(config, size.name, check_count(size.name, value, least))
 
 
 def _check_rope(rope: Mapping[str, Any]) -> dict[str, Any]:

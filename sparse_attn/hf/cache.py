@@ -21,11 +21,11 @@ class ModelCache:
 
     def __init__(self, sparsified: Sparsified, planner: Any, lasting: bool = True) -> None:
         self.planner, self.format = planner, _format(sparsified)
-        self.buffers = {number: sparsified.new_buffers() for number in sparsified.layers if lasting}
+        self.buffers = {name: sparsified.new_buffers() for name in sparsified.stores if lasting}
         self.rings: dict[int | None, Ring] = {}
         if lasting and isinstance(planner, GrowingPlanner):
-            for window in set(sparsified.windows.values()):
-                own = [self.buffers[number] for number, size in sparsified.windows.items() if size == window]
+            for window in set(sparsified.rings.values()):
+                own = [self.buffers[name] for name, size in sparsified.rings.items() if size == window]
                 self.rings[window] = Ring(window, planner, own)
         self.in_pass = False  # whether the sparsified model is running, and not one with stock attention
         self.touched = False  # whether a pass has begun since this was last cleared
@@ -89,7 +89,7 @@ class PagedLayer(CacheLayerMixin):
         super().__init__()
         self.shared, self.buffers, self.is_sliding = shared, shared.buffers[number], is_sliding
         self.is_compileable = shared.planner.capacity is not None
-        self._acts = number == min(shared.buffers)
+        self._acts = number == next(iter(shared.buffers))
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
@@ -172,7 +172,8 @@ def adopt(cache: object, decoder: Any) -> tuple[ModelCache, dict[int, tuple[Tens
     if isinstance(cache, StaticCache):
         full = [number for number in sparsified.layers if number not in sparsified.windows]
         # A stock sliding layer remembers only the smaller of its window and the capacity.
-        capacity = cache.layers[min(full or sparsified.layers)].get_max_length()
+        stock = cache.layers[min(full or sparsified.layers)]
+        capacity = getattr(stock, "max_compression_len", None) or stock.get_max_length()
         if full or capacity not in sparsified.windows.values():
             planner = StaticPlanner(capacity)
     shared = ModelCache(sparsified, planner)

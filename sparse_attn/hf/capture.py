@@ -17,6 +17,7 @@ from sparse_attn.hf.families import (
     find_decoder,
     indexed_layers,
     layer_config,
+    stock_of,
     window_of,
 )
 from sparse_attn.hf.gqa import by_token
@@ -80,7 +81,7 @@ def _gate_inputs(
     if family_of(decoder) is None:
         q, keys = _stock_heads(attention, args, arguments)
         return GateInputs(q[rows], keys)
-    layer, tokens, rotation = _as_mla(decoder, attention, arguments)
+    layer, tokens, rotation = _as_mla(decoder, attention, args, arguments)
     q_latent, q_rotation = layer.query_latent(tokens[rows]), rotation.part(lambda table: table[rows])
     if layer.indexer is not None:
         q, weights = layer.indexer.queries(tokens[rows], q_latent, q_rotation)
@@ -96,17 +97,20 @@ def _gate_inputs(
 def _indexer_inputs(
     decoder: Any, attention: Any, args: tuple, arguments: Mapping[str, Any], rows: Tensor
 ) -> IndexerInputs:
-    layer, tokens, _ = _as_mla(decoder, attention, arguments)
+    layer, tokens, _ = _as_mla(decoder, attention, args, arguments)
     q, keys, _ = _gate_inputs(decoder, attention, args, arguments, rows)
     return IndexerInputs(tokens, layer.query_latent(tokens[rows]), q, keys[:, 0])
 
 
 def _as_mla(
-    decoder: Any, attention: Any, arguments: Mapping[str, Any]
+    decoder: Any, attention: Any, args: tuple, arguments: Mapping[str, Any]
 ) -> tuple[MLASelfAttention, Tensor, Rotation]:
-    config, x = cast(SparseMLAConfig, layer_config(decoder)), arguments["hidden_states"]
-    rotation = Rotation.at(arguments["position_ids"].to(x.device).expand(x.shape[:2]), config)
-    return MLASelfAttention(attention, cast(Any, family_of(decoder)), config), x.flatten(0, 1), rotation
+    config, x = cast(SparseMLAConfig, layer_config(decoder)), args[0] if args else arguments["hidden_states"]
+    family = cast(Any, family_of(decoder))
+    if family.layer is not None:
+        config = family.layer.configure(stock_of(attention))
+    layer = (family.layer or MLASelfAttention)(attention, family, config)
+    return layer, x.flatten(0, 1), layer.rotation_in(arguments, x)
 
 
 def _stock_heads(attention: Any, args: tuple, arguments: Mapping[str, Any]) -> tuple[Tensor, ...]:

@@ -19,6 +19,13 @@ from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaAttent
 
 from sparse_attn.config import LayerConfig, SparseGQAConfig, SparseMLAConfig
 from sparse_attn.gates import GateSpec
+from sparse_attn.hf.models.axk2 import AXK2Layer
+from sparse_attn.hf.models.base import FamilyLayer
+from sparse_attn.hf.models.deepseek_v4 import DeepseekV4Layer
+from sparse_attn.hf.models.dots3_note import Dots3NoteLayer
+from sparse_attn.hf.models.glm5_next import Glm5NextLayer
+from sparse_attn.hf.models.hy_v4 import HYV4Layer
+from sparse_attn.hf.models.mistral_large4 import MistralLarge4Layer
 from sparse_attn.introspection.plain import plain_norms
 
 INDEXER_SIZES = ("index_n_heads", "index_head_dim", "index_topk")
@@ -38,27 +45,37 @@ _GQA_LAYERS = ("full_attention", "attention", "sliding_attention")
 class Family:
     """A kind of model whose attention module ``SparseMLA`` replaces.
 
-    Its module must have the submodules of DeepSeek's, and its config the fields of ``SparseMLAConfig``.
+    Without a ``layer``, its module must have the submodules of DeepSeek's, and its config the fields of
+    ``SparseMLAConfig``.
 
     Args:
         model_types: Its names in a config. The first is transformers' own, and ``load_model`` reads the
             others as that one.
-        attention: The class of its attention module. Subclasses belong to the family too.
+        attention: The class of its attention module, or that class's dotted path. Subclasses belong to the
+            family too.
         norm: Its RMSNorm class, if that is ``weight * x / rms(x)`` with a ``variance_epsilon``. A kernel then
             stands in for it.
         indexed: Whether it has indexers of its own.
         outputs: How many values its attention module returns.
         rope_interleave: Whether attention pairs channels as (2i, 2i + 1). None reads that from the config.
         indexer_rope_interleave: Whether its indexer does.
+        layer: For the library's own families whose wiring differs from DeepSeek's, the module that has it.
     """
 
     model_types: tuple[str, ...]
-    attention: type[nn.Module]
+    attention: type[nn.Module] | str
     norm: type[nn.Module] | None = None
     indexed: bool = False
     outputs: int = 2
     rope_interleave: bool | None = True
     indexer_rope_interleave: bool = False
+    layer: type[FamilyLayer] | None = None
+
+    def owns(self, module: nn.Module) -> bool:
+        paths = (f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__)
+        return (
+            self.attention in paths if isinstance(self.attention, str) else isinstance(module, self.attention)
+        )
 
 
 FAMILIES: list[Family] = []
@@ -75,6 +92,12 @@ def register_family(family: Family) -> None:
     FAMILIES.insert(0, family)
     if family.norm is not None:
         plain_norms[family.norm] = "variance_epsilon"
+
+
+def _wired(name: str, attention: str, layer: type[FamilyLayer], outputs: int = 2) -> Family:
+    """Its class goes by name, since not every release of transformers has it."""
+    path = f"transformers.models.{name}.modeling_{name}.{attention}"
+    return Family(model_types=(name,), attention=path, layer=layer, indexed=True, outputs=outputs)
 
 
 for _family in (
@@ -102,6 +125,12 @@ for _family in (
         outputs=3,
         indexer_rope_interleave=True,
     ),
+    _wired("axk2", "AXK2Attention", AXK2Layer),
+    _wired("deepseek_v4", "DeepseekV4Attention", DeepseekV4Layer),
+    _wired("dots3_note", "Dots3NoteTextAttention", Dots3NoteLayer),
+    _wired("glm5_next", "Glm5NextTextAttention", Glm5NextLayer, outputs=3),
+    _wired("hy_v4", "HYV4Attention", HYV4Layer, outputs=3),
+    _wired("mistral_large4", "MistralLarge4TextAttention", MistralLarge4Layer, outputs=3),
 ):
     register_family(_family)
 
@@ -167,10 +196,18 @@ def target_of(decoder: Any) -> str:
     return "gqa" if family is None else "indexer" if family.indexed else "mla"
 
 
+def layer_type(decoder: Any) -> type[FamilyLayer] | None:
+    """Return the module of a family that has wiring of its own."""
+    family = family_of(decoder)
+    return None if family is None else family.layer
+
+
 def indexed_layers(decoder: Any) -> list[int]:
     """Return the numbers of the layers that have an indexer: their own, or one that ``sparsify`` added."""
     return [
-        number for number, module in attention_modules(decoder).items() if getattr(module, "indexer", None)
+        number
+        for number, module in attention_modules(decoder).items()
+        if any(getattr(holder, "indexer", None) for holder in (module, *module.children()))
     ]
 
 
@@ -182,8 +219,10 @@ def gated_layers(decoder: Any) -> list[int]:
 
 def window_of(config: Any, module: Any) -> int | None:
     """Return the sliding window of an attention module, if it has one."""
+    if (family := _family_of(module)) is not None:
+        return family.layer.window(stock_of(module)) if family.layer else None
     types = getattr(config, "layer_types", None)
-    if _family_of(module) or (types and types[module.layer_idx] != "sliding_attention"):
+    if types and types[module.layer_idx] != "sliding_attention":
         return None
     return getattr(module, "sliding_window", None) or getattr(config, "sliding_window", None) or None
 
@@ -196,10 +235,17 @@ def slides(config: Any, module: Any) -> bool:
 
 def layer_config(decoder: Any) -> LayerConfig:
     """Return the dimensions of the layers that a gate may serve, or failing those of the first."""
-    if (family := family_of(decoder)) is not None:
+    family, modules = family_of(decoder), attention_modules(decoder)
+    if family is not None and family.layer is not None:
+        return family.layer.configure(stock_of(modules[indexed_layers(decoder)[0]]))
+    if family is not None:
         return _mla_config(decoder, family)
-    modules = attention_modules(decoder)
     return gqa_config(decoder.config, modules[min(gated_layers(decoder) or modules)])
+
+
+def stock_of(module: nn.Module) -> Any:
+    """Return a stock attention module, or the one that ours has replaced."""
+    return vars(module).get("stock", module)
 
 
 def gqa_config(config: Any, module: Any) -> SparseGQAConfig:
@@ -238,11 +284,7 @@ def _mla_config(decoder: Any, family: Family) -> SparseMLAConfig:
 def _family_of(module: nn.Module) -> Family | None:
     """Our own module remembers the family of the one that it replaced."""
     own = vars(module).get("family")
-    return (
-        own
-        if isinstance(own, Family)
-        else next((f for f in FAMILIES if isinstance(module, f.attention)), None)
-    )
+    return own if isinstance(own, Family) else next((f for f in FAMILIES if f.owns(module)), None)
 
 
 def _is_attention(module: nn.Module) -> bool:
@@ -264,7 +306,9 @@ def _check_served(decoder: Any) -> None:
         raise _unserved(decoder, "mixes several kinds of attention")
     if hasattr(decoder, "_setup_cache"):
         raise _unserved(decoder, "keeps a state outside its cache")
-    if _family_of(modules[0]) is not None:
+    if (family := _family_of(modules[0])) is not None:
+        if family.layer is not None and not indexed_layers(decoder):
+            raise _unserved(decoder, "has no layer with an indexer")
         return
     types = getattr(decoder.config, "layer_types", None)
     for module in modules:

@@ -91,6 +91,8 @@ def _plan_and_run(
         past = shared.planner.length
     positions = text_positions(arguments.get("position_ids"), shape, device)
     marks = read_marks(shared, shape, device, None if positions is None else positions == 0, arguments)
+    # DeepSeek-V4 pools real tokens, and by default its positions count those, as the planner's do.
+    counted = positions is None and getattr(next(iter(sparsified.layers.values())), "counts_positions", False)
     if positions is None:
         positions = (torch.arange(shape[1], device=device) + past).expand(shape)
     mask = given_mask(arguments.get("attention_mask"))  # linear attention reads a 2-D one itself
@@ -99,7 +101,9 @@ def _plan_and_run(
     def run(span: slice, arguments: dict[str, Any]) -> Any:
         real, opens = (flags if flags is None else flags[:, span] for flags in marks)
         plan = shared.plan((shape[0], span.stop - span.start), device, real, opens)
-        batch = plan.batch.at(positions[:, span].flatten())
+        batch = plan.batch if counted else plan.batch.at(positions[:, span].flatten())
+        if counted:
+            arguments = arguments | {"position_ids": batch.positions.view(shape[0], -1)}
         output = _run(decoder, stock, arguments, Step(sparsified, batch, shared, decoder.training))
         shared.planner.commit()
         if plan.overflow is not None and not isinstance(past, int):
@@ -121,10 +125,12 @@ def _plan_and_run(
 
 def _run(decoder: Any, stock: Callable[..., Any], arguments: dict[str, Any], step: Step) -> Any:
     first = next(iter(step.layers.values()))
-    if (
-        isinstance(first, MLASelfAttention) and first.family.indexed
-    ):  # its masks are no business of the interface
-        arguments = arguments | {"attention_mask": dict.fromkeys(decoder.config.layer_types)}
+    if isinstance(first, MLASelfAttention) and first.family.indexed:  # its masks bypass the interface
+        masks = dict.fromkeys(decoder.config.layer_types)
+        mask, seq = arguments.get("attention_mask"), _first(arguments, "input_ids", "inputs_embeds").shape[1]
+        if "linear_attention" in masks and mask is not None and mask.ndim == 2 and seq > 1:
+            masks["linear_attention"] = mask[:, -seq:]
+        arguments = arguments | {"attention_mask": masks}
     return step.run(stock, arguments)
 
 

@@ -28,7 +28,9 @@ from sparse_attn.hf.families import (
     find_decoder,
     gqa_config,
     layer_config,
+    layer_type,
     slides,
+    stock_of,
     window_of,
 )
 from sparse_attn.hf.forward import decoder_forward, model_forward
@@ -61,9 +63,11 @@ def install(model: nn.Module, settings: Settings) -> None:
     decoder = find_decoder(model)
     kv_cache = "auto" if settings.kv_cache is None else settings.kv_cache
     settings = replace(settings, kv_cache=kv_cache)
+    ranks = _tensor_parallel_ranks(model)
+    _check_family(decoder, settings, ranks)
     check_options(layer_config(decoder), kv_cache, settings.backend, settings.offload)
     _check_cache_layers(decoder)
-    choice, ranks = choose(decoder, settings), _tensor_parallel_ranks(model)
+    choice = choose(decoder, settings)
     modules, config, before = attention_modules(decoder), decoder.config, vars(decoder).get("sparsified")
     windows = {n: window for n, module in modules.items() if (window := window_of(config, module))}
     sliding = {n: window for n, window in windows.items() if slides(config, modules[n])}
@@ -132,6 +136,18 @@ def check_options(config: LayerConfig, kv_cache: str, backend: str, offload: boo
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
 
 
+def _check_family(decoder: Any, settings: Settings, ranks: Ranks | None) -> None:
+    if (kind := layer_type(decoder)) is None:
+        return
+    asked = {
+        'kv_cache="fp8"': settings.kv_cache == "fp8" and not kind.has_deepseek_latents,
+        "offload": settings.offload and not kind.has_deepseek_latents,
+        "tensor parallelism": ranks is not None,
+    }
+    if refused := [name for name, given in asked.items() if given]:
+        raise ValueError(f"sparse_attn does not serve {decoder.config.model_type} with {refused[0]}")
+
+
 def _check_cache_layers(decoder: Any) -> None:
     for number, layer in enumerate(DynamicCache(config=decoder.config).layers):
         if isinstance(layer, CacheLayerMixin) and isinstance(layer, LinearAttentionCacheLayerMixin):
@@ -144,7 +160,10 @@ def _check_cache_layers(decoder: Any) -> None:
 def _mla_layer(
     decoder: Any, module: Any, family: Any, choice: Choice, ranks: Ranks | None
 ) -> MLASelfAttention:
-    layer = MLASelfAttention(module, family, choice.config, choice.settings.backend)  # type: ignore[arg-type]
+    config: Any = choice.config
+    if family.layer is not None:  # whose layers differ in their dimensions
+        config = family.layer.configure(stock_of(module), config.index_topk)
+    layer = (family.layer or MLASelfAttention)(module, family, config, choice.settings.backend)
     selector = choice.selectors[layer.layer_idx]
     layer.selector = selector if ranks is None else shard_selector(selector, ranks)
     if choice.indexers is not None:

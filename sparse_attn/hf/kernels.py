@@ -8,6 +8,7 @@ import torch
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.gates import FixedBudget, Gate, KeysGate, MLPGate
 from sparse_attn.gates.selection import Selection, rules_of
+from sparse_attn.hf.models.base import FamilyLayer
 from sparse_attn.introspection.plain import INDEX_WIDTHS
 from sparse_attn.layout import KEY_DIM
 from sparse_attn.modules import SparseMLA
@@ -26,6 +27,8 @@ def kernels_of(decoder: Any, dtype: torch.dtype, hopper: bool) -> list[Variant]:
         selection = settings.budget if settings.candidates is None else settings.candidates
         kernels += _gate(gate, selection, dtype, hopper)
     for layer in layers:
+        if isinstance(layer, FamilyLayer):  # these compile what they need at their first call
+            continue
         if isinstance(layer, SparseMLA):
             kernels += _mla(layer.config, dtype, hopper, fp8=fp8)
         elif layer.head_dim in HEAD_WIDTHS:

@@ -13,13 +13,14 @@ from sparse_attn.hf.families import (
     find_decoder,
     gated_layers,
     layer_config,
+    layer_type,
     window_of,
 )
 from sparse_attn.hf.gate_sources import GateSource, open_gate
 from sparse_attn.hf.identity import check_related
 from sparse_attn.hf.indexers import Indexers, IndexerSource, open_indexers
 from sparse_attn.modules.layer import CANDIDATES_PER_TOKEN, make_selector
-from sparse_attn.selectors import Selector, SharedIndices, Sharing, SlidingWindow
+from sparse_attn.selectors import Dense, Selector, SharedIndices, Sharing, SlidingWindow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class Choice:
 def choose(decoder: Any, settings: Settings) -> Choice:
     config, modules, gated = layer_config(decoder), attention_modules(decoder), gated_layers(decoder)
     reuse, added = check_count("reuse", 1 if settings.reuse is None else settings.reuse), None
-    settings = replace(settings, reuse=reuse)
+    settings, kind = replace(settings, reuse=reuse), layer_type(decoder)
     if settings.indexer is not None:
         added = open_indexers(settings.indexer, decoder, settings.budget, settings.backend)
         config = added.config
@@ -57,7 +58,8 @@ def choose(decoder: Any, settings: Settings) -> Choice:
         budget = config.index_topk if settings.budget is None else settings.budget
         config = replace(config, index_topk=check_count("an indexer's budget", budget))
         settings = _behind_indexer(settings, GateSpec.of(config, gated), config)
-        selection, sources = settings.candidates, _sources(list(modules), gated, reuse)
+        selecting = list(modules) if kind is None or kind.shares_indices else gated
+        selection, sources = settings.candidates, _sources(selecting, gated, reuse)
     else:
         settings = _without_indexer(settings, decoder) if gated else _all_sliding(settings, decoder)
         selection, sources = settings.budget, {}
@@ -69,9 +71,11 @@ def choose(decoder: Any, settings: Settings) -> Choice:
         if (source := sources.get(number, number)) != number:
             selectors[number] = SharedIndices(selectors[source], source)
         elif number in gated:
-            selectors[number] = make_selector(config, gate, number, selection, settings.backend)
+            make = make_selector if kind is None else kind.make_selector
+            selectors[number] = make(config, gate, number, selection, settings.backend)  # type: ignore[arg-type]
         else:
-            selectors[number] = SlidingWindow(window_of(decoder.config, module) or 0)
+            window = window_of(decoder.config, module)
+            selectors[number] = Dense() if window is None else SlidingWindow(window)
     for source in {source for number, source in sources.items() if source != number}:
         selectors[source] = Sharing(selectors[source], source)
     return Choice(config, selectors, added, settings)

@@ -1,6 +1,7 @@
 """One forward pass of a sparsified model, as its attention layers see it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +34,19 @@ class Sparsified:
     stock_implementation: str
     built: set[torch.device] = field(default_factory=set)  # the GPUs for which it has its kernels
 
+    @property
+    def stores(self) -> list[int | str]:
+        """The names of all that has buffers: the layers, and then their tails."""
+        return list(dict.fromkeys([*self.layers, *self.rings]))
+
+    @property
+    def rings(self) -> dict[int | str, int]:
+        """For those that keep only their latest tokens, how many."""
+        tails = {
+            tail.identity: tail.size for one in self.layers.values() if (tail := getattr(one, "tail", None))
+        }
+        return dict(self.windows) | tails
+
     def new_buffers(self) -> Buffers:
         buffers = Buffers(kv_cache=self.kv_cache, offload=self.offload)
         buffers.no_gradient = buffers.no_gradient or self.no_gradient
@@ -57,14 +71,23 @@ class Step(ForwardPass):
         self.keywords: Collection[str] = ()  # the caller's own, which attention modules hand on unread
         self._sparsified, self._batch, self._cache = sparsified, batch, cache
         self._views: dict[tuple[torch.device, int | None], Batch] = {}
-        self._served: list[int] = []
+        self._served: list[int | str] = []
+        self._rings = sparsified.rings
+        self._known: dict[Hashable, Any] = {}
+        self.latents: dict[int, Any] = {}  # of the layers whose latents later ones read
+
+    def once(self, key: Hashable, work_out: Callable[[], Any]) -> Any:
+        """Return what all layers that ask for ``key`` have in common. It must need no gradient."""
+        if key not in self._known:
+            self._known[key] = work_out()
+        return self._known[key]
 
     def open(
-        self, number: int, layer: Any, dtype: torch.dtype, device: torch.device
+        self, number: int | str, layer: Any, dtype: torch.dtype, device: torch.device
     ) -> tuple[Batch, Buffers]:
         """Return the batch as layer ``number`` sees it, and its buffers, with room for it."""
         self._served.append(number)
-        ring = self._cache.rings.get(self._sparsified.windows.get(number))
+        ring = self._cache.rings.get(self._rings.get(number))
         view = device, ring and ring.window
         if view not in self._views:
             self._views[view] = self._batch.to(device) if ring is None else ring.wrap(self._batch.to(device))
@@ -83,7 +106,7 @@ class Step(ForwardPass):
             if running is not None:
                 RUNNING.reset(running)
             self._cache.in_pass = False
-        if self._cache.buffers and sorted(self._served) != sorted(self.layers):
+        if self._cache.buffers and Counter(self._served) != Counter(self._sparsified.stores):
             raise ValueError(
                 f"each of the layers {sorted(self.layers)} must attend once through sparse_attn to fill a "
                 f"cache, got calls from {self._served}; this model is served only with use_cache=False"

@@ -1,7 +1,7 @@
 """DeepSeek's lightning indexer: a few narrow FP8 heads that choose the tokens worth attending to."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ class LayerInputs(NamedTuple):
     rotation: Rotation
     batch: Batch
     buffers: Buffers
+    pooling: Any = None  # for an indexer whose keys stand for several tokens
 
 
 class Indexer(Layer):
@@ -37,6 +38,7 @@ class Indexer(Layer):
     """
 
     cache_type = LatentCache
+    fusable = True  # whether a kernel may stand in for its norm and RoPE
     config: SparseMLAConfig
     selector: IndexerSelector
 
@@ -89,38 +91,45 @@ class Indexer(Layer):
 
     def keys(self, x: Tensor, rotation: Rotation) -> Tensor:
         """Return the keys [T, 1, D] of the tokens ``x``, after RoPE and before Hadamard."""
-        return self._rotate(self.k_norm(self.wk(x)).flatten(0, -2)[:, None], rotation)
+        return self._finish_keys(self.wk(x), rotation)
 
     def queries(self, x: Tensor, q_latent: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """Return the queries [T, H, D], after RoPE and before Hadamard, and their unscaled weights [T, H]."""
-        q, weights = self._project_queries(x, q_latent)
+        q, weights = self._project_queries(x, q_latent, rotation)
         return self._rotate(q, rotation), weights
 
     @torch.no_grad()
     def prepare(self, inputs: LayerInputs, queries: bool = True, for_gate: bool = False) -> Index:
         """Cache the tokens' keys, and make their queries: of no heads, unless ``queries`` are needed."""
-        x, q_latent, rotation, batch, buffers = inputs
+        x, q_latent, rotation, batch, buffers, _ = inputs
         config, norm, projected = self.config, self.k_norm, self.wk(x)
         keys, pages = projected.flatten(0, -2), (buffers["index_keys"], buffers["index_scale"])
         if queries:
-            q, weights = self._project_queries(x, q_latent)
+            q, weights = self._project_queries(x, q_latent, rotation)
         else:
             q, weights = keys[:, None][:, :0], keys[:, :0].float()
-        read_keys = functools.partial(read_heads, *pages)
-        served = config.index_head_dim in plain.INDEX_WIDTHS and pages[1].is_contiguous()
+        served = self.fusable and config.index_head_dim in plain.INDEX_WIDTHS and pages[1].is_contiguous()
         if served and plain.fuses(config, norm, self.backend, pages[0], keys, q):
             normed = keys, norm.weight, norm.bias, plain.epsilon(norm)
             rope = *rotation.tables(), config.indexer_rope_interleave
             results = cache_ops.store_index_keys(*normed, q, weights, *rope, for_gate, batch.slots, *pages)
-            return Index._make((*results, weights, read_keys))
-        keys, q = self._rotate(norm(projected).flatten(0, -2)[:, None], rotation), self._rotate(q, rotation)
+            return Index._make((*results, weights, functools.partial(read_heads, *pages), None))
+        keys = self._finish_keys(projected, rotation)
+        return self._index(keys, batch.slots, self._rotate(q, rotation), weights, buffers)
+
+    def _index(self, keys: Tensor, slots: Tensor, q: Tensor, weights: Tensor, buffers: Buffers) -> Index:
+        """Quantise ``keys`` and ``q``, and cache the keys at ``slots``."""
         (values, scale), (quantized_q, q_scale) = (quantize_heads(part, self.backend) for part in (keys, q))
-        buffers.write("index_keys", batch.slots, values[:, 0], self.backend)
-        buffers.write("index_scale", batch.slots, scale[:, 0], self.backend)
+        buffers.write("index_keys", slots, values[:, 0], self.backend)
+        buffers.write("index_scale", slots, scale[:, 0], self.backend)
+        read_keys = functools.partial(read_heads, buffers["index_keys"], buffers["index_scale"])
         # The model's constant factor (heads * width) ** -0.5 changes no ranking, so it is left out.
         return Index(keys, q, quantized_q, (weights * q_scale).float(), weights, read_keys)
 
-    def _project_queries(self, x: Tensor, q_latent: Tensor) -> tuple[Tensor, Tensor]:
+    def _finish_keys(self, projected: Tensor, rotation: Rotation) -> Tensor:
+        return self._rotate(self.k_norm(projected).flatten(0, -2)[:, None], rotation)
+
+    def _project_queries(self, x: Tensor, q_latent: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         q = self.wq_b(q_latent).flatten(0, -2).unflatten(1, (self.config.index_n_heads, -1))
         stored = self.weights_proj.weight.dtype  # some models keep it in float32
         return q, self.weights_proj(x.to(stored) if stored.itemsize > 1 else x).flatten(0, -2)

@@ -10,6 +10,7 @@ from sparse_attn.batch import Batch, Group, split
 from sparse_attn.cache import Buffers
 from sparse_attn.modules.aux_loss import AuxLoss
 from sparse_attn.modules.indexer import Indexer, LayerInputs
+from sparse_attn.ops.cache import store_rows
 
 
 def has_loss(batch: Batch, buffers: Buffers) -> bool:
@@ -22,18 +23,22 @@ class IndexerLoss:
     """One call's loss, chunk by chunk. It is the mean over the tokens that have more than one key to rank."""
 
     def __init__(self, indexer: Indexer, aux_loss: AuxLoss, inputs: LayerInputs, chunks: list[Group]) -> None:
-        x, q_latent, rotation, batch, buffers = inputs
+        x, q_latent, rotation, batch, buffers, _ = inputs
         self._indexer, self._aux_loss, self._batch = indexer, aux_loss, batch
-        x, config = x.detach(), indexer.config
+        x, rotation, config = x.detach(), rotation.part(Tensor.detach), indexer.config
         self._latents = buffers["latents"].data  # a frozen layer's kernel appends to them unseen by autograd
         q, weights = indexer.queries(x, q_latent.detach(), rotation)
         weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
         self._q = iter(split(q, chunks))
         self._weights = weights * (config.index_n_heads * config.index_head_dim) ** -0.5
-        keys = Buffers({"keys": self._latents.new_zeros(*self._latents.shape[:2], config.index_head_dim)})
-        keys.write("keys", batch.slots, indexer.keys(x, rotation)[:, 0], indexer.backend)
-        self._keys, self._total = keys["keys"], weights.new_zeros(())
+        pages = self._latents.new_zeros(*self._latents.shape[:2], config.index_head_dim)
+        keys, slots = self._index_keys(inputs._replace(x=x, rotation=rotation))
+        self._keys, self._total = store_rows(keys, slots, pages, indexer.backend), weights.new_zeros(())
         self._tokens = (batch.ends - batch.starts).gt(1).sum().clamp(min=1)
+
+    def _index_keys(self, inputs: LayerInputs) -> tuple[Tensor, Tensor]:
+        """Return the call's index keys [n, D], and the slots of the latents that they stand for."""
+        return self._indexer.keys(inputs.x, inputs.rotation)[:, 0], inputs.batch.slots
 
     def add(
         self, values: Tensor, group: Group, q: Tensor, slots: Tensor | None, lse: Tensor | None

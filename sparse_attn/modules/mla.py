@@ -46,6 +46,8 @@ class SparseMLA(AttentionLayer):
     """
 
     cache_type = LatentCache
+    indexer_type = Indexer
+    loss_type = IndexerLoss
     config: SparseMLAConfig
 
     def __init__(
@@ -71,7 +73,7 @@ class SparseMLA(AttentionLayer):
         self.kv_a_layernorm = nn.RMSNorm(config.kv_lora_rank, eps=1e-6)
         self.kv_b_proj = nn.Linear(config.kv_lora_rank, heads * (nope + value), bias=False)
         self.o_proj = nn.Linear(heads * value, hidden, bias=bias)
-        self.indexer = None if config.index_topk is None else Indexer(config, backend=backend)
+        self.indexer = None if config.index_topk is None else self.indexer_type(config, backend=backend)
         self.selector = make_selector(config, gate, layer_idx, selection, backend)
         self.aux_loss: AuxLoss | None = None  # of the last forward pass with gradients
         self._absorber = Absorber()
@@ -90,21 +92,28 @@ class SparseMLA(AttentionLayer):
         """
         self._check_tokens(x, batch)
         shared = shared or ForwardPass([self])
-        aux_loss = shared.aux_losses.get(self.identity) if torch.is_grad_enabled() else None
-        if aux_loss is not None and torch.compiler.is_compiling():  # a trace would fix its factor at 1
-            return torch.compiler.disable(SparseMLA.run)(self, x, batch, buffers, shared)
-        config, rotation = self.config, shared.rotation(batch.positions, self.config)
+        rotation = shared.rotation(batch.positions, self.config)
         buffers.claim(self, compute_dtype(x), x.device)
-        groups = self.selector.arrange(batch, 1).batch.groups  # the heads of one query fill a tile
-        chunks = [chunk for group in groups for chunk in self._chunks(group)]
 
         q_latent = self.query_latent(x)
         q_nope, q_rope = self.query_heads(q_latent)
-        keys, q_rope = self._store(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
+        keys, q_rope = self.store(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
+        values = self.attend(LayerInputs(x, q_latent, rotation, batch, buffers), q_nope, q_rope, keys, shared)
+        return buffers.guard(self.o_proj(values.flatten(-2)))
+
+    def attend(
+        self, inputs: LayerInputs, q_nope: Tensor, q_rope: Tensor, keys: Tensor, shared: ForwardPass
+    ) -> Tensor:
+        """Select and attend, after ``store``. Return [..., H, v_head_dim], with the token axes of the input."""
+        aux_loss = shared.aux_losses.get(self.identity) if torch.is_grad_enabled() else None
+        if aux_loss is not None and torch.compiler.is_compiling():  # a trace would fix its factor at 1
+            return torch.compiler.disable(SparseMLA.attend)(self, inputs, q_nope, q_rope, keys, shared)
+        x, batch, buffers = inputs.x, inputs.batch, inputs.buffers
+        groups = self.selector.arrange(batch, 1).batch.groups  # the heads of one query fill a tile
+        chunks = [chunk for group in groups for chunk in self._chunks(group)]
         # The loss comes before the selector, as autocast may keep weights that it casts without a graph.
-        inputs = LayerInputs(x, q_latent, rotation, batch, buffers)
         learns = aux_loss is not None and has_loss(batch, buffers)
-        loss = IndexerLoss(self.indexer, aux_loss, inputs, chunks) if learns else None  # type: ignore[arg-type]
+        loss = self.loss_type(self.indexer, aux_loss, inputs, chunks) if learns else None  # type: ignore[arg-type]
         index = self.indexer and partial(self.indexer.prepare, inputs)
         read_keys = partial(formats.read_latents, buffers, self.backend)
         state = self.selector.update(Inputs(keys[:, None], read_keys, shared.indices, index), batch, buffers)
@@ -119,15 +128,15 @@ class SparseMLA(AttentionLayer):
             q = self.absorb(q_nope, q_rope, up)
             slots = self.selector.select(q, state, batch, group, buffers).to_slots(batch, group, self.backend)
             if up.exact:
-                values, lse = self._attend(q, slots, up, group, buffers, q_nope.dtype)
+                values, lse = self._attend(q, q_nope, slots, up, group, buffers)
             else:
                 values, lse = self._attend_expanded(q_nope, q_rope, slots, buffers)
             values = self._finish(values, lse)
             return loss.add(values, group, q, slots, lse if up.exact else None) if loss else values
 
         values = map(attend, chunks, split(q_nope, chunks), split(q_rope, chunks))
-        joined = join(values, q_nope.new_empty(0, q_nope.shape[1], config.v_head_dim))
-        return buffers.guard(self.o_proj(joined.flatten(1).unflatten(0, x.shape[:-1])))
+        joined = join(values, q_nope.new_empty(0, q_nope.shape[1], self.config.v_head_dim))
+        return joined.unflatten(0, x.shape[:-1])
 
     def open_aux_loss(self) -> AuxLoss | None:
         """Begin a forward pass with gradients. Return where its indexer's loss goes, if that is to learn."""
@@ -178,7 +187,7 @@ class SparseMLA(AttentionLayer):
     def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
         return formats.latents_spec(kv_cache, self.config, dtype)
 
-    def _store(
+    def store(
         self, projected: Tensor, q_rope: Tensor, rotation: Rotation, batch: Batch, buffers: Buffers
     ) -> tuple[Tensor, Tensor]:
         """Cache the tokens' keys. Return those, and the rotated ``q_rope``."""
@@ -203,14 +212,14 @@ class SparseMLA(AttentionLayer):
         return list(group.chunks(layer.CHUNK_TOKENS if head == group.new_tokens else most, head))
 
     def _attend(
-        self, q: Tensor, slots: Tensor, up: UpProjection, group: Group, buffers: Buffers, dtype: torch.dtype
+        self, q: Tensor, q_nope: Tensor, slots: Tensor, up: UpProjection, group: Group, buffers: Buffers
     ) -> tuple[Tensor, Tensor]:
         config, heads = self.config, (q.shape[1], -1)
         latents, slots = buffers.fetch("latents", slots, group.page_table)
         mixed, lse = ops.sparse_mla(
             q, latents, slots, config.softmax_scale, value_dim=config.kv_lora_rank, backend=self.backend
         )
-        values = q.new_empty(*q.shape[:2], config.v_head_dim, dtype=dtype)
+        values = q_nope.new_empty(*q.shape[:2], config.v_head_dim)
         project_heads(mixed, up.weight.unflatten(0, heads)[:, config.qk_nope_head_dim :].mT, values)
         if up.bias is not None:
             values = values + up.bias.unflatten(0, heads)[:, config.qk_nope_head_dim :].to(values.dtype)

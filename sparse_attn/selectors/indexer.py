@@ -24,6 +24,7 @@ class Index(NamedTuple):
     scaled_weights: Tensor  # float32 [T, H], with the queries' scales
     weights: Tensor
     read_keys: Callable[[Tensor], Tensor]
+    rows: Batch | None = None  # describes the keys, if there is not one for each token
 
 
 class IndexerSelector(Selector):
@@ -58,7 +59,11 @@ class IndexerSelector(Selector):
         return inputs.index(queries=self._scores(batch))
 
     def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Tokens:
-        return Tokens(self.best(state, batch, group, buffers, slots=True))
+        return Tokens(self.search(state, batch, group, buffers, slots=True))
+
+    def search(self, state: Any, batch: Batch, group: Group, buffers: Buffers, *, slots: bool) -> Tensor:
+        """Return what ``choose`` does, as slots or as columns."""
+        return self.best(state, batch, group, buffers, slots=slots)
 
     def best(self, index: Index, batch: Batch, group: Group, buffers: Buffers, **options: Any) -> Tensor:
         """Return int32 [tokens, budget]: the best keys in each window. See ``ops.select_tokens``."""
@@ -91,13 +96,12 @@ class GatedIndexerSelector(IndexerSelector):
 
     def update(self, inputs: Inputs, batch: Batch, buffers: Buffers) -> tuple[Index, GateLayer]:
         index = inputs.index(queries=self._scores(batch), for_gate=True)
-        return index, self.gate.update(Inputs(index.keys, index.read_keys), batch, buffers)
+        return index, self.gate.update(Inputs(index.keys, index.read_keys), index.rows or batch, buffers)
 
-    def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Tokens:
+    def search(self, state: Any, batch: Batch, group: Group, buffers: Buffers, *, slots: bool) -> Tensor:
         index, layer = state
         if group.length <= self.gate.dense_up_to(group):
-            return super().choose(q, index, batch, group, buffers)
+            return super().search(index, batch, group, buffers, slots=slots)
         q, weights = index.q[group.tokens], index.weights[group.tokens]
         blocks, size, *_ = self.gate.choose(q, layer, batch, group, buffers, weights)
-        slots = self.best(index, batch, group, buffers, slots=True, blocks=blocks[:, 0], block_size=size)
-        return Tokens(slots)
+        return self.best(index, batch, group, buffers, slots=slots, blocks=blocks[:, 0], block_size=size)

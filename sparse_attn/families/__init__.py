@@ -1,0 +1,1 @@
+"""Building blocks of natively sparse models: keys that pool several tokens, and selection among those."""

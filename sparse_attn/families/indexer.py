@@ -1,0 +1,85 @@
+"""An indexer whose keys each pool several tokens, and its loss."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_attn.batch import Batch, Group
+from sparse_attn.cache import GrowingPlanner
+from sparse_attn.families.pooling import Pooling, finished_groups, in_rows, page_rows
+from sparse_attn.modules.indexer import Indexer, LayerInputs
+from sparse_attn.modules.indexer_loss import IndexerLoss
+from sparse_attn.ops.cache import store_rows
+from sparse_attn.selectors import Dense
+from sparse_attn.selectors.indexer import Index
+
+
+class PooledIndexer(Indexer):
+    """A kind of your own overrides ``pooled_keys``."""
+
+    config: Any  # with an ``index_ratio``
+    overlap = 0  # the earlier groups that a key pools too
+
+    def pooled_keys(self, x: Tensor, pooling: Pooling) -> Tensor:
+        """Return [n, D], the keys of the groups that the call finishes."""
+        raise NotImplementedError
+
+    def keys(self, x: Tensor, rotation: Any) -> Tensor:
+        """Give each of the tokens ``x`` the key of the last group that it sees, or zeros, to teach a gate."""
+        ratio, planner, opens = self.config.index_ratio, GrowingPlanner(), rotation.positions[None] == 0
+        if not opens[0, 0]:
+            raise ValueError("index keys that pool several tokens need a text from its position 0 on")
+        batch = planner.plan(opens.shape, x.device, opens=opens, backend=self.backend).batch
+        groups = finished_groups(batch, batch, ratio, (1 + self.overlap) * ratio)
+        pooled = self.pooled_keys(x, Pooling(groups, batch, planner.pages, self.backend))
+        pages = pooled.new_zeros(planner.pages, page_rows(ratio), pooled.shape[1])
+        rows, seen = store_rows(pooled, groups.rows.slots, pages, self.backend), in_rows(batch, ratio)
+        return (rows.flatten(0, 1)[seen.ends - 1] * (seen.ends > seen.starts)[:, None])[:, None]
+
+    @torch.no_grad()
+    def prepare(self, inputs: LayerInputs, queries: bool = True, for_gate: bool = False) -> Index:
+        keys, rows = self.pooled_keys(inputs.x, inputs.pooling)[:, None], inputs.pooling.groups.rows
+        if queries:
+            q, weights = self.queries(inputs.x, inputs.q_latent, inputs.rotation)
+        else:
+            q, weights = keys[:0], keys[:0, :, 0]
+        return self._index(keys, rows.slots, q, weights, inputs.buffers)._replace(rows=rows)
+
+
+class PooledRowsLoss(IndexerLoss):
+    """For attention to pooled rows: the indexer learns how that is spread over the selected ones."""
+
+    _indexer: PooledIndexer
+
+    def _index_keys(self, inputs: LayerInputs) -> tuple[Tensor, Tensor]:
+        pooling = replace(
+            inputs.pooling, buffers=inputs.pooling.buffers.pages
+        )  # the tail keeps no graph of it
+        return self._indexer.pooled_keys(inputs.x, pooling), pooling.groups.rows.slots
+
+
+class PooledTokensLoss(PooledRowsLoss):
+    """For attention to the tokens of selected groups: the indexer learns each group's share of it.
+
+    Each token gets its group's key. The loss then differs from that over groups only by a term that is constant
+    for the indexer. The unfinished group has no key, and is left out.
+    """
+
+    _batch: Batch
+
+    def _index_keys(self, inputs: LayerInputs) -> tuple[Tensor, Tensor]:
+        tokens = inputs.pooling.groups.tokens
+        return super()._index_keys(inputs)[0].repeat_interleave(tokens.shape[1], 0), tokens.flatten()
+
+    def add(
+        self, values: Tensor, group: Group, q: Tensor, slots: Tensor | None, lse: Tensor | None
+    ) -> Tensor:
+        batch, config = self._batch, self._indexer.config
+        if slots is None:
+            slots = Dense().select(q, None, batch, group, None).to_slots(batch, group, self._indexer.backend)  # type: ignore[arg-type]
+        seen = (batch.ends - batch.starts)[group.tokens, None]
+        scored = (seen - seen % config.index_ratio).clamp(max=config.index_topk)  # these come first in a list
+        slots = slots.where(torch.arange(slots.shape[1], device=slots.device) < scored, -1)
+        return super().add(values, group, q, slots, None)

@@ -1,0 +1,170 @@
+"""What the families with wiring of their own have in common."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from sparse_attn.batch import Batch
+from sparse_attn.cache import Buffers
+from sparse_attn.config import SparseMLAConfig
+from sparse_attn.families.pooling import Pooling, finished_groups
+from sparse_attn.hf.mla import MLASelfAttention
+from sparse_attn.hf.step import Step
+from sparse_attn.modules import Indexer
+from sparse_attn.modules.indexer import LayerInputs
+from sparse_attn.modules.layer import make_selector
+from sparse_attn.ops.modes import compute_dtype
+from sparse_attn.ops.rope import Rotation
+from sparse_attn.selectors import Selector
+
+_WIDTHS = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FamilyConfig(SparseMLAConfig):
+    """The dimensions of one layer. Its RoPE is the stock model's, so ``rope_parameters`` mean nothing.
+
+    Args:
+        scale: The factor on attention logits.
+        index_ratio: The tokens that one index key pools.
+    """
+
+    scale: float
+    index_ratio: int = 1
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.scale
+
+
+@dataclass(frozen=True)
+class StockRotation(Rotation):
+    """A rotation by the stock model's tables, whose frequencies may be learned or differ by layer."""
+
+    positions: Tensor | None = None  # [T]
+
+    @classmethod
+    def of(cls, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> "StockRotation":
+        """``cos`` and ``sin`` are [..., pairs]."""
+        exact = torch.promote_types(cos.dtype, torch.float32)
+        cos, sin = (table.flatten(0, -2)[:, None, None].to(exact).contiguous() for table in (cos, sin))
+        return cls(cos, torch.cat([-sin, sin], 2), positions)
+
+    def part(self, pick: Callable[[Tensor], Tensor]) -> "StockRotation":
+        positions = None if self.positions is None else pick(self.positions)
+        return StockRotation(pick(self.cos), pick(self.sin), positions)
+
+
+class FamilyIndexer(Indexer):
+    """The indexer of a ``FamilyLayer``, which brings its rotation."""
+
+    def run(self, x: Tensor, q_latent: Tensor, batch: Batch, buffers: Buffers) -> NoReturn:
+        raise _only_in_model(self)
+
+
+class FamilyLayer(MLASelfAttention):
+    """Takes over from a family's attention module, and calls its submodules as that does.
+
+    A family overrides ``wire`` for what happens around attention, and whatever else differs.
+    """
+
+    config: FamilyConfig
+    indexer_type: type[Indexer] = FamilyIndexer
+    shares_indices = True  # whether a layer without an indexer attends to what an earlier one selected
+    has_deepseek_latents = False  # whether every layer caches just 512 + 64 channels, which can be packed
+    counts_positions = False  # whether the default positions skip padding
+
+    def __init__(self, attention: Any, family: Any, config: FamilyConfig, backend: str = "auto") -> None:
+        super().__init__(attention, family, config, backend)
+        _keep_only(self, attention)
+        if (indexer := self._modules.get("indexer")) is not None:
+            _keep_only(indexer, attention.indexer)
+        else:
+            self.indexer = None
+
+    @classmethod
+    def configure(cls, stock: Any, budget: int | None = None) -> FamilyConfig:
+        """Return the dimensions of a stock module, with ``budget`` in the place of its ``index_topk``."""
+        config = stock.config
+        return FamilyConfig(
+            hidden_size=config.hidden_size,
+            num_attention_heads=stock.num_heads,
+            q_lora_rank=getattr(stock, "q_lora_rank", None),
+            index_n_heads=config.index_n_heads,
+            index_head_dim=config.index_head_dim,
+            index_topk=budget or config.index_topk,
+            scale=stock.scaling,
+            **cls.particulars(stock),
+        )
+
+    @classmethod
+    def particulars(cls, stock: Any) -> dict[str, Any]:
+        """Return the other fields of its config."""
+        return {name: getattr(stock, name) for name in _WIDTHS}
+
+    @classmethod
+    def window(cls, stock: Any) -> int | None:
+        """Return the sliding window, if that is all that a module attends to."""
+        return None
+
+    @classmethod
+    def make_selector(cls, config: FamilyConfig, *arguments: Any) -> Selector:
+        """Return the selector of a layer with an indexer. The arguments are those of ``make_selector``."""
+        return make_selector(config, *arguments)
+
+    def wire(self, inputs: LayerInputs, step: Step) -> Tensor:
+        """Return the layer's output. ``inputs`` still lack their ``q_latent``."""
+        return self.o_proj(self.heads(inputs, step).flatten(-2))
+
+    def heads(self, inputs: LayerInputs, step: Step) -> Tensor:
+        """Return each head's output [rows, seq, H, v_head_dim], with DeepSeek's projections."""
+        inputs = inputs._replace(q_latent=self.query_latent(inputs.x))
+        return self.store_and_attend(inputs, *self.query_heads(inputs.q_latent), step)
+
+    def store_and_attend(self, inputs: LayerInputs, q_nope: Tensor, q_rope: Tensor, step: Step) -> Tensor:
+        projected = self.kv_a_proj_with_mqa(inputs.x)
+        keys, q_rope = self.store(projected, q_rope, inputs.rotation, inputs.batch, inputs.buffers)
+        return self.attend(inputs, q_nope, q_rope, keys, step)
+
+    def serve(self, x: Tensor, step: Step, arguments: Mapping[str, Any]) -> Tensor:
+        batch, buffers = step.open(self.layer_idx, self, compute_dtype(x), x.device)
+        kind = "rotation", self.stock.config.layer_types[self.layer_idx], self.config.rope_dim, x.device
+        if torch.is_grad_enabled():  # frequencies may learn, and checkpointing may run this layer alone
+            rotation = self.rotation_in(arguments, x)
+        else:
+            rotation = step.once(kind, lambda: self.rotation_in(arguments, x))
+        return buffers.guard(self.wire(LayerInputs(x, x, rotation, batch, buffers), step))
+
+    def rotation_in(self, arguments: Mapping[str, Any], x: Tensor) -> StockRotation:
+        tables = self._by_pair(arguments["position_embeddings"]) if self.config.rope_dim else [x[..., :0]] * 2
+        cos, sin = (table.expand(*x.shape[:2], -1) for table in tables)
+        return StockRotation.of(
+            cos, sin, arguments["position_ids"].to(x.device).expand(x.shape[:2]).flatten()
+        )
+
+    def pooling(self, inputs: LayerInputs, step: Step, ratio: int, span: int) -> Pooling:
+        """Open the layer's tail, and find the groups that the call finishes."""
+        x, tail = inputs.x, self.tail
+        batch, buffers = step.open(tail.identity, tail, compute_dtype(x), x.device)
+        kind = "groups", ratio, span, tail.size, x.device
+        groups = step.once(kind, lambda: finished_groups(inputs.batch, batch, ratio, span))
+        return Pooling(groups, batch, buffers, self.backend)
+
+    def run(self, x: Tensor, batch: Batch, buffers: Buffers, shared: Any = None) -> NoReturn:
+        raise _only_in_model(self)
+
+    def _by_pair(self, tables: Any) -> list[Tensor]:
+        """Return this layer's cosines and sines in the model's ``position_embeddings``, one for each pair."""
+        return [table[..., : self.config.rope_dim // 2] for table in tables]
+
+
+def _only_in_model(module: object) -> ValueError:
+    return ValueError(f"{type(module).__name__} takes its RoPE from its model, and runs only inside that")
+
+
+def _keep_only(module: Any, source: Any) -> None:
+    """Drop those of DeepSeek's submodules that ``source`` lacks, and put the others in its order."""
+    module._modules = {name: module._modules[name] for name, _ in source.named_children()}
