@@ -63,8 +63,8 @@ class PooledRowsLoss(IndexerLoss):
 class PooledTokensLoss(PooledRowsLoss):
     """For attention to the tokens of selected groups: the indexer learns each group's share of it.
 
-    Each token gets its group's key. The loss then differs from that over groups only by a term that is constant
-    for the indexer. The unfinished group has no key, and is left out.
+    Each token gets its group's key. The loss then differs from that over groups only by a term that the
+    indexer cannot change. The unfinished group has no key, and is left out.
     """
 
     _batch: Batch

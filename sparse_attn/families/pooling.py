@@ -1,8 +1,8 @@
 """Pooling each group of ``ratio`` tokens into one row, however the tokens are split into calls.
 
 A document's tokens form groups from its start. A group is pooled in the call that brings its last token, from
-what a ``Tail`` has kept of its members. The row lies in the page of that last token, so whatever copies, shares
-or drops a page of tokens does the same to their pooled rows.
+what a ``Tail`` has kept of its members. The row lies in the page of that last token, so whatever copies,
+shares or drops a page of tokens does the same to their pooled rows.
 
     columns      0 1 2 3 | 4 5 6 7 | 8 9        ratio 4, with a second document from column 6
     documents    a a a a   a a b b   b b

@@ -29,7 +29,7 @@ class PooledGate(GateSelector):
     def __init__(self, layer: GateLayer, selection: Selection, backend: str = "auto") -> None:
         if layer.span != 1:
             raise ValueError(
-                "a gate before an indexer with pooled keys must be an MLPGate, got one that pools them again; "
+                "a gate over pooled index keys must be an MLPGate, got one that pools them again; "
                 "make one with `sparse-attn distill`"
             )
         super().__init__(layer, selection, backend)

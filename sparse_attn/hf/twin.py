@@ -17,8 +17,8 @@ def dense_twin(model: Any, *, to_time: bool = False) -> Any:
     """Return a stock model that stays dense when ``model``, which must still be stock, is sparsified.
 
     Without its indexers, a ``deepseek_v32`` or ``glm_moe_dsa`` model is a ``DeepseekV3ForCausalLM``. The
-    other families with indexers have no stock dense form, so theirs is sparsified with a budget for everything.
-    That is no fair peer in speed: ``to_time`` leaves it stock, with dense attention under its indexers' mask.
+    other families with indexers have no stock dense form, so theirs is sparsified with a budget for
+    everything. That is no fair peer in speed, so ``to_time`` leaves it stock: dense under its indexers' mask.
     """
     wired = layer_type(find_decoder(model)) is not None
     if wired or describe(model).target != "indexer":

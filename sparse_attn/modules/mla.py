@@ -104,7 +104,7 @@ class SparseMLA(AttentionLayer):
     def attend(
         self, inputs: LayerInputs, q_nope: Tensor, q_rope: Tensor, keys: Tensor, shared: ForwardPass
     ) -> Tensor:
-        """Select and attend, after ``store``. Return [..., H, v_head_dim], with the token axes of the input."""
+        """Select and attend, after ``store``. Return [..., H, v_head_dim], with the token axes of ``x``."""
         aux_loss = shared.aux_losses.get(self.identity) if torch.is_grad_enabled() else None
         if aux_loss is not None and torch.compiler.is_compiling():  # a trace would fix its factor at 1
             return torch.compiler.disable(SparseMLA.attend)(self, inputs, q_nope, q_rope, keys, shared)

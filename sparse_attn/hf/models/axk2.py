@@ -1,7 +1,7 @@
 """A.X-K2: one projection gives the queries, and a gate on the output."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparse_attn.hf.models.base import FamilyLayer
 from sparse_attn.hf.step import Step
@@ -9,6 +9,8 @@ from sparse_attn.modules.indexer import LayerInputs
 
 
 class AXK2Layer(FamilyLayer):
+    q_gate_proj: nn.Module
+
     def wire(self, inputs: LayerInputs, step: Step) -> Tensor:
         config, compressed = self.config, self.q_a_proj(inputs.x)
         q_latent = self.q_a_layernorm(compressed)

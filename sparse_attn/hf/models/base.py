@@ -122,7 +122,8 @@ class FamilyLayer(MLASelfAttention):
     def heads(self, inputs: LayerInputs, step: Step) -> Tensor:
         """Return each head's output [rows, seq, H, v_head_dim], with DeepSeek's projections."""
         inputs = inputs._replace(q_latent=self.query_latent(inputs.x))
-        return self.store_and_attend(inputs, *self.query_heads(inputs.q_latent), step)
+        q_nope, q_rope = self.query_heads(inputs.q_latent)
+        return self.store_and_attend(inputs, q_nope, q_rope, step)
 
     def store_and_attend(self, inputs: LayerInputs, q_nope: Tensor, q_rope: Tensor, step: Step) -> Tensor:
         projected = self.kv_a_proj_with_mqa(inputs.x)

@@ -36,6 +36,7 @@ class DeepseekV4Indexer(FamilyIndexer, PooledIndexer):
     """Computes with the stock indexer, which stays in the stock ``compressor``."""
 
     overlap = 1
+    compressor: Any
 
     def __init__(self, compressor: nn.Module, config: FamilyConfig, backend: str) -> None:
         nn.Module.__init__(self)
@@ -57,6 +58,13 @@ class DeepseekV4Indexer(FamilyIndexer, PooledIndexer):
 class DeepseekV4Layer(FamilyLayer):
     shares_indices = False
     counts_positions = True
+    q_a_norm: nn.Module
+    q_b_norm: Any
+    kv_proj: nn.Module
+    kv_norm: nn.Module
+    o_a_proj: nn.Module
+    o_b_proj: nn.Module
+    sinks: Tensor
 
     def __init__(self, attention: Any, family: Any, config: FamilyConfig, backend: str = "auto") -> None:
         super().__init__(attention, family, config, backend)
@@ -172,7 +180,7 @@ def _chunks(batch: Batch) -> list[Group]:
 def _compress(module: Any, name: str, x: Tensor, pooling: Pooling, rope_dim: int) -> Tensor:
     """Return the pooled rows [n, D] of a stock compressor or indexer.
 
-    With overlap, a token's first D channels go into the next group's row, and the others into its own group's.
+    With overlap, a token's first D channels go into the next group's row, and the others into its own.
     """
     states = torch.cat([module.kv_proj(x), module.gate_proj(x)], -1)
     values, logits = pooling.members(name, states).chunk(2, 2)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparse_attn.batch import Batch
 from sparse_attn.cache import Buffers, formats
@@ -15,6 +15,8 @@ from sparse_attn.ops.rope import Rotation
 
 class Dots3NoteLayer(FamilyLayer):
     shares_indices = False
+    g_proj: nn.Module
+    k_rope_only_layernorm: nn.Module
 
     @classmethod
     def particulars(cls, stock: Any) -> dict[str, Any]:

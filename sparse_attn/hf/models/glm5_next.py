@@ -17,6 +17,9 @@ from sparse_attn.selectors import Selector
 
 
 class Glm5NextIndexer(FamilyIndexer, PooledIndexer):
+    index_kpool_compress_gate: Tensor
+    index_kpool_compress_ape: Tensor
+
     def pooled_keys(self, x: Tensor, pooling: Pooling) -> Tensor:
         keys, logits = self.k_norm(self.wk(x)), linear(x, self.index_kpool_compress_gate)
         keys, logits = pooling.members("index", torch.cat([keys, logits], -1)).chunk(2, 2)
@@ -31,7 +34,7 @@ class Glm5NextLayer(FamilyLayer):
     def particulars(cls, stock: Any) -> dict[str, Any]:
         if not stock.config.index_kpool_always_select_tail:
             raise ValueError(
-                "index_kpool_always_select_tail must be true: without it, a text's first tokens attend to nothing"
+                "index_kpool_always_select_tail must be true, or a text's first tokens attend to nothing"
             )
         return super().particulars(stock) | {"index_ratio": stock.config.index_kpool}
 

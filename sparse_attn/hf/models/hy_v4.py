@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparse_attn.batch import Group
 from sparse_attn.cache import Buffers
@@ -31,6 +31,8 @@ class HYV4Indexer(FamilyIndexer):
 class HYV4Layer(FamilyLayer):
     indexer_type = HYV4Indexer
     has_deepseek_latents = True
+    gate_proj: nn.Module
+    sinks: Tensor
 
     @classmethod
     def particulars(cls, stock: Any) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""Mistral Large 4: queries scaled by their position, layers without RoPE, and latents shared across layers."""
+"""Mistral Large 4: queries scaled by position, layers without RoPE, and latents shared across layers."""
 
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparse_attn.cache import Buffers, BufferSpec
 from sparse_attn.hf.models.base import FamilyIndexer, FamilyLayer
@@ -20,6 +20,9 @@ class Latents(NamedTuple):
 
 
 class MistralLarge4Indexer(FamilyIndexer):
+    q_input_norm: nn.Module
+    softmax_scaling: nn.Module
+
     def _project_queries(self, x: Tensor, q_latent: Tensor, rotation: Any) -> tuple[Tensor, Tensor]:
         q, weights = super()._project_queries(x, self.q_input_norm(x), rotation)
         return self.softmax_scaling(q[None], rotation.positions[None], head_dim_first=False)[0], weights
@@ -27,6 +30,7 @@ class MistralLarge4Indexer(FamilyIndexer):
 
 class MistralLarge4Layer(FamilyLayer):
     indexer_type = MistralLarge4Indexer
+    softmax_scaling: nn.Module
 
     @classmethod
     def particulars(cls, stock: Any) -> dict[str, Any]:
