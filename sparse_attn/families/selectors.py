@@ -105,7 +105,7 @@ class PooledRows(Selector):
     def _search(self, state: Any, group: Group, buffers: Buffers, *, slots: bool) -> Tensor:
         rows, index = state
         group = replace(group, length=group.length // self.ratio)
-        return self.indexer.search(index, rows, group, buffers, slots=slots)
+        return self.indexer.best_keys(index, rows, group, buffers, slots=slots)
 
 
 class PooledTokens(PooledRows):

@@ -92,27 +92,29 @@ class SparseMLA(AttentionLayer):
         """
         self._check_tokens(x, batch)
         shared = shared or ForwardPass([self])
+        if shared.aux_losses.get(self.identity) and torch.compiler.is_compiling():  # a trace fixes its factor
+            return torch.compiler.disable(SparseMLA.run)(self, x, batch, buffers, shared)
         rotation = shared.rotation(batch.positions, self.config)
         buffers.claim(self, compute_dtype(x), x.device)
 
         q_latent = self.query_latent(x)
         q_nope, q_rope = self.query_heads(q_latent)
-        keys, q_rope = self.store(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
-        values = self.attend(LayerInputs(x, q_latent, rotation, batch, buffers), q_nope, q_rope, keys, shared)
+        keys, q_rope = self.store_keys(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
+        values = self.select_and_attend(
+            LayerInputs(x, q_latent, rotation, batch, buffers), q_nope, q_rope, keys, shared
+        )
         return buffers.guard(self.o_proj(values.flatten(-2)))
 
-    def attend(
+    def select_and_attend(
         self, inputs: LayerInputs, q_nope: Tensor, q_rope: Tensor, keys: Tensor, shared: ForwardPass
     ) -> Tensor:
-        """Select and attend, after ``store``. Return [..., H, v_head_dim], with the token axes of ``x``."""
-        aux_loss = shared.aux_losses.get(self.identity) if torch.is_grad_enabled() else None
-        if aux_loss is not None and torch.compiler.is_compiling():  # a trace would fix its factor at 1
-            return torch.compiler.disable(SparseMLA.attend)(self, inputs, q_nope, q_rope, keys, shared)
+        """Select and attend, after ``store_keys``. Return [..., H, v_head_dim], with ``x``'s token axes."""
+        aux_loss = shared.aux_losses.get(self.identity)
         x, batch, buffers = inputs.x, inputs.batch, inputs.buffers
         groups = self.selector.arrange(batch, 1).batch.groups  # the heads of one query fill a tile
         chunks = [chunk for group in groups for chunk in self._chunks(group)]
         # The loss comes before the selector, as autocast may keep weights that it casts without a graph.
-        learns = aux_loss is not None and has_loss(batch, buffers)
+        learns = aux_loss is not None and torch.is_grad_enabled() and has_loss(batch, buffers)
         loss = self.loss_type(self.indexer, aux_loss, inputs, chunks) if learns else None  # type: ignore[arg-type]
         index = self.indexer and partial(self.indexer.prepare, inputs)
         read_keys = partial(formats.read_latents, buffers, self.backend)
@@ -187,7 +189,7 @@ class SparseMLA(AttentionLayer):
     def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
         return formats.latents_spec(kv_cache, self.config, dtype)
 
-    def store(
+    def store_keys(
         self, projected: Tensor, q_rope: Tensor, rotation: Rotation, batch: Batch, buffers: Buffers
     ) -> tuple[Tensor, Tensor]:
         """Cache the tokens' keys. Return those, and the rotated ``q_rope``."""

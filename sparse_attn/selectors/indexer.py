@@ -59,9 +59,9 @@ class IndexerSelector(Selector):
         return inputs.index(queries=self._scores(batch))
 
     def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Tokens:
-        return Tokens(self.search(state, batch, group, buffers, slots=True))
+        return Tokens(self.best_keys(state, batch, group, buffers, slots=True))
 
-    def search(self, state: Any, batch: Batch, group: Group, buffers: Buffers, *, slots: bool) -> Tensor:
+    def best_keys(self, state: Any, batch: Batch, group: Group, buffers: Buffers, *, slots: bool) -> Tensor:
         """Return what ``choose`` does, as slots or as columns."""
         return self.best(state, batch, group, buffers, slots=slots)
 
@@ -98,10 +98,10 @@ class GatedIndexerSelector(IndexerSelector):
         index = inputs.index(queries=self._scores(batch), for_gate=True)
         return index, self.gate.update(Inputs(index.keys, index.read_keys), index.rows or batch, buffers)
 
-    def search(self, state: Any, batch: Batch, group: Group, buffers: Buffers, *, slots: bool) -> Tensor:
+    def best_keys(self, state: Any, batch: Batch, group: Group, buffers: Buffers, *, slots: bool) -> Tensor:
         index, layer = state
         if group.length <= self.gate.dense_up_to(group):
-            return super().search(index, batch, group, buffers, slots=slots)
+            return super().best_keys(index, batch, group, buffers, slots=slots)
         q, weights = index.q[group.tokens], index.weights[group.tokens]
         blocks, size, *_ = self.gate.choose(q, layer, batch, group, buffers, weights)
         return self.best(index, batch, group, buffers, slots=slots, blocks=blocks[:, 0], block_size=size)

@@ -97,8 +97,6 @@ class DeepseekV4Layer(FamilyLayer):
 
     def wire(self, inputs: LayerInputs, step: Step) -> Tensor:
         aux_loss = step.aux_losses.get(self.identity) if torch.is_grad_enabled() else None
-        if aux_loss is not None and torch.compiler.is_compiling():  # a trace would fix its factor at 1
-            return torch.compiler.disable(DeepseekV4Layer.wire)(self, inputs, step)
         x, _, rotation, batch, buffers, _ = inputs
         width, pooling = self.config.v_head_dim, self.pooling(inputs, step, self.ratio, self.span)
         inputs = inputs._replace(q_latent=self.query_latent(x), pooling=pooling)
