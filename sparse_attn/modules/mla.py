@@ -99,16 +99,16 @@ class SparseMLA(AttentionLayer):
 
         q_latent = self.query_latent(x)
         q_nope, q_rope = self.query_heads(q_latent)
-        keys, q_rope = self.store_keys(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
-        values = self.select_and_attend(
+        keys, q_rope = self._store(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
+        values = self._select_and_attend(
             LayerInputs(x, q_latent, rotation, batch, buffers), q_nope, q_rope, keys, shared
         )
         return buffers.guard(self.o_proj(values.flatten(-2)))
 
-    def select_and_attend(
+    def _select_and_attend(
         self, inputs: LayerInputs, q_nope: Tensor, q_rope: Tensor, keys: Tensor, shared: ForwardPass
     ) -> Tensor:
-        """Select and attend, after ``store_keys``. Return [..., H, v_head_dim], with ``x``'s token axes."""
+        """Select and attend, after ``_store``. Return [..., H, v_head_dim], with ``x``'s token axes."""
         aux_loss = shared.aux_losses.get(self.identity)
         x, batch, buffers = inputs.x, inputs.batch, inputs.buffers
         groups = self.selector.arrange(batch, 1).batch.groups  # the heads of one query fill a tile
@@ -189,7 +189,7 @@ class SparseMLA(AttentionLayer):
     def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
         return formats.latents_spec(kv_cache, self.config, dtype)
 
-    def store_keys(
+    def _store(
         self, projected: Tensor, q_rope: Tensor, rotation: Rotation, batch: Batch, buffers: Buffers
     ) -> tuple[Tensor, Tensor]:
         """Cache the tokens' keys. Return those, and the rotated ``q_rope``."""

@@ -62,7 +62,6 @@ class IndexerSelector(Selector):
         return Tokens(self.best_keys(state, batch, group, buffers, slots=True))
 
     def best_keys(self, state: Any, batch: Batch, group: Group, buffers: Buffers, *, slots: bool) -> Tensor:
-        """Return what ``choose`` does, as slots or as columns."""
         return self.best(state, batch, group, buffers, slots=slots)
 
     def best(self, index: Index, batch: Batch, group: Group, buffers: Buffers, **options: Any) -> Tensor:

@@ -127,8 +127,8 @@ class FamilyLayer(MLASelfAttention):
 
     def store_and_attend(self, inputs: LayerInputs, q_nope: Tensor, q_rope: Tensor, step: Step) -> Tensor:
         projected = self.kv_a_proj_with_mqa(inputs.x)
-        keys, q_rope = self.store_keys(projected, q_rope, inputs.rotation, inputs.batch, inputs.buffers)
-        return self.select_and_attend(inputs, q_nope, q_rope, keys, step)
+        keys, q_rope = self._store(projected, q_rope, inputs.rotation, inputs.batch, inputs.buffers)
+        return self._select_and_attend(inputs, q_nope, q_rope, keys, step)
 
     def serve(self, x: Tensor, step: Step, arguments: Mapping[str, Any]) -> Tensor:
         if torch.is_grad_enabled() and torch.compiler.is_compiling():  # no gradient passes a traced store

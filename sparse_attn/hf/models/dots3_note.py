@@ -34,7 +34,7 @@ class Dots3NoteLayer(FamilyLayer):
     def query_latent(self, x: Tensor) -> Tensor:
         return super().query_latent(x) * self.stock.q_lora_scale
 
-    def store_keys(
+    def _store(
         self, projected: Tensor, q_rope: Tensor, rotation: Rotation, batch: Batch, buffers: Buffers
     ) -> tuple[Tensor, Tensor]:
         latent, rope = projected.split([self.config.kv_lora_rank, self.config.qk_rope_head_dim], -1)

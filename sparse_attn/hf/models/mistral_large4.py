@@ -53,10 +53,10 @@ class MistralLarge4Layer(FamilyLayer):
             inputs.buffers.no_gradient = buffers.no_gradient
             q_rope = self.rotate(q_rope, rotation)
         else:
-            keys, q_rope = self.store_keys(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
+            keys, q_rope = self._store(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
             if self.stock.store_full_length_kv:
                 step.latents[self.layer_idx] = Latents(keys, buffers["latents"], torch.is_grad_enabled())
-        return self.o_proj(self.select_and_attend(inputs, q_nope, q_rope, keys, step).flatten(-2))
+        return self.o_proj(self._select_and_attend(inputs, q_nope, q_rope, keys, step).flatten(-2))
 
     def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
         if self.stock.is_kv_shared_layer:
