@@ -131,6 +131,22 @@ def generate(
     return results
 
 
+def eager_step(options: Options, *, layers: int, tokens: int) -> Results:
+    """A decode step that the user calls, which no graph of the whole model serves."""
+    model, results = random_model("llama", layers, options.device), {}
+    ids = torch.randint(model.config.vocab_size, (1, tokens), device=options.device)
+    sides = {OURS: _sparse(model, backend=options.backend), "transformers, flash": dense_twin(model)}
+    for side, twin in sides.items():
+        with FLASH.attention():
+            cache = {CACHE_KEYWORD: twin(ids, logits_to_keep=1)[CACHE_KEYWORD]}
+            for _ in range(2):  # the first round captures the graphs
+                with measure(options.device) as cost:
+                    for _ in range(POOL_STEPS):
+                        twin(ids[:, :1], **cache)
+        results[side] = {"us": round(1e6 * cost.seconds / POOL_STEPS, 1)}
+    return results
+
+
 def pool(options: Options, *, layers: int, sequences: int, tokens: int) -> Results:
     """A decode step of a ``ModelRunner``, against a budget that covers the context in the same pool."""
     model, results = random_model("llama", layers, options.device), {}

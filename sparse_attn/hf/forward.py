@@ -26,6 +26,7 @@ from sparse_attn.ops.modes import compute_dtype
 
 CHUNK_TOKENS = 8192
 EXPECTED_LENGTH = "sparse_attn_expected_length"  # an attribute that ``generate()`` leaves on its cache
+WITHOUT_GRAPHS = "sparse_attn_without_graphs"  # and another
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "attention_mask")
 
@@ -104,7 +105,9 @@ def _plan_and_run(
         batch = plan.batch if counted else plan.batch.at(positions[:, span].flatten())
         if counted:
             arguments = arguments | {"position_ids": batch.positions.view(shape[0], -1)}
-        output = _run(decoder, stock, arguments, Step(sparsified, batch, shared, decoder.training))
+        step = Step(sparsified, batch, shared, decoder.training)
+        step.may_replay = not getattr(cache, WITHOUT_GRAPHS, False)
+        output = _run(decoder, stock, arguments, step)
         shared.planner.commit()
         if plan.overflow is not None and not isinstance(past, int):
             output[0].add_(plan.overflow[0].to(output[0].device))

@@ -10,7 +10,7 @@ from transformers import Cache, DynamicCache, StaticCache
 from sparse_attn.batch import Batch
 from sparse_attn.hf.cache import ModelCache, PagedLayer, shared_of
 from sparse_attn.hf.families import find_decoder
-from sparse_attn.hf.forward import EXPECTED_LENGTH, is_observed, text_positions
+from sparse_attn.hf.forward import EXPECTED_LENGTH, WITHOUT_GRAPHS, is_observed, text_positions
 from sparse_attn.hf.masks import finished_mask
 from sparse_attn.hf.replay import DecodeGraph
 from sparse_attn.hf.step import STEP_KEYWORD, Step
@@ -22,6 +22,7 @@ def wants_decode_call(model: Any, stock: Callable[..., bool], arguments: dict[st
     cache = arguments.get(CACHE_KEYWORD)
     if isinstance(cache, Cache):
         setattr(cache, EXPECTED_LENGTH, config.max_length or 0)
+        setattr(cache, WITHOUT_GRAPHS, bool(config.disable_compile))
     if config.compile_config is not None:
         return stock(arguments, config)
     return isinstance(cache, DynamicCache | StaticCache) and not config.disable_compile and can_replay(model)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from sparse_attn.batch import Batch
 from sparse_attn.cache import Buffers
 from sparse_attn.config import SparseGQAConfig
+from sparse_attn.hf import attention_graphs
 from sparse_attn.hf.masks import check_mask
 from sparse_attn.hf.step import RUNNING, STEP_KEYWORD, Step, no_step
 from sparse_attn.modules import GQAAttention
@@ -99,8 +100,12 @@ def attention_function(
 
     batch, buffers = layer.open(step, key, value)
     sinks = s_aux.to_local() if isinstance(s_aux, DTensor) else s_aux
-    q, keys, values = (by_token(heads) for heads in (query, key, value))
-    out = layer.attend(q, keys, values, batch, buffers, scale=scaling, logit_cap=softcap or 0.0, sinks=sinks)
+    heads = {"q": by_token(query), "keys": by_token(key), "values": by_token(value)}
+    options: dict[str, Any] = {"scale": scaling, "logit_cap": softcap or 0.0, "sinks": sinks}
+    if step.may_replay and attention_graphs.can_serve(heads["q"], batch):
+        out = attention_graphs.attend(layer, heads, batch, buffers, options)
+    else:
+        out = layer.attend(**heads, batch=batch, buffers=buffers, **options)
     return out.unflatten(0, (query.shape[0], query.shape[2])), None
 
 

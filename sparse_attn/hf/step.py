@@ -71,6 +71,7 @@ class Step(ForwardPass):
         self.keywords: Collection[str] = ()  # the caller's own, which attention modules hand on unread
         self._sparsified, self._batch, self._cache = sparsified, batch, cache
         self._views: dict[tuple[torch.device, int | None], Batch] = {}
+        self.may_replay = True  # whether a layer may replay its attention from a graph of its own
         self._served: list[int | str] = []
         self._rings = sparsified.rings
         self._known: dict[Hashable, Any] = {}

@@ -53,6 +53,12 @@ def test_a_pool_is_timed_sparse_and_dense(small_llama, device):
 
 
 @torch.no_grad()
+def test_an_eager_step_is_timed_beside_stocks(small_llama, device):
+    results = SUITES["eager_step"][0].measure(Options(device), layers=1, tokens=70)
+    assert len(results) == 2 and all(figures["us"] > 0 for figures in results.values())
+
+
+@torch.no_grad()
 def test_a_mixed_step_is_timed_in_one_launch_and_in_several(small_llama, monkeypatch, device):
     monkeypatch.setattr(models, "POOL_STEPS", 2)
     results = SUITES["mixed_step"][0].measure(Options(device), layers=1, decodes=1, chunks=1, tokens=2304)

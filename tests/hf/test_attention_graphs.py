@@ -1,0 +1,59 @@
+"""Decode steps that the user calls, in which each GQA layer replays its attention."""
+
+import copy
+import gc
+
+import pytest
+import torch
+
+from sparse_attn.hf import CACHE_KEYWORD, attention_graphs
+from sparse_attn.hf.replay import DecodeGraph
+from tests.hf.test_families import assert_near, make, with_budget
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Gets the graph of each call. A CPU runs the graph's batch too, eagerly."""
+    seen, call = [], DecodeGraph.__call__
+    monkeypatch.setattr(attention_graphs, "DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(
+        DecodeGraph, "__call__", lambda graph, *a, **k: seen.append(graph) or call(graph, *a, **k)
+    )
+    return seen
+
+
+@torch.no_grad()
+def decode(model, ids, prompt, cache=None):
+    cache = model(ids[:, :prompt])[CACHE_KEYWORD] if cache is None else cache
+    steps = [model(token, **{CACHE_KEYWORD: cache}).logits for token in ids[:, prompt:].split(1, 1)]
+    return torch.cat(steps, 1), cache
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_replays_give_the_eager_logits_while_the_cache_grows(tokens, calls, monkeypatch, device, name):
+    model, ids = with_budget(make(name, device), 208), tokens(2, 530, device)
+    found, _ = decode(model, ids, 495)
+    assert len(set(calls)) == 2 * model.config.num_hidden_layers  # before token 512, and after it
+    assert all(graph.captured == (device.type == "cuda") for graph in calls)
+    monkeypatch.setattr(attention_graphs, "DEVICES", ())
+    assert_near(found, decode(model, ids, 495)[0])
+
+
+def test_a_copy_of_the_cache_and_a_new_budget_get_graphs_of_their_own(tokens, calls, monkeypatch, device):
+    model, ids = with_budget(make("llama", device), 208), tokens(1, 354, device)
+    _, cache = decode(model, ids[:, :342], 330)
+    copied = copy.deepcopy(cache)
+    found, _ = decode(with_budget(model, 512), ids, 342, cache)
+    assert_near(decode(model, ids, 342, copied)[0], found)
+    monkeypatch.setattr(attention_graphs, "DEVICES", ())
+    cache.crop(-12)
+    assert_near(decode(model, ids, 342, cache)[0], found)
+
+
+def test_graphs_go_with_their_cache_and_can_be_turned_off(tokens, calls):
+    model, ids = with_budget(make("llama", "cpu"), 208), tokens(1, 20)
+    model.generate(ids, max_new_tokens=12, min_new_tokens=12, disable_compile=True)
+    assert not calls
+    decode(model, ids, 5)
+    gc.collect()
+    assert calls and not attention_graphs._streaks
