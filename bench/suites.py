@@ -40,6 +40,10 @@ GATED = {"candidates": 8 * K}
 # SmolLM2-135M's own logits give 284 in blocks of 16 and 257 in 64s, 8K into a novel with a budget of 512.
 LOCAL = {"union": 280}
 GATES = [{"block_size": 64}, {"block_size": 128}, *({"block_size": n, "untrained": 1} for n in (16, 64))]
+FAMILIES = (
+    *("hy_v4", "axk2", "dots3_note", "dots3_note with a window", "mistral_large4", "glm5_next"),
+    *("deepseek_v4", "deepseek_v4 with heavy compression"),
+)
 
 SUITES: dict[str, list[Case]] = {
     "ceilings": [Case(ceilings.measure, {})],
@@ -151,6 +155,10 @@ SUITES: dict[str, list[Case]] = {
     "training_layer": [
         _late("bench.layer:alone", tokens=32 * K, backward=1),
         _late("bench.layer:beside_stock", up_to=32 * K, backward=1),
+    ],
+    "families": [
+        Case(partial(_import_and_call, "bench.families:prefill", family=name), {"tokens": 128 * K}, name)
+        for name in FAMILIES
     ],
     "quality": [_late("bench.quality:against_dense", tokens=32 * K, windows=6, facts=16, budget=512)],
 }

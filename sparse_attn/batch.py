@@ -126,6 +126,11 @@ class Batch:
     def __len__(self) -> int:
         return self.slots.shape[0]
 
+    @property
+    def length(self) -> int:
+        """An upper bound on the length of its longest sequence."""
+        return max([0, *(group.length for group in self.groups)])
+
     @classmethod
     def for_graph(cls, sequences: int, length: int, device: torch.device | str) -> "Batch":
         """Make a decode step of padding, whose tensors a CUDA graph can read at every replay.
@@ -176,6 +181,12 @@ class Batch:
             getattr(self, name)[:count] = getattr(step, name)
             if count < len(self):
                 getattr(self, name)[count:].fill_(padding)
+
+    def check_tokens(self, x: Tensor) -> None:
+        if x.shape[:-1].numel() != len(self):
+            raise ValueError(
+                f"x must have a row for each of the batch's {len(self)} tokens, got {list(x.shape)}"
+            )
 
     def windows(self, group: Group) -> dict[str, Tensor]:
         """Tell the ops what the queries of a group see.

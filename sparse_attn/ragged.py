@@ -50,7 +50,7 @@ class RaggedBatch(Batch):
             return super().tiled(size)
         if size not in self._tiled:
             queries = size * sum(-(-len(row.tokens) // size) for row in self.rows)
-            pairs = queries * max(group.length for group in self.groups)
+            pairs = queries * self.length
             small = queries <= TILED_QUERIES and pairs <= TILED_PAIRS
             self._tiled[size] = self._plan_tiles(size) if small else super().tiled(size)
         return self._tiled[size]
@@ -59,7 +59,7 @@ class RaggedBatch(Batch):
         device, tiles = self.slots.device, [tile for row in self.rows for tile in row.tiles(size)]
         real = (np.arange(size) < np.array([len(tile.tokens) for tile in tiles])[:, None]).ravel()
         inputs = np.maximum(real.cumsum() - 1, 0)  # padding repeats the token before it
-        length = max(group.length for group in self.groups)
+        length = self.length
         group = Group(slice(0, len(real)), _send(_page_table(tiles, length), device), length, chunked=True)
         sources, is_real = _send(inputs, device), _send(real, device)
         slots = self.slots[sources].where(is_real, -1)

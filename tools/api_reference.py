@@ -12,13 +12,13 @@ PAGE = ROOT / "docs" / "api.md"
 INTERNAL = ("sparse_attn.cache", "sparse_attn.modules", "sparse_attn.reference")  # despite their __all__
 INTERNAL_MEMBERS = {  # of public classes: what only the package's own modules call
     "Attention": "identity stamp",
-    "Batch": "tiled",
+    "Batch": "check_tokens tiled",
     "Blocks": "to_slots",
     "Buffers": "claim fetch guard invalidate rebuild",
     "Curve": "threshold_for",
     "FixedBudget": "choose dense_up_to list_shape",
     "GQAAttention": "store",
-    "Gate": "check_fits guess_threshold threshold_for",
+    "Gate": "check_fits guess_threshold layer_for threshold_for",
     "GateLayer": "stamp store_codes update",
     "GrowingPlanner": "hide next_position windows",
     "Indexer": "keys prepare queries",

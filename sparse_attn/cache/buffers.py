@@ -10,6 +10,7 @@ from torch import Tensor
 from sparse_attn.batch import PAGE_SIZE
 from sparse_attn.ops import host
 from sparse_attn.ops.cache import store_rows
+from sparse_attn.reference.cache import indexable
 
 FORMATS = ("auto", "fp8")
 OFFLOADED = "latents"  # the buffer that ``offload`` keeps in host memory
@@ -183,7 +184,5 @@ class Buffers:
 
 
 def _copy_pages(source: Tensor, sources: Tensor | slice, target: Tensor, targets: Tensor | slice) -> None:
-    if source.element_size() == 1:  # FP8 cannot be indexed
-        source, target = source.view(torch.uint8), target.view(torch.uint8)
     sources, targets = (at.to(source.device) if isinstance(at, Tensor) else at for at in (sources, targets))
-    target[targets] = source[sources]
+    indexable(target)[targets] = indexable(source)[sources]

@@ -12,8 +12,12 @@ from sparse_attn.cache.pool import SequencePool
 class LayerCache:
     """What ``KVCache`` and ``LatentCache`` have in common. The first call fixes batch size and device."""
 
-    def __init__(self, buffers: Buffers, capacity: int | None, pool: SequencePool | None) -> None:
-        self.buffers = buffers
+    offload = False
+
+    def __init__(
+        self, kv_cache: str = "auto", *, capacity: int | None = None, pool: SequencePool | None = None
+    ) -> None:
+        self.buffers = Buffers(kv_cache=kv_cache, offload=self.offload)
         self.planner: GrowingPlanner | SequencePool
         if pool is None:
             self.planner = GrowingPlanner() if capacity is None else StaticPlanner(capacity)
@@ -23,11 +27,11 @@ class LayerCache:
             raise ValueError(f"a pool has a size of its own, got capacity={capacity} too; leave it out")
         else:
             self.planner = pool
-            pool.attach(buffers)
+            pool.attach(self.buffers)
 
     def __repr__(self) -> str:
         size = {"pool": self.planner} if isinstance(self.planner, SequencePool) else {"length": self.length}
-        chosen = {"capacity": self.capacity, "offload": self.buffers.offload}
+        chosen = {"capacity": self.capacity, "offload": self.offload}
         fields = {"kv_cache": self.kv_cache} | size | {name: value for name, value in chosen.items() if value}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
@@ -82,11 +86,6 @@ class KVCache(LayerCache):
         pool: Makes the cache hold that pool's sequences.
     """
 
-    def __init__(
-        self, kv_cache: str = "auto", *, capacity: int | None = None, pool: SequencePool | None = None
-    ) -> None:
-        super().__init__(Buffers(kv_cache=kv_cache), capacity, pool)
-
 
 class LatentCache(LayerCache):
     """The latents, index keys and gate codes that one MLA layer has seen. Give each layer its own.
@@ -106,9 +105,5 @@ class LatentCache(LayerCache):
         pool: SequencePool | None = None,
         offload: bool = False,
     ) -> None:
-        super().__init__(Buffers(kv_cache=kv_cache, offload=offload), capacity, pool)
-
-    @property
-    def offload(self) -> bool:
-        """Whether its latents are in host memory."""
-        return self.buffers.offload
+        self.offload = offload
+        super().__init__(kv_cache, capacity=capacity, pool=pool)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sparse_attn.batch import Batch, finished_blocks
 from sparse_attn.cache import BufferSpec
-from sparse_attn.config import check_count, python_number
+from sparse_attn.config import LayerConfig, check_count, python_number
 from sparse_attn.gates.curve import Curve
 from sparse_attn.gates.files import GATE, GATE_FILE, Provenance, file_in, write_weights
 from sparse_attn.gates.spec import GateSpec
@@ -190,6 +190,15 @@ class Gate(nn.Module):
             Its gate, or None if it has none.
         """
         return getattr(self.layers, str(number), None)
+
+    def layer_for(self, config: LayerConfig, layer_idx: int) -> GateLayer | None:
+        """Return ``layer(layer_idx)``, and refuse a layer of ``config`` that this gate was not made for."""
+        self.check_fits(GateSpec.of(config, self.spec.layers))
+        if layer_idx not in self.spec.layers:
+            raise ValueError(
+                f"layer_idx must be one of the gate's {list(self.spec.layers)}, got {layer_idx!r}"
+            )
+        return self.layer(layer_idx)
 
     def threshold_for(self, tolerance: float) -> float:
         """Return the ``Threshold`` at which the mean KL divergence from dense attention is ``tolerance``."""

@@ -213,6 +213,14 @@ def rules_of(selection: Selection) -> tuple[Rule, Rule]:
     return rule_for(selection, decoding=False), rule_for(selection, decoding=True)
 
 
+def check_rules(selection: Selection, layer: GateLayer) -> None:
+    if any(isinstance(rule, BlockRange) for rule in rules_of(selection)) and layer.spec.target != "gqa":
+        raise ValueError(
+            "a BlockRange needs a GQA model, got MLA, whose heads share one list of a fixed length; "
+            "pass a number of tokens or a FixedBudget"
+        )
+
+
 def is_per_query(selection: Selection) -> bool:
     """Whether a query's blocks depend neither on its phase nor on its neighbours."""
     prefill, decode = rules_of(selection)

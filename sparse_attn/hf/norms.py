@@ -16,10 +16,9 @@ from sparse_attn.hf.step import RUNNING
 
 
 def fuse_norms(decoder: Any) -> None:
-    """Leave out the norms of ``SparseMLA``, whose own kernels apply them."""
-    ours = [layer for layer in decoder.sparsified.layers.values() if isinstance(layer, nn.Module)]
-    for module in set(decoder.modules()).difference(*(layer.modules() for layer in ours)):
-        if is_llamas_norm(module):
+    """Leave out the norm of MLA's latents, which the kernel that stores them applies."""
+    for name, module in decoder.named_modules():
+        if is_llamas_norm(module) and not name.endswith("kv_a_layernorm"):
             override(module, "forward", _fused, decoder=None)  # peft copies a norm that it is to train
 
 

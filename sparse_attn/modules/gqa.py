@@ -95,7 +95,7 @@ class GQAAttention(Attention):
                 own_values = formats.as_stored(buffers, "value", values[group.tokens], slots)
                 return causal_attention(q, own_keys, own_values, len(group.page_table), scale)
             blocks, block_size, starts, whole = selector.select(q, state, batch, group, buffers)  # type: ignore[misc]
-            results = ops.block_sparse_attention(
+            out, lse = ops.block_sparse_attention(
                 q,
                 buffers["keys"],
                 buffers["values"],
@@ -109,9 +109,7 @@ class GQAAttention(Attention):
                 trailing_padding=True,
                 backend=self.backend,
             )
-            if sinks is None:
-                return results[0]
-            return results[0] * torch.sigmoid(results[1] - sinks)[..., None].to(q.dtype)
+            return out if sinks is None else out * torch.sigmoid(lse - sinks)[..., None].to(q.dtype)
 
         q, chunks = q[inputs].to(keys.dtype), [chunk for group in batch.groups for chunk in chunks_of(group)]
         return buffers.guard(join(map(attend_chunk, chunks, split(q, chunks)), q)[outputs].to(given))
@@ -167,7 +165,7 @@ class SparseGQA(GQAAttention, AttentionLayer):
         Returns:
             [T, hidden].
         """
-        self._check_tokens(x, batch)
+        batch.check_tokens(x)
         rotation = Rotation.at(batch.positions, self.config)
         q, keys, values = (
             project(x).unflatten(1, (-1, self.head_dim))

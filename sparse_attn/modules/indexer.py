@@ -54,6 +54,7 @@ class Indexer(Layer):
         self.weights_proj = nn.Linear(config.hidden_size, config.index_n_heads, bias=False)
         self.selector = IndexerSelector(self.budget, config.index_head_dim, backend)
 
+    @torch.no_grad()
     def forward(
         self,
         x: Tensor,
@@ -80,8 +81,7 @@ class Indexer(Layer):
         check_states("q_latent", q_latent, self.q_lora_rank)
         if q_latent.shape[:2] != x.shape[:2]:
             raise ValueError(f"q_latent must begin {list(x.shape[:2])} like x, got {list(q_latent.shape)}")
-        with torch.no_grad():
-            return self._call([x, q_latent], cache, mask, position_ids)
+        return self._call([x, q_latent], cache, mask, position_ids)
 
     def run(self, x: Tensor, q_latent: Tensor, batch: Batch, buffers: Buffers) -> Tensor:
         rotation = Rotation.at(batch.positions, self.config)

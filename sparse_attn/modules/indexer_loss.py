@@ -41,7 +41,7 @@ class IndexerLoss:
         return self._indexer.keys(inputs.x, inputs.rotation)[:, 0], inputs.batch.slots
 
     def add(
-        self, values: Tensor, group: Group, q: Tensor, slots: Tensor | None, lse: Tensor | None
+        self, values: Tensor, group: Group, q: Tensor, slots: Tensor | None = None, lse: Tensor | None = None
     ) -> Tensor:
         """Return the next chunk's ``values``, with its loss riding on them.
 

@@ -10,7 +10,7 @@ from sparse_attn import ops
 from sparse_attn.batch import Batch, Group
 from sparse_attn.cache import Buffers, BufferSpec, LayerCache
 from sparse_attn.config import LayerConfig, SparseMLAConfig
-from sparse_attn.gates import Gate, GateSpec
+from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection, resolve
 from sparse_attn.ops.checks import INTEGERS, check_states, per_token
 from sparse_attn.ops.modes import compute_dtype, needs_gradient
@@ -143,12 +143,6 @@ class AttentionLayer(Layer):
         """
         return self._call([x], cache, mask, position_ids)
 
-    def _check_tokens(self, x: Tensor, batch: Batch) -> None:
-        if x.shape[:-1].numel() != len(batch):
-            raise ValueError(
-                f"x must have a row for each of the batch's {len(batch)} tokens, got {list(x.shape)}"
-            )
-
 
 def make_selector(
     config: LayerConfig, gate: Gate | None, layer_idx: int, selection: Selection | str | None, backend: str
@@ -160,12 +154,7 @@ def make_selector(
     if gate is not None:
         if not isinstance(gate, Gate):
             raise ValueError(f"gate must be a Gate, got {type(gate).__name__}; read one with gates.load_gate")
-        gate.check_fits(GateSpec.of(config, gate.spec.layers))
-        if layer_idx not in gate.spec.layers:
-            raise ValueError(
-                f"layer_idx must be one of the gate's {list(gate.spec.layers)}, got {layer_idx!r}"
-            )
-        if (layer := gate.layer(layer_idx)) is not None:
+        if (layer := gate.layer_for(config, layer_idx)) is not None:
             gating = GateSelector(layer, resolve(gate, selection, at_least=at_least), backend)
     if not isinstance(config, SparseMLAConfig) or config.index_topk is None:
         return gating or Dense()

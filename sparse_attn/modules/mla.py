@@ -90,7 +90,7 @@ class SparseMLA(AttentionLayer):
         Returns:
             A tensor of the shape of ``x``.
         """
-        self._check_tokens(x, batch)
+        batch.check_tokens(x)
         shared = shared or ForwardPass([self])
         if shared.aux_losses.get(self.identity) and torch.compiler.is_compiling():  # a trace fixes its factor
             return torch.compiler.disable(SparseMLA.run)(self, x, batch, buffers, shared)
@@ -100,9 +100,8 @@ class SparseMLA(AttentionLayer):
         q_latent = self.query_latent(x)
         q_nope, q_rope = self.query_heads(q_latent)
         keys, q_rope = self._store(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
-        values = self._select_and_attend(
-            LayerInputs(x, q_latent, rotation, batch, buffers), q_nope, q_rope, keys, shared
-        )
+        inputs = LayerInputs(x, q_latent, rotation, batch, buffers)
+        values = self._select_and_attend(inputs, q_nope, q_rope, keys, shared)
         return buffers.guard(self.o_proj(values.flatten(-2)))
 
     def _select_and_attend(
@@ -124,9 +123,7 @@ class SparseMLA(AttentionLayer):
         def attend(group: Group, q_nope: Tensor, q_rope: Tensor) -> Tensor:
             if self._dense_head(group) == group.new_tokens:
                 values = self._attend_densely(q_nope, q_rope, read_keys(batch.slots[group.tokens]), up, group)
-                return (
-                    loss.add(values, group, self.absorb(q_nope, q_rope, up), None, None) if loss else values
-                )
+                return loss.add(values, group, self.absorb(q_nope, q_rope, up)) if loss else values
             q = self.absorb(q_nope, q_rope, up)
             slots = self.selector.select(q, state, batch, group, buffers).to_slots(batch, group, self.backend)
             if up.exact:

@@ -8,12 +8,12 @@ def store_rows(rows: Tensor, slots: Tensor, pages: Tensor) -> None:
     """Put ``rows`` [T, ...] at ``slots`` of ``pages`` [pages, page_rows, ...]. A slot of -1 is skipped."""
     if not (stored := slots >= 0).all():
         rows, slots = rows[stored], slots[stored]
-    _indexable(pages)[slots // pages.shape[1], slots % pages.shape[1]] = _indexable(rows)
+    indexable(pages)[slots // pages.shape[1], slots % pages.shape[1]] = indexable(rows)
 
 
 def read_rows(pages: Tensor, slots: Tensor) -> Tensor:
     """Return the rows at ``slots`` of ``pages`` [pages, page_rows, ...]."""
-    rows = _indexable(pages)[slots // pages.shape[1], slots % pages.shape[1]]
+    rows = indexable(pages)[slots // pages.shape[1], slots % pages.shape[1]]
     return rows if rows.dtype == pages.dtype else rows.view(pages.dtype)
 
 
@@ -38,5 +38,6 @@ def advance(
     return fields, slots, new_count, torch.where(room, 0.0, torch.nan)
 
 
-def _indexable(tensor: Tensor) -> Tensor:
+def indexable(tensor: Tensor) -> Tensor:
+    """FP8 cannot be indexed, and its bytes can."""
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sparse_attn.batch import Batch, Group
 from sparse_attn.cache import Buffers, BufferSpec
-from sparse_attn.gates import BlockRange, GateLayer, select_blocks
-from sparse_attn.gates.selection import Selection, is_per_query, rule_for, rules_of
+from sparse_attn.gates import GateLayer, select_blocks
+from sparse_attn.gates.selection import Selection, check_rules, is_per_query, rule_for
 from sparse_attn.selectors.base import Blocks, Inputs, Selector
 
 
@@ -25,11 +25,7 @@ class GateSelector(Selector):
     """
 
     def __init__(self, layer: GateLayer, selection: Selection, backend: str = "auto") -> None:
-        if any(isinstance(rule, BlockRange) for rule in rules_of(selection)) and layer.spec.target != "gqa":
-            raise ValueError(
-                "a BlockRange needs a GQA model, got MLA, whose heads share one list of a fixed length; "
-                "pass a number of tokens or a FixedBudget"
-            )
+        check_rules(selection, layer)
         if any(weight.is_meta for weight in layer.parameters()):
             raise ValueError("the gate must have its weights, got one on the meta device; make it outside")
         self.layer = copy.deepcopy(layer).requires_grad_(False).cpu()

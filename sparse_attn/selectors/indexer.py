@@ -56,7 +56,7 @@ class IndexerSelector(Selector):
         return min(self.budget, group.length)
 
     def update(self, inputs: Inputs, batch: Batch, buffers: Buffers) -> Any:
-        return inputs.index(queries=self._scores(batch))
+        return inputs.index(queries=batch.length > self.budget)
 
     def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Tokens:
         return Tokens(self.best_keys(state, batch, group, buffers, slots=True))
@@ -70,9 +70,6 @@ class IndexerSelector(Selector):
         keys = buffers["index_keys"], buffers["index_scale"]
         options = {"blocks": None, "block_size": PAGE_SIZE} | options | batch.windows(group)
         return ops.select_tokens(q, *keys, weights, self.budget, **options, backend=self.backend)
-
-    def _scores(self, batch: Batch) -> bool:
-        return any(group.length > self.budget for group in batch.groups)
 
 
 class GatedIndexerSelector(IndexerSelector):
@@ -94,7 +91,7 @@ class GatedIndexerSelector(IndexerSelector):
         return super().cache_spec(dtype) | self.gate.cache_spec(torch.float32)
 
     def update(self, inputs: Inputs, batch: Batch, buffers: Buffers) -> tuple[Index, GateLayer]:
-        index = inputs.index(queries=self._scores(batch), for_gate=True)
+        index = inputs.index(queries=batch.length > self.budget, for_gate=True)
         return index, self.gate.update(Inputs(index.keys, index.read_keys), index.rows or batch, buffers)
 
     def best_keys(self, state: Any, batch: Batch, group: Group, buffers: Buffers, *, slots: bool) -> Tensor:

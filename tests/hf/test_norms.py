@@ -36,7 +36,7 @@ def test_a_copy_of_a_norm_takes_no_other_weight_along(make_model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "calls"), [("llama", 5), ("qwen3", 9), ("deepseek_v32", 5)])
+@pytest.mark.parametrize(("family", "calls"), [("llama", 5), ("qwen3", 9), ("deepseek_v32", 7)])
 def test_inference_fuses_norms_and_keeps_the_logits(make_model, tokens, assert_same, fused, family, calls):
     model, ids = make_model(family, "cuda"), tokens(2, 4, "cuda")
     expected = model(ids).logits
