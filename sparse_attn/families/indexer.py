@@ -74,7 +74,7 @@ class PooledTokensLoss(PooledRowsLoss):
         return super()._index_keys(inputs)[0].repeat_interleave(tokens.shape[1], 0), tokens.flatten()
 
     def add(
-        self, values: Tensor, group: Group, q: Tensor, slots: Tensor | None, lse: Tensor | None
+        self, values: Tensor, group: Group, q: Tensor, slots: Tensor | None = None, lse: Tensor | None = None
     ) -> Tensor:
         batch, config = self._batch, self._indexer.config
         if slots is None:

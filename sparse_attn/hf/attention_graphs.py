@@ -44,7 +44,7 @@ def can_serve(q: Tensor, batch: Batch) -> bool:
 
 
 def attend(
-    layer: GQAAttention, heads: dict[str, Tensor], batch: Batch, buffers: Buffers, options: dict[str, Any]
+    layer: GQAAttention, heads: dict[str, Any], batch: Batch, buffers: Buffers, options: dict[str, Any]
 ) -> Tensor:
     """Return ``layer.attend`` of the ``q``, ``keys`` and ``values`` in ``heads``: by a graph, if one pays."""
     q, length = heads["q"], _rounded_up(batch.groups[0].length)
