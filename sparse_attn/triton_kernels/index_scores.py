@@ -1,0 +1,121 @@
+"""The indexer's scores.
+
+A program holds a tile of one sequence's keys, and passes a run of its queries by them. Keys are the rows of
+the GEMM, so a key's sum over heads stays within a few threads.
+"""
+
+import triton.language as tl
+from torch import Tensor
+
+from sparse_attn.triton_kernels import fp8
+from sparse_attn.triton_kernels.paging import (
+    Cache,
+    Windows,
+    as_cache,
+    find_slots,
+    load_rows,
+    require_aligned,
+    rows_at,
+    window,
+)
+from sparse_attn.triton_kernels.runtime import MIN_DOT, Gpu, Unaligned, cdiv, gpu_of, kernel, padded
+from sparse_attn.triton_kernels.softmax import INF
+
+QUERIES = 64  # in a run
+
+
+def choose_tiles(gpu: Gpu, decoding: bool) -> dict[str, int]:
+    if decoding:
+        return {"KEYS": 128, "num_warps": 4, "num_stages": 1}
+    return {"KEYS": 128, "num_warps": 4, "num_stages": gpu.stages(3)}
+
+
+@kernel
+def index_scores_kernel(
+    q: tl.tensor,
+    weights: tl.tensor,
+    keys: Cache,
+    key_scale: Cache,
+    scores: Unaligned,
+    score_stride: tl.int32,
+    starts: Unaligned,
+    ends: Unaligned,
+    table: Unaligned,
+    table_width: tl.int32,
+    per_table: tl.int32,
+    columns: tl.int32,
+    slots: tl.int32,
+    PAGE_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FILL: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    tiles, runs = tl.cdiv(columns, KEYS), tl.cdiv(per_table, QUERIES)
+    first_column = tl.program_id(0) % tiles * KEYS
+    column = first_column + tl.arange(0, KEYS)
+    run = tl.program_id(0) // tiles
+    sequence = run // runs
+    first = sequence * per_table + run % runs * QUERIES
+    last = tl.minimum(first + QUERIES, (sequence + 1) * per_table)
+
+    # Only the queries from the first to the last that see the tile are scored.
+    queries = tl.minimum(first + tl.arange(0, QUERIES), last - 1)
+    own_starts, own_ends = window(starts, ends, queries, columns)
+    sees = (own_starts < first_column + KEYS) & (own_ends > first_column)
+    low, high = tl.min(tl.where(sees, queries, last)), tl.max(tl.where(sees, queries + 1, 0))
+    if FILL:
+        for query in range(first, last):
+            if (query < low) | (query >= high):
+                tl.store(scores + tl.cast(query, tl.int64) * score_stride + column, -INF, column < columns)
+    if low < high:
+        seen = column < tl.max(own_ends)
+        slot, exists = find_slots(table, sequence.to(tl.int64) * table_width, column, seen, slots, PAGE_SIZE)
+        tile = fp8.operand(load_rows(rows_at(keys, slot, 0), exists, WIDTH, WIDTH))
+        scale = tl.load(rows_at(key_scale, slot, 0), exists, 0.0)
+        head = tl.arange(0, HEAD_TILE)
+        real = (head < HEADS) | (HEADS == HEAD_TILE)
+        for query in range(low, high):
+            start, end = window(starts, ends, query, columns)
+            row = tl.cast(query, tl.int64) * HEADS + head
+            own_weights = tl.load(weights + row, real, 0.0)
+            dots = tl.dot(tile, fp8.operand(load_rows(q + row * WIDTH, real, WIDTH, WIDTH)).T)
+            total = tl.sum(tl.maximum(dots, 0.0, tl.PropagateNan.ALL) * own_weights[None, :], 1) * scale
+            if FILL:
+                total = tl.where((column >= start) & (column < end), total, -INF)
+            tl.store(scores + tl.cast(query, tl.int64) * score_stride + column, total, column < columns)
+
+
+def score(
+    q: Tensor, keys: Tensor, key_scale: Tensor, weights: Tensor, windows: Windows, scores: Tensor, *, fill: bool
+) -> None:
+    """Without ``fill``, the scores outside a query's window are undefined."""
+    require_aligned("keys", keys)
+    heads, width = q.shape[1:]
+    decoding, paged = windows.per_table == 1, keys.ndim == 3
+    queries, tiles = 1 if decoding else QUERIES, choose_tiles(gpu_of(q), decoding)
+    runs = windows.sequences * cdiv(windows.per_table, queries)
+    index_scores_kernel[(runs * cdiv(windows.columns, tiles["KEYS"]),)](
+        fp8.readable(q.contiguous()), weights.contiguous(),
+        as_cache(keys, paged=paged), as_cache(key_scale, paged=paged), scores, scores.stride(0), *windows,
+        HEADS=heads, HEAD_TILE=padded(heads, MIN_DOT), WIDTH=width, FILL=fill, QUERIES=queries, **tiles,
+    )  # fmt: skip
+
+
+def index_scores(
+    q: Tensor,
+    keys: Tensor,
+    key_scale: Tensor,
+    weights: Tensor,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    page_table: Tensor | None,
+    scores: Tensor,
+) -> None:
+    if not key_scale.numel():
+        scores.fill_(-INF.value)
+        return
+    windows = Windows.of(len(q), key_scale.shape, starts, ends, page_table)
+    score(q, keys, key_scale, weights, windows, scores, fill=True)

@@ -1,0 +1,247 @@
+"""Exact top-k, alone and behind the index scores.
+
+A program takes a row. It finds the k-th best score bit by bit, counting the scores that reach each trial,
+and then lists those in the order of their columns. A long row is first cut down to candidates: each of its
+lanes keeps a maximum, and no score under the k-th best of those can be selected.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparse_attn.triton_kernels import runtime
+from sparse_attn.triton_kernels.index_scores import score
+from sparse_attn.triton_kernels.paging import Windows, find_slots, window
+from sparse_attn.triton_kernels.runtime import Unaligned, dense, kernel, row_chunks, with_dense_rows
+
+ABSENT = tl.constexpr(0)  # the order of what lies outside the window. NaN is 1
+SHORT_ROWS = {512: 1, 2048: 2}  # the lanes that hold a whole row, and their warps
+LANES, WARPS = 4096, 8
+
+
+@triton.jit
+def _order(scores: tl.tensor) -> tl.tensor:
+    """Return uint32 that sort as ``scores`` do. Both zeros tie."""
+    bits = scores.to(tl.int32, bitcast=True)
+    signed = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.uint32, bitcast=True)
+    return tl.where(scores != scores, 1, signed ^ 0x80000000).to(tl.uint32)
+
+
+@triton.jit
+def _load(row: tl.tensor, candidates: tl.tensor, at: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """Return the order and the column of the entries ``at``: of the ``candidates``, or else of the row."""
+    column = at
+    if candidates is not None:
+        column = tl.load(candidates + at, at < count, 0)
+    return tl.where(at < count, _order(tl.load(row + column, at < count)), ABSENT), column
+
+
+@triton.jit
+def _reaching(
+    held: tl.tensor, row: tl.tensor, candidates: tl.tensor, count: tl.tensor, bound: tl.tensor
+) -> tl.tensor:
+    """Count the entries from ``bound`` up. The first are ``held``, and any others are read again."""
+    reached = tl.sum((held >= bound).to(tl.int32))
+    for first in range(held.shape[0], count, held.shape[0]):
+        order, _ = _load(row, candidates, first + tl.arange(0, held.shape[0]), count)
+        reached += tl.sum((order >= bound).to(tl.int32))
+    return reached
+
+
+@triton.jit
+def _cut(
+    held: tl.tensor, row: tl.tensor, candidates: tl.tensor, count: tl.tensor, k: tl.tensor, floor: tl.tensor
+) -> tl.tuple:
+    """Return the highest bound that ``k`` entries reach, and how many do. Stop early if just ``k`` do.
+
+    It lies at ``floor`` if that many entries reach that, or more.
+    """
+    bound = tl.full((), ABSENT + 1, tl.uint32)
+    reached = tl.maximum(count, 0)
+    bit = tl.full((), 0x80000000, tl.uint32)
+    prefix = tl.full((), 0, tl.uint32)
+    if floor is not None:
+        above_floor = _reaching(held, row, candidates, count, floor)
+        if above_floor >= k:
+            bound, reached, k = floor, above_floor, above_floor
+    while (bit != 0) & (reached > k):
+        found = _reaching(held, row, candidates, count, prefix | bit)
+        if found >= k:
+            prefix |= bit
+            bound, reached = prefix, found
+        bit >>= 1
+    return bound, reached, k
+
+
+@triton.jit
+def _prefilter(
+    row: tl.tensor, candidates: tl.tensor, count: tl.tensor, k: tl.tensor, LANES: tl.constexpr
+) -> tl.tensor:
+    """List the columns that may be among the ``k`` best in ``candidates``, and return how many they are."""
+    lane = tl.arange(0, LANES)
+    best = tl.zeros((LANES,), tl.uint32)
+    for first in tl.range(0, count, LANES, loop_unroll_factor=2):
+        order, _ = _load(row, None, first + lane, count)
+        best = tl.maximum(best, order)
+    bound, _reached, _k = _cut(best, row, None, tl.minimum(count, LANES), k, None)
+    kept = 0
+    for first in range(0, count, LANES):
+        order, column = _load(row, None, first + lane, count)
+        passes = (order >= bound).to(tl.int32)
+        tl.store(candidates + kept + tl.cumsum(passes) - 1, column, passes != 0)
+        kept += tl.sum(passes)
+    tl.debug_barrier()
+    return kept
+
+
+@kernel
+def topk_kernel(
+    scores: Unaligned,
+    score_stride: tl.int32,
+    candidates: Unaligned,
+    floors: Unaligned,
+    offsets: Unaligned,
+    selected: Unaligned,
+    k: tl.int32,
+    room: tl.int32,
+    places: tl.int32,
+    starts: Unaligned,
+    ends: Unaligned,
+    table: Unaligned,
+    table_width: tl.int32,
+    per_table: tl.int32,
+    columns: tl.int32,
+    slots: tl.int32,
+    PAGE_SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    query = tl.program_id(0).to(tl.int64)
+    start, end = window(starts, ends, query, columns)
+    row, count, lane = scores + query * score_stride + start, end - start, tl.arange(0, LANES)
+    if candidates is not None:
+        candidates += query * columns
+        count = _prefilter(row, candidates, count, k, LANES)
+    held, _ = _load(row, candidates, lane, count)
+    if floors is None:
+        bound, reached, k = _cut(held, row, candidates, count, k, None)
+    else:
+        bound, reached, k = _cut(held, row, candidates, count, k, _order(tl.load(floors + query)))
+    ties = k  # how many entries at the bound are selected
+    if reached > k:
+        ties -= _reaching(held, row, candidates, count, bound + 1)
+    if offsets is not None:
+        start += tl.load(offsets + query)
+
+    selected += query * room
+    written = 0
+    for first in range(0, count, LANES):
+        order, column = _load(row, candidates, first + lane, count)
+        passes = order >= bound
+        if reached > k:
+            tied = (order == bound).to(tl.int32)
+            passes &= (tied == 0) | (tl.cumsum(tied) <= ties)
+            ties -= tl.sum(tied)
+        column += start
+        inside = passes & (column >= 0) & (column < places)
+        slot, exists = find_slots(table, query // per_table * table_width, column, inside, slots, PAGE_SIZE)
+        tl.store(selected + written + tl.cumsum(passes.to(tl.int32)) - 1, tl.where(exists, slot, -1), passes)
+        written += tl.sum(passes.to(tl.int32))
+    for first in range(written, room, LANES):
+        tl.store(selected + first + lane, -1, first + lane < room)
+
+
+def select(
+    scores: Tensor,
+    k: int,
+    windows: Windows,
+    selected: Tensor,
+    *,
+    floors: Tensor | None = None,
+    offsets: Tensor | None = None,
+) -> None:
+    """Fill ``selected`` [T, room] with the ``k`` best of each window, and all that reach its ``floors``.
+
+    ``offsets`` are added to the columns, which are then looked up in the windows' table.
+    """
+    scores = with_dense_rows(scores)
+    rows, columns = scores.shape
+    lanes, warps = next((tile for tile in SHORT_ROWS.items() if columns <= tile[0]), (LANES, WARPS))
+    filtered = columns > lanes and floors is None
+    most = max(1, runtime.SCRATCH_BYTES // (4 * columns)) if filtered else rows
+    candidates = selected.new_empty(min(rows, most), columns) if filtered else None
+    for part, sequences in row_chunks(rows, windows.sequences, most):
+        per_row = (None if given is None else given[part] for given in (floors, offsets))
+        topk_kernel[(part.stop - part.start,)](
+            scores[part], scores.stride(0), candidates, *per_row, selected[part], k, selected.shape[1],
+            windows.columns, *windows.part(part, sequences)._replace(columns=columns),
+            LANES=lanes, num_warps=warps, num_stages=1,
+        )  # fmt: skip
+
+
+def topk(scores: Tensor, k: int, starts: Tensor | None, ends: Tensor | None, selected: Tensor) -> None:
+    select(scores, k, Windows.of(len(scores), scores.shape[1:], starts, ends, None), selected)
+
+
+def mapped_topk(
+    scores: Tensor,
+    k: int,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    offsets: Tensor | None,
+    table: Tensor | None,
+    selected: Tensor,
+) -> None:
+    leading = scores.shape[1:] if table is None else torch.Size([2**31 - 1, 1])  # any slot from 0 on exists
+    select(scores, k, Windows.of(len(scores), leading, starts, ends, table), selected, offsets=dense(offsets))
+
+
+def select_tokens(
+    q: Tensor,
+    keys: Tensor,
+    key_scale: Tensor,
+    weights: Tensor,
+    k: int,
+    starts: Tensor | None,
+    ends: Tensor | None,
+    page_table: Tensor | None,
+    slots: bool,
+    blocks: Tensor | None,
+    block_size: int,
+    selected: Tensor,
+) -> None:
+    windows = Windows.of(len(q), key_scale.shape, starts, ends, page_table)
+    columns = windows.columns if blocks is None else blocks.shape[1] * block_size
+    if not (columns and windows.columns and windows.slots):
+        selected.fill_(-1)
+        return
+    row_bytes = columns * (8 if blocks is None else 48)  # scores and candidates; and ``_within``'s steps
+    most = max(1, runtime.SCRATCH_BYTES // row_bytes)
+    scores = weights.new_empty(min(len(q), most), columns)
+    for part, sequences in row_chunks(len(q), windows.sequences, most):
+        own, own_scores = windows.part(part, sequences), scores[: part.stop - part.start]
+        if blocks is None:
+            result = own if slots else own._replace(table=None, per_table=len(own_scores), page_size=1)
+        else:
+            own, by_column = _within(blocks[part], block_size, own)
+            result = own if slots else by_column
+        score(q[part], keys, key_scale, weights[part], own, own_scores, fill=False)
+        select(own_scores, k, result, selected[part])
+
+
+def _within(blocks: Tensor, block_size: int, windows: Windows) -> tuple[Windows, Windows]:
+    """Return the windows' parts in ``blocks``, as lists of slots and as lists of columns."""
+    start = 0 if windows.starts is None else windows.starts.clamp(0, windows.columns)[:, None]
+    end = windows.columns if windows.ends is None else windows.ends.clamp(max=windows.columns)[:, None]
+    within = torch.arange(block_size, dtype=torch.int32, device=blocks.device)
+    blocks = blocks.clamp(max=windows.columns // block_size + 1)
+    offsets = torch.add(within, blocks[:, :, None], alpha=block_size).flatten(1)
+    columns = offsets + start
+    counts = ((offsets >= 0) & (columns < end)).sum(1, dtype=torch.int32)  # they come first, as blocks ascend
+    slots = columns
+    if windows.table is not None:
+        entries = (columns // windows.page_size).clamp(0, windows.table_width - 1).long()
+        pages = windows.table.gather(1, entries.view(windows.sequences, -1)).view_as(columns)
+        pages = pages.clamp(-1, windows.slots // windows.page_size)
+        slots = torch.add(columns % windows.page_size, pages, alpha=windows.page_size)
+    return Windows.of_lists(slots, windows.slots, counts), Windows.of_lists(columns, windows.columns, counts)
