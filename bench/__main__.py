@@ -57,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"{', '.join(SUITES)} (default: all)")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the JSONL file to append to")
     parser.add_argument("--only", default="", metavar="REGEX", help="only cases whose name matches: heads=64")
-    parser.add_argument("--backend", default="auto", choices=("auto", "hopper", "portable"))
+    parser.add_argument("--backend", default="auto", choices=("auto", "hopper", "portable", "triton"))
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="a long text, for the example model to read"
     )

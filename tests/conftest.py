@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+if not torch.cuda.is_available():  # before Triton and the package are imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
@@ -41,6 +44,19 @@ def _forget_accelerate():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+
+
+@pytest.fixture
+def triton_device():
+    """Where Triton's kernels run: on the GPU, or without one in the interpreter."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        yield torch.device("cuda")
+        return
+    from tests.triton.interpreter import mended
+
+    with mended():
+        yield torch.device("cpu")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -66,7 +66,7 @@ def build_kernels(decoder: Any, device: torch.device) -> None:
     sparsified = decoder.sparsified
     if device.type != "cuda" or device in sparsified.built:
         return
-    if (backend := ops.resolve_backend(device, sparsified.backend)) != "reference":
+    if (backend := ops.resolve_backend(device, sparsified.backend)) in ("hopper", "portable"):
         from sparse_attn.hf.kernels import kernels_of
         from sparse_attn.tilelang_kernels.runtime.precompile import build
 

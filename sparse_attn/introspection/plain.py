@@ -36,7 +36,7 @@ def fuses(config: SparseMLAConfig, norm: nn.Module, backend: str, pages: Tensor,
         and pages.is_contiguous()
         and all((tensor.dtype, tensor.device) == (like.dtype, like.device) for tensor in tensors)
         and not needs_gradient(*tensors)
-        and ops.resolve_backend(like.device, backend) != "reference"
+        and ops.resolve_backend(like.device, backend) in ("hopper", "portable")
     )
 
 

@@ -1,20 +1,35 @@
 """Choosing a backend, and registering kernel launchers with ``torch.library``."""
 
 import functools
-import importlib
+import importlib.metadata
+import importlib.util
 import inspect
 import os
+import shutil
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-BACKENDS = ("auto", "hopper", "portable", "reference")
+BACKENDS = ("auto", "hopper", "portable", "triton", "reference")
 USE_REFERENCE = 'pass backend="reference" for the slow PyTorch path'
+
+
+def has_nvcc() -> bool:
+    """Whether TileLang is installed and will find its compiler. Importing it to ask would take seconds."""
+    if importlib.util.find_spec("tilelang") is None:
+        return False
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return os.path.exists(f"{home}/bin/nvcc")
+    installed = shutil.which("nvcc") or any(importlib.metadata.distributions(name="nvidia-cuda-nvcc"))
+    return bool(installed) or os.path.exists("/usr/local/cuda/bin/nvcc")
+
 
 # Read once, so that a traced or captured step cannot disagree with an eager one.
 _SWITCH = os.environ.get("SPARSE_ATTN_BACKEND") or "auto"
+_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs kernels on the CPU, in NumPy
+_HAS_NVCC = has_nvcc()
 
 _LIBRARY = torch.library.Library("sparse_attn", "DEF")
 
@@ -34,7 +49,7 @@ class KernelOp(NamedTuple):
         tensors = results if isinstance(results, tuple) else () if results is None else (results,)
         first = (*tensors, *args)[0]
         if first.numel():  # an empty grid is a launch error
-            with torch.cuda.device(first.device):
+            with torch.cuda.device(first.get_device()):
                 self.launcher()(*args, *tensors)
         return results
 
@@ -60,12 +75,16 @@ KERNEL_OPS: dict[str, KernelOp] = {}
 
 def forces_portable() -> bool:
     """Whether the environment keeps ``backend="auto"`` from Hopper's kernels."""
-    if _SWITCH not in ("auto", "portable"):
+    return _switch() != "auto"
+
+
+def _switch() -> str:
+    if _SWITCH not in ("auto", "portable", "triton"):
         raise ValueError(
-            f'SPARSE_ATTN_BACKEND must be "auto" or "portable", got {_SWITCH!r}; '
+            f'SPARSE_ATTN_BACKEND must be "auto", "portable" or "triton", got {_SWITCH!r}; '
             "unset it, and pass backend= for any other"
         )
-    return _SWITCH == "portable"
+    return _SWITCH
 
 
 def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
@@ -73,26 +92,31 @@ def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
 
     Args:
         device: Where the tensors are.
-        backend: ``"auto"`` takes the reference on a CPU and the fastest kernels on a GPU. ``"hopper"`` and
-            ``"portable"`` name those for an H100 or H200 and for any NVIDIA GPU from Ampere on.
-            ``"reference"`` is plain PyTorch, on any device.
+        backend: ``"auto"`` takes the reference on a CPU, and on a GPU the fastest kernels that work there.
+            ``"triton"`` names those for NVIDIA GPUs from Ampere on and for AMD's. ``"hopper"`` and
+            ``"portable"`` name TileLang's, which need ``nvcc``: for an H100 or H200, and for any of those
+            NVIDIA GPUs. ``"reference"`` is plain PyTorch, on any device.
 
     Returns:
-        ``"hopper"``, ``"portable"`` or ``"reference"``.
+        ``"hopper"``, ``"portable"``, ``"triton"`` or ``"reference"``.
     """
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
     device = torch.device(device)
-    portable = backend == "portable" or (backend == "auto" and forces_portable())
+    wanted = _switch() if backend == "auto" else backend
     if backend == "reference" or (backend == "auto" and device.type in ("cpu", "meta")):
         return "reference"
+    if backend == "triton" and (device.type == "meta" or (device.type == "cpu" and _INTERPRETED)):
+        return "triton"
     if device.type != "cuda":
         raise ValueError(f"backend={backend!r} needs CUDA tensors, got {device}; {USE_REFERENCE}")
     if torch.version.hip:  # AMD's GPUs are "cuda" devices too, and gfx90a and gfx942 have major version 9
-        raise ValueError(
-            f"backend={backend!r} needs an NVIDIA GPU, got a ROCm build of torch "
-            f"(HIP {torch.version.hip}); {USE_REFERENCE}"
-        )
+        if wanted in ("hopper", "portable"):
+            raise ValueError(
+                f"backend={wanted!r} needs an NVIDIA GPU, got a ROCm build of torch "
+                f'(HIP {torch.version.hip}); pass backend="triton"'
+            )
+        return "triton"
     gpu = torch.cuda.get_device_properties(device)
     if gpu.major < 8 or (backend == "hopper" and gpu.major != 9):
         needed = "9.0" if backend == "hopper" else "8.0 or more"
@@ -100,7 +124,11 @@ def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
             f"backend={backend!r} needs compute capability {needed}, "
             f"got {gpu.major}.{gpu.minor} ({gpu.name}); {USE_REFERENCE}"
         )
-    return "hopper" if gpu.major == 9 and not portable else "portable"
+    return _fastest(gpu.major == 9) if wanted == "auto" else wanted
+
+
+def _fastest(hopper: bool) -> str:
+    return "triton" if not _HAS_NVCC else "hopper" if hopper else "portable"
 
 
 def kernel_op(
@@ -128,7 +156,8 @@ def kernel_op(
 
         def define(overload: str, kernels: KernelOp, **options: str) -> None:
             _LIBRARY.define(overload + torch.library.infer_schema(allocate, mutates_args=mutates))
-            _LIBRARY.impl(overload, kernels.run, "CUDA")
+            for device in ("CUDA", "CPU") if _INTERPRETED else ("CUDA",):
+                _LIBRARY.impl(overload, kernels.run, device)
             qualified = f"sparse_attn::{overload}"
             torch.library.register_fake(qualified, allocate, lib=_LIBRARY)
             if backward is not None:

@@ -17,6 +17,7 @@ from sparse_attn.triton_kernels.block_steps import (
     inside,
     load_heads,
     next_pass,
+    nth_step,
     step_count,
     take_step,
 )
@@ -34,9 +35,9 @@ from sparse_attn.triton_kernels.paging import (
 from sparse_attn.triton_kernels.runtime import (
     MIN_DOT,
     Gpu,
+    Kernel,
     Unaligned,
     gpu_of,
-    kernel,
     padded,
     split_count,
     with_dense_rows,
@@ -65,7 +66,7 @@ def choose_tiles(gpu: Gpu, channels: int, decoding: bool) -> Tiles:
     return Tiles(128 if channels <= 128 and gpu.shared_bytes > 128 << 10 else 64, keys, 4, 1, 2)
 
 
-@kernel
+@Kernel
 def block_attention_kernel(
     q: tl.tensor,
     query_stride: tl.int64,
@@ -112,7 +113,7 @@ def block_attention_kernel(
         for CUT in tl.static_range(2):
             own_split = splits - 1 - split if CUT else split
             for number in tl.range(own_split, step_count(steps, CUT), splits, num_stages=1 if CUT else None):
-                column, wanted, listing = take_step(plan, steps, number, sizes, CUT)
+                column, wanted, listing = take_step(plan, steps, nth_step(steps, number, CUT), sizes, CUT)
                 slot, exists = find_slots(table, sequence * table_width, column, wanted, slots, sizes.page)
                 logits = tl.dot(own_q, load_heads(keys, key_scale, slot, exists, group, own_q.dtype, sizes).T)
                 if CAPPED:

@@ -14,12 +14,11 @@ from sparse_attn.triton_kernels.block_steps import (
     inside,
     load_heads,
     next_pass,
-    step_count,
     take_step,
 )
 from sparse_attn.triton_kernels.block_union import Lists, Plan, plans
 from sparse_attn.triton_kernels.paging import Cache, Windows, find_slots, load_rows, store_rows, window
-from sparse_attn.triton_kernels.runtime import Gpu, Unaligned, gpu_of, kernel, padded
+from sparse_attn.triton_kernels.runtime import Gpu, Kernel, Unaligned, gpu_of, padded
 from sparse_attn.triton_kernels.scatter import Sums, add_rows, row_terms, summed
 from sparse_attn.triton_kernels.softmax import LOG2_E, soft_cap
 from sparse_attn.triton_kernels.tiles import NO_START, Tile, tile_queries, tile_rows
@@ -32,7 +31,7 @@ def choose_tiles(gpu: Gpu, channels: int) -> tuple[int, int, int]:
     return (128, 64, 8) if gpu.is_hopper else (64, 32, 4)
 
 
-@kernel
+@Kernel
 def block_attention_backward_kernel(
     q: tl.tensor,
     keys: Cache,
@@ -71,10 +70,9 @@ def block_attention_backward_kernel(
     start = next_pass(plan, own_starts, real, -1)
     while start != NO_START:
         steps = find_steps(plan, own, start, within, real, own_starts, own_ends, columns, sizes)
-        steps = Steps(*steps[:7], steps.count, steps.count, steps.count)  # every step counts as cut
         own_d_q = tl.zeros((tile.rows, sizes.channels), tl.float32)
-        for number in range(step_count(steps, True)):
-            column, wanted, listing = take_step(plan, steps, number, sizes, True)
+        for step in range(steps.count):
+            column, wanted, listing = take_step(plan, steps, step, sizes, True)
             slot, exists = find_slots(table, sequence * table_width, column, wanted, slots, sizes.page)
             own_keys = load_heads(keys, None, slot, exists, group, own_q.dtype, sizes)
             own_values = load_heads(values, None, slot, exists, group, own_q.dtype, sizes)

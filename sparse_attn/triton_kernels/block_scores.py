@@ -26,7 +26,16 @@ from sparse_attn.triton_kernels.paging import (
     store_rows,
     window,
 )
-from sparse_attn.triton_kernels.runtime import MIN_DOT, Gpu, Unaligned, cdiv, gpu_of, kernel, padded, row_chunks
+from sparse_attn.triton_kernels.runtime import (
+    MIN_DOT,
+    Gpu,
+    Kernel,
+    Unaligned,
+    cdiv,
+    gpu_of,
+    padded,
+    row_chunks,
+)
 from sparse_attn.triton_kernels.softmax import INF
 from sparse_attn.triton_kernels.tiles import NO_START, Tile, next_start, tile_queries, tile_rows
 
@@ -46,7 +55,7 @@ def choose_tiles(gpu: Gpu, rows: int, channels: int) -> tuple[int, int, dict[str
     return 128 if channels <= 128 else 64, min(keys, 64), {"num_warps": 4, "num_stages": gpu.stages(3)}
 
 
-@kernel
+@Kernel
 def expand_codes_kernel(
     codes: Cache,
     expanded: tl.tensor,
@@ -80,7 +89,7 @@ def _load_operand(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, TILE:
     return fp8.operand(load_rows(rows, wanted, WIDTH, TILE))
 
 
-@kernel
+@Kernel
 def block_scores_kernel(
     q: tl.tensor,
     codes: Cache,
@@ -132,7 +141,11 @@ def block_scores_kernel(
             rows = rows_at(codes, slot, group)
             if FOUR_BIT:
                 channels = load_channels(rows, exists, WIDTH, CHANNELS)
-                keys = fp8.decode(channels) if own_q.dtype == tl.float16 else channels.to(own_q.dtype, bitcast=True)
+                keys = (
+                    fp8.decode(channels)
+                    if own_q.dtype == tl.float16
+                    else channels.to(own_q.dtype, bitcast=True)
+                )
                 dots = tl.dot(own_q, keys.T) * load_scales(rows, exists)[None, :]
             else:
                 dots = tl.dot(own_q, _load_operand(rows, exists, WIDTH, CHANNELS).T)
@@ -207,7 +220,9 @@ def block_scores(
         return
     require_aligned("codes", codes)
     windows = Windows.of(len(q), codes.shape[:-2], starts, ends, page_table)
-    _score(q, as_cache(codes, paged=codes.ndim == 4, grouped=True), codes.shape[-2], block_size, windows, scores)
+    _score(
+        q, as_cache(codes, paged=codes.ndim == 4, grouped=True), codes.shape[-2], block_size, windows, scores
+    )
 
 
 def key_scores(

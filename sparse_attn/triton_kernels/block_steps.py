@@ -88,12 +88,18 @@ def step_count(steps: Steps, CUT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def take_step(plan: Plan, steps: Steps, number: tl.tensor, sizes: Sizes, CUT: tl.constexpr) -> tl.tuple:
-    """Return the columns of the cut or whole step of that ``number``, which to load, and who lists them."""
+def nth_step(steps: Steps, number: tl.tensor, CUT: tl.constexpr) -> tl.tensor:
+    """Return the cut step of that ``number``, or the whole one."""
     if CUT:
         step = tl.where(number < steps.first_whole, number, number + steps.last_whole - steps.first_whole)
     else:
         step = number + steps.first_whole
+    return step
+
+
+@triton.jit
+def take_step(plan: Plan, steps: Steps, step: tl.tensor, sizes: Sizes, CUT: tl.constexpr) -> tl.tuple:
+    """Return the columns of a ``step``, which of them to load, and which rows list them."""
     if plan is None:
         first = step * sizes.keys
         listing = steps.ends > steps.starts

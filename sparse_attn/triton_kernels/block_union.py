@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparse_attn.triton_kernels import runtime
 from sparse_attn.triton_kernels.paging import Windows, window
-from sparse_attn.triton_kernels.runtime import Unaligned, cdiv, kernel, padded, row_chunks
+from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, padded, row_chunks
 from sparse_attn.triton_kernels.tiles import NO_START, Tile, tile_queries
 
 WORD = tl.constexpr(32)  # queries in a word of a mask
@@ -45,7 +45,7 @@ def _mark(masks: tl.tensor, block: tl.tensor, valid: tl.tensor, WORDS: tl.conste
     tl.atomic_or(masks + block * WORDS, bit.broadcast_to(block.shape), others, sem="relaxed", scope="cta")
 
 
-@kernel
+@Kernel
 def block_union_kernel(
     blocks: Unaligned,
     query_stride: tl.int32,
@@ -67,7 +67,9 @@ def block_union_kernel(
     own = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     room = tl.cdiv(columns, BLOCK_SIZE)
     masks, union = plan.masks + own * room * WORDS, plan.union + own * room
-    starts_of, ends_of = window(starts, ends, first_query + tl.minimum(tl.arange(0, WORDS * BITS), queries - 1), columns)
+    starts_of, ends_of = window(
+        starts, ends, first_query + tl.minimum(tl.arange(0, WORDS * BITS), queries - 1), columns
+    )
     lengths = ends_of - starts_of
     reach = tl.cdiv(tl.maximum(tl.max(lengths), 0), BLOCK_SIZE)
     uncut = tl.min(tl.where(lengths > 0, lengths, NO_START)) // BLOCK_SIZE
@@ -107,9 +109,7 @@ def mask_words(tile: Tile) -> int:
     return padded(cdiv(tile.queries.value, WORD.value))
 
 
-def plans(
-    lists: Lists | None, windows: Windows, tile: Tile
-) -> Iterator[tuple[slice, Windows, Plan | None]]:
+def plans(lists: Lists | None, windows: Windows, tile: Tile) -> Iterator[tuple[slice, Windows, Plan | None]]:
     """Yield chunks of the queries, each with its windows and its plan. Without lists there is no plan."""
     tokens = windows.sequences * windows.per_table
     if lists is None:

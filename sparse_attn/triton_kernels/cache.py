@@ -8,13 +8,13 @@ from torch import Tensor
 from sparse_attn import reference
 from sparse_attn.reference import paging
 from sparse_attn.triton_kernels.paging import Cache, Windows, as_cache, find_slots, rows_at, window
-from sparse_attn.triton_kernels.runtime import Unaligned, cdiv, kernel, padded
+from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, padded
 
 TILE = 1024  # values that a program copies
 HEADS = tl.constexpr(16)  # that a program rotates at a time
 
 
-@kernel
+@Kernel
 def store_rows_kernel(
     rows: tl.tensor,
     slots: Unaligned,
@@ -48,9 +48,7 @@ def store_rows(rows: Tensor, slots: Tensor, pages: Tensor) -> None:
 
 
 @triton.jit
-def _rotate(
-    first: tl.tensor, second: tl.tensor, wanted: tl.tensor, cos: tl.tensor, sin: tl.tensor
-) -> None:
+def _rotate(first: tl.tensor, second: tl.tensor, wanted: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> None:
     """Rotate the pairs at the addresses ``first`` and ``second``, in place."""
     a, b = tl.load(first, wanted).to(tl.float32), tl.load(second, wanted).to(tl.float32)
     tl.debug_barrier()  # several threads may hold one pair
@@ -58,7 +56,7 @@ def _rotate(
     tl.store(second, b * cos + a * sin, wanted)
 
 
-@kernel
+@Kernel
 def rotate_newest_kernel(
     q: tl.tensor,
     kv: Cache,
@@ -89,7 +87,7 @@ def rotate_newest_kernel(
         _rotate(at, at + apart, head < heads, own_cos, own_sin)
     start, end = window(starts, ends, query, columns)
     slot, exists = find_slots(table, query // per_table * table_width, end - 1, end > start, slots, PAGE_SIZE)
-    key = rows_at(kv, slot, 0) + KV_WIDTH + first
+    key = rows_at(kv, slot) + KV_WIDTH + first
     _rotate(key, key + apart, exists, own_cos, own_sin)
 
 

@@ -18,8 +18,9 @@ from sparse_attn.triton_kernels.paging import (
     rows_at,
     window,
 )
-from sparse_attn.triton_kernels.runtime import MIN_DOT, Gpu, Unaligned, cdiv, gpu_of, kernel, padded
+from sparse_attn.triton_kernels.runtime import MIN_DOT, Gpu, Kernel, Unaligned, cdiv, gpu_of, padded
 from sparse_attn.triton_kernels.softmax import INF
+from sparse_attn.triton_kernels.tiles import tile_queries
 
 QUERIES = 64  # in a run
 
@@ -30,7 +31,7 @@ def choose_tiles(gpu: Gpu, decoding: bool) -> dict[str, int]:
     return {"KEYS": 128, "num_warps": 4, "num_stages": gpu.stages(3)}
 
 
-@kernel
+@Kernel
 def index_scores_kernel(
     q: tl.tensor,
     weights: tl.tensor,
@@ -53,43 +54,48 @@ def index_scores_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    tiles, runs = tl.cdiv(columns, KEYS), tl.cdiv(per_table, QUERIES)
+    tiles = tl.cdiv(columns, KEYS)
     first_column = tl.program_id(0) % tiles * KEYS
     column = first_column + tl.arange(0, KEYS)
-    run = tl.program_id(0) // tiles
-    sequence = run // runs
-    first = sequence * per_table + run % runs * QUERIES
-    last = tl.minimum(first + QUERIES, (sequence + 1) * per_table)
+    sequence, first, count = tile_queries(tl.program_id(0) // tiles, per_table, QUERIES)
+    targets = scores + first * score_stride + column
 
     # Only the queries from the first to the last that see the tile are scored.
-    queries = tl.minimum(first + tl.arange(0, QUERIES), last - 1)
-    own_starts, own_ends = window(starts, ends, queries, columns)
+    within = tl.minimum(tl.arange(0, QUERIES), count - 1)
+    own_starts, own_ends = window(starts, ends, first + within, columns)
     sees = (own_starts < first_column + KEYS) & (own_ends > first_column)
-    low, high = tl.min(tl.where(sees, queries, last)), tl.max(tl.where(sees, queries + 1, 0))
+    low, high = tl.min(tl.where(sees, within, count)), tl.max(tl.where(sees, within + 1, 0))
     if FILL:
-        for query in range(first, last):
-            if (query < low) | (query >= high):
-                tl.store(scores + tl.cast(query, tl.int64) * score_stride + column, -INF, column < columns)
+        for step in range(count):
+            if (step < low) | (step >= high):
+                tl.store(targets + step * score_stride, -INF, column < columns)
     if low < high:
         seen = column < tl.max(own_ends)
-        slot, exists = find_slots(table, sequence.to(tl.int64) * table_width, column, seen, slots, PAGE_SIZE)
-        tile = fp8.operand(load_rows(rows_at(keys, slot, 0), exists, WIDTH, WIDTH))
-        scale = tl.load(rows_at(key_scale, slot, 0), exists, 0.0)
+        slot, exists = find_slots(table, sequence * table_width, column, seen, slots, PAGE_SIZE)
+        tile = fp8.operand(load_rows(rows_at(keys, slot), exists, WIDTH, WIDTH))
+        scale = tl.load(rows_at(key_scale, slot), exists, 0.0)
         head = tl.arange(0, HEAD_TILE)
         real = (head < HEADS) | (HEADS == HEAD_TILE)
-        for query in range(low, high):
-            start, end = window(starts, ends, query, columns)
-            row = tl.cast(query, tl.int64) * HEADS + head
+        for step in range(low, high):
+            start, end = window(starts, ends, first + step, columns)
+            row = (first + step) * HEADS + head
             own_weights = tl.load(weights + row, real, 0.0)
             dots = tl.dot(tile, fp8.operand(load_rows(q + row * WIDTH, real, WIDTH, WIDTH)).T)
             total = tl.sum(tl.maximum(dots, 0.0, tl.PropagateNan.ALL) * own_weights[None, :], 1) * scale
             if FILL:
                 total = tl.where((column >= start) & (column < end), total, -INF)
-            tl.store(scores + tl.cast(query, tl.int64) * score_stride + column, total, column < columns)
+            tl.store(targets + step * score_stride, total, column < columns)
 
 
 def score(
-    q: Tensor, keys: Tensor, key_scale: Tensor, weights: Tensor, windows: Windows, scores: Tensor, *, fill: bool
+    q: Tensor,
+    keys: Tensor,
+    key_scale: Tensor,
+    weights: Tensor,
+    windows: Windows,
+    scores: Tensor,
+    *,
+    fill: bool,
 ) -> None:
     """Without ``fill``, the scores outside a query's window are undefined."""
     require_aligned("keys", keys)

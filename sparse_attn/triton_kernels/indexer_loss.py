@@ -12,10 +12,10 @@ from torch import Tensor
 from sparse_attn.reference.paging import window_slots
 from sparse_attn.reference.training import divergence
 from sparse_attn.triton_kernels.paging import Windows, find_slots, load_rows, store_rows
-from sparse_attn.triton_kernels.runtime import Unaligned, cdiv, gpu_of, kernel, row_chunks, split_count
+from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, gpu_of, row_chunks, split_count
 from sparse_attn.triton_kernels.scatter import Sums, add_rows, summed
 from sparse_attn.triton_kernels.softmax import INF
-from sparse_attn.triton_kernels.sparse_mla import Widths, attend, choose_tiles, load_split
+from sparse_attn.triton_kernels.sparse_mla import Widths, attend, choose_tiles, load_split, scaled_dots
 
 CHUNK_PAIRS = 1 << 24  # of a query and a key
 CHUNK_QUERIES = 4096
@@ -23,7 +23,7 @@ SPLIT_KEYS = 512  # at least
 INDEX_HEADS, INDEX_KEYS = tl.constexpr(64), tl.constexpr(32)  # the tiles of the backward kernel
 
 
-@kernel
+@Kernel
 def head_sums_kernel(
     q: tl.tensor,
     keys: tl.tensor,
@@ -49,14 +49,12 @@ def head_sums_kernel(
         column = first + tl.arange(0, KEYS)
         slot, exists = find_slots(indices, query * k, column, column < k, slots, 1)
         value, rest = load_split(keys + slot.to(tl.int64) * WIDTH, exists, widths)
-        dots = tl.dot(q_value, value.T)
-        if widths.rest > 0:
-            dots = tl.dot(q_rest, rest.T, dots)
-        terms = tl.exp(dots * scale - own) if ATTENTION else tl.maximum(dots, 0.0, tl.PropagateNan.ALL) * own
+        dots = scaled_dots(q_value, q_rest, value, rest, scale, widths)
+        terms = tl.exp(dots - own) if ATTENTION else tl.maximum(dots, 0.0, tl.PropagateNan.ALL) * own
         tl.store(sums + column, tl.where(exists, tl.sum(terms, 0), 0.0), column < k)
 
 
-@kernel
+@Kernel
 def index_scores_backward_kernel(
     q: tl.tensor,
     keys: tl.tensor,
@@ -91,7 +89,11 @@ def index_scores_backward_kernel(
 
 def _grid(q: Tensor, indices: Tensor, tile_heads: int) -> tuple[int, int, int]:
     head_tiles = cdiv(q.shape[1], tile_heads)
-    return len(q), head_tiles, split_count(len(q) * head_tiles, indices.shape[1], 8 * gpu_of(q).sms, SPLIT_KEYS)
+    return (
+        len(q),
+        head_tiles,
+        split_count(len(q) * head_tiles, indices.shape[1], 8 * gpu_of(q).sms, SPLIT_KEYS),
+    )
 
 
 def _tile_width(q: Tensor) -> int:
@@ -105,7 +107,7 @@ def _head_sums(q: Tensor, keys: Tensor, per_head: Tensor, indices: Tensor, scale
     grid = _grid(q, indices, tiles.heads)
     sums = per_head.new_empty(*grid[:2], indices.shape[1])
     head_sums_kernel[grid](
-        q, keys, per_head, indices, sums, scale or 0.0, q.shape[1], indices.shape[1], len(keys),
+        q, keys, per_head, indices, sums, 1.0 if scale is None else scale, q.shape[1], indices.shape[1], len(keys),
         Widths.of(q.shape[2], _tile_width(q)), ATTENTION=scale is not None,
         HEADS=tiles.heads, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
@@ -116,10 +118,14 @@ def _target(q: Tensor, latents: Tensor, indices: Tensor, scale: float, lse: Tens
     if lse is None:
         out, lse = q.new_empty(*q.shape[:2], _tile_width(q)), q.new_empty(q.shape[:2], dtype=torch.float32)
         attend(q, latents, Windows.of_lists(indices, len(latents)), scale, 0.0, None, out, lse)
-    return torch.nn.functional.normalize(_head_sums(q, latents, lse.float().contiguous(), indices, scale), p=1)
+    return torch.nn.functional.normalize(
+        _head_sums(q, latents, lse.float().contiguous(), indices, scale), p=1
+    )
 
 
-def _key_sums(q: Tensor, keys: Tensor, weights: Tensor, indices: Tensor, d_scores: Tensor, sums: Sums) -> Tensor:
+def _key_sums(
+    q: Tensor, keys: Tensor, weights: Tensor, indices: Tensor, d_scores: Tensor, sums: Sums
+) -> Tensor:
     grid = _grid(q, indices, INDEX_HEADS.value)
     key_sums = weights.new_empty(grid[2], *q.shape)
     index_scores_backward_kernel[grid](
@@ -157,7 +163,9 @@ def indexer_loss(
     def run(sums: Sums | None) -> None:
         loss.zero_()
         for rows, _ in row_chunks(len(q), 1, max(1, min(CHUNK_QUERIES, CHUNK_PAIRS // k))):
-            slots = window_slots(rows, len(q), kv, starts, ends, page_table) if indices is None else indices[rows]
+            slots = (
+                window_slots(rows, len(q), kv, starts, ends, page_table) if indices is None else indices[rows]
+            )
             slots, own_q, own_weights = slots.contiguous(), index_q[rows], weights[rows]
             valid = (slots >= 0) & (slots < len(keys))
             target = _target(q[rows], latents, slots, scale, None if lse is None else lse[rows])

@@ -18,7 +18,7 @@ from sparse_attn.triton_kernels.paging import (
     store_rows,
     window,
 )
-from sparse_attn.triton_kernels.runtime import Unaligned, cdiv, kernel, padded, with_dense_rows
+from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, padded, with_dense_rows
 
 TILE = 2048  # channels that a program holds
 
@@ -80,7 +80,7 @@ def _rotate(x: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
     return x * 2.0 ** (-0.5 * STEPS)
 
 
-@kernel
+@Kernel
 def key_codes_kernel(
     keys: tl.tensor,
     token_stride: tl.int64,
@@ -119,7 +119,7 @@ def key_codes_kernel(
     store_rows(_words(rows_at(codes, slot, group)), real & (slot >= 0), words, CODED // 8)
 
 
-@kernel
+@Kernel
 def query_codes_kernel(
     q: tl.tensor,
     query_stride: tl.int64,
@@ -161,7 +161,13 @@ def query_codes_kernel(
 def _sizes(width: int) -> dict[str, int]:
     coded = layout.coded_channels(width)
     steps = (width & -width).bit_length() - 1
-    return {"WIDTH": width, "CODED": coded, "CHANNELS": padded(coded), "STEPS": steps, "ROWS": TILE // padded(coded)}
+    return {
+        "WIDTH": width,
+        "CODED": coded,
+        "CHANNELS": padded(coded),
+        "STEPS": steps,
+        "ROWS": TILE // padded(coded),
+    }
 
 
 def _encode(keys: Tensor, slots: Tensor | None, codes: Tensor) -> None:

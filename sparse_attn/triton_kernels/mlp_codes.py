@@ -5,13 +5,13 @@ from torch import Tensor
 
 from sparse_attn.triton_kernels import fp8
 from sparse_attn.triton_kernels.paging import Cache, as_cache, rows_at, store_rows
-from sparse_attn.triton_kernels.runtime import MIN_DOT, Unaligned, cdiv, kernel, padded, with_dense_rows
+from sparse_attn.triton_kernels.runtime import MIN_DOT, Kernel, Unaligned, cdiv, padded, with_dense_rows
 
 TOKENS = tl.constexpr(32)
 STEP = 64  # channels, or hidden units
 
 
-@kernel
+@Kernel
 def mlp_codes_kernel(
     x: tl.tensor,
     token_stride: tl.int64,
@@ -77,5 +77,7 @@ def mlp_codes(
     _encode(x, (linear, up, down), None if weights is None else weights.contiguous(), None, codes)
 
 
-def store_mlp_codes(x: Tensor, linear: Tensor, up: Tensor, down: Tensor, slots: Tensor, pages: Tensor) -> None:
+def store_mlp_codes(
+    x: Tensor, linear: Tensor, up: Tensor, down: Tensor, slots: Tensor, pages: Tensor
+) -> None:
     _encode(x, (linear, up, down), None, slots.contiguous(), pages)

@@ -114,15 +114,17 @@ def find_slots(
 
 
 @triton.jit
-def rows_at(cache: Cache, slot: tl.tensor, group: tl.tensor) -> tl.tensor:
-    """Return the address of each ``slot``."""
+def rows_at(cache: Cache, slot: tl.tensor, group: tl.tensor = None) -> tl.tensor:
+    """Return the address of each ``slot``, or of a ``group`` in it."""
     slot = slot.to(tl.uint32)
     if cache.page_size == 0:
         offset = slot.to(tl.int64) * cache.row_stride
     else:
         offset = (slot // cache.page_size).to(tl.int64) * cache.page_stride
         offset += (slot % cache.page_size).to(tl.int64) * cache.row_stride
-    return cache.data + tl.cast(group, tl.int64) * cache.group_stride + offset
+    if group is not None:
+        offset += group.to(tl.int64) * cache.group_stride
+    return cache.data + offset
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from torch import Tensor
 from sparse_attn import layout
 from sparse_attn.triton_kernels import fp8
 from sparse_attn.triton_kernels.paging import load_rows, store_rows
-from sparse_attn.triton_kernels.runtime import cdiv, kernel, padded
+from sparse_attn.triton_kernels.runtime import Kernel, cdiv, padded
 
 TILE = 2048  # values that a program quantises
 TOKENS = 4  # that a program packs or unpacks
@@ -42,14 +42,16 @@ def quantize(x: tl.tensor, dtype: tl.constexpr, LIMIT: tl.constexpr, POWER_OF_TW
 def unpack(rows: tl.tensor, wanted: tl.tensor) -> tl.tuple:
     """Return the bfloat16 latents and RoPE values of the packed tokens at the ``wanted`` addresses."""
     block = tl.arange(0, SCALES)[None, :]
-    scales = tl.load((rows + SCALES_AT).to(tl.pointer_type(tl.float32))[:, None] + block, wanted[:, None], 0.0)
+    scales = tl.load(
+        (rows + SCALES_AT).to(tl.pointer_type(tl.float32))[:, None] + block, wanted[:, None], 0.0
+    )
     values = fp8.decode(load_rows(rows, wanted, LATENT_DIM, LATENT_DIM))
     latents = values.reshape(rows.shape[0], SCALES, SCALE_BLOCK).to(tl.float32) * scales[:, :, None]
     rope = load_rows((rows + ROPE_AT).to(tl.pointer_type(tl.bfloat16)), wanted, ROPE_DIM, ROPE_DIM)
     return latents.to(tl.bfloat16).reshape(rows.shape[0], LATENT_DIM), rope
 
 
-@kernel
+@Kernel
 def act_quant_kernel(
     x: tl.tensor,
     quantized: tl.tensor,
@@ -68,7 +70,7 @@ def act_quant_kernel(
     tl.store(scales + block, scale, block < blocks)
 
 
-@kernel
+@Kernel
 def pack_kv_kernel(
     kv: tl.tensor,
     packed: tl.tensor,
@@ -91,7 +93,7 @@ def pack_kv_kernel(
     store_rows(rope_at, token < tokens, rope.to(tl.float32), ROPE_DIM)
 
 
-@kernel
+@Kernel
 def unpack_kv_kernel(packed: tl.tensor, kv: tl.tensor, tokens: tl.int32, TOKENS: tl.constexpr) -> None:
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     latents, rope = unpack(packed + token * PACKED_BYTES, token < tokens)

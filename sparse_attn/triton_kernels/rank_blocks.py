@@ -8,7 +8,7 @@ from torch import Tensor
 from sparse_attn import layout
 from sparse_attn.triton_kernels import runtime
 from sparse_attn.triton_kernels.paging import Windows
-from sparse_attn.triton_kernels.runtime import Unaligned, dense, kernel, padded, row_chunks, with_dense_rows
+from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, dense, padded, row_chunks, with_dense_rows
 from sparse_attn.triton_kernels.softmax import INF, LOWEST
 from sparse_attn.triton_kernels.topk import select
 
@@ -17,14 +17,16 @@ LIMIT = tl.constexpr(torch.finfo(torch.float16).max)
 
 
 @triton.jit
-def _logits(rows: tl.tensor, real: tl.tensor, block: tl.tensor, scored: tl.tensor, room: tl.tensor) -> tl.tensor:
+def _logits(
+    rows: tl.tensor, real: tl.tensor, block: tl.tensor, scored: tl.tensor, room: tl.tensor
+) -> tl.tensor:
     """Return [heads, blocks]: finite for the ``scored`` first blocks, and else -inf."""
     x = tl.load(rows[:, None] + block[None, :], real[:, None] & (block < room)[None, :], 0.0).to(tl.float32)
     x = tl.where(x != x, -LIMIT, tl.minimum(tl.maximum(x, -LIMIT), LIMIT))
     return tl.where((block < scored)[None, :], x, -INF)
 
 
-@kernel
+@Kernel
 def rank_blocks_kernel(
     scores: tl.tensor,
     query_stride: tl.int64,
@@ -148,7 +150,13 @@ def rank_blocks(
 
 
 def best_blocks(
-    scores: Tensor, count: int, block_size: int, groups: int, starts: Tensor | None, ends: Tensor, best: Tensor
+    scores: Tensor,
+    count: int,
+    block_size: int,
+    groups: int,
+    starts: Tensor | None,
+    ends: Tensor,
+    best: Tensor,
 ) -> None:
     _choose(scores, count, None, block_size, starts, ends, best)
 

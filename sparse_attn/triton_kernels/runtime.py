@@ -1,9 +1,11 @@
 """What the launchers share: declaring a kernel, and the facts of a GPU. Nothing here waits for one."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import triton
@@ -66,15 +68,42 @@ def present_gpu(index: int) -> Gpu:
         return Gpu(driver.get_current_target(), facts["max_shared_mem"], facts["multiprocessor_count"])
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """``triton.jit``, which by itself would compile anew for a length of 1, or a multiple of 16.
+class Kernel:
+    """A decorator like ``triton.jit``, which by itself compiles anew for a length of 1 or a multiple of 16.
 
     Parameters annotated as ``tl.int32`` or ``Unaligned`` never cause a compile. Strides are ``tl.int64``, and
     do: wide loads depend on their divisibility.
     """
-    parameters = inspect.signature(function).parameters.values()
-    free = [one.name for one in parameters if one.annotation is tl.int32 or one.annotation is Unaligned]
-    return triton.jit(function, do_not_specialize=free)
+
+    compiled: ClassVar[list[Any] | None] = None  # while ``compiling_for`` a GPU
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        free = [one.name for one in parameters if one.annotation is tl.int32 or one.annotation is Unaligned]
+        self.jitted = triton.jit(function, do_not_specialize=free)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
+        if (compiled := Kernel.compiled) is None:
+            return self.jitted[grid]
+        return lambda *args, **options: compiled.append(
+            self.jitted.run(*args, grid=grid, warmup=True, **options)
+        )
+
+
+@contextlib.contextmanager
+def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
+    """Make each launch on meta tensors compile its kernel for ``gpu``, and add it to the yielded list."""
+    global absent_gpu
+    driver = SimpleNamespace(
+        get_current_target=lambda: gpu.target, get_current_device=lambda: gpu, get_current_stream=lambda _: 0
+    )
+    before, absent_gpu, Kernel.compiled = absent_gpu, gpu, []
+    triton.runtime.driver.set_active(driver)
+    try:
+        yield Kernel.compiled
+    finally:
+        triton.runtime.driver.set_active(None)  # the default
+        absent_gpu, Kernel.compiled = before, None
 
 
 def cdiv(count: int, size: int) -> int:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_attn.triton_kernels.runtime import Unaligned, cdiv, kernel, padded
+from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, padded
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
@@ -36,7 +36,7 @@ def finish(sums: tl.tensor, highest: tl.tensor, total: tl.tensor) -> tl.tuple:
     return out, tl.where(empty, -INF, (highest + tl.log2(total)) * LN_2)
 
 
-@kernel
+@Kernel
 def merge_kernel(
     outs: tl.tensor,
     lses: Unaligned,

@@ -27,10 +27,10 @@ from sparse_attn.triton_kernels.quantization import unpack
 from sparse_attn.triton_kernels.runtime import (
     MIN_DOT,
     Gpu,
+    Kernel,
     Unaligned,
     cdiv,
     gpu_of,
-    kernel,
     padded,
     split_count,
     with_dense_rows,
@@ -53,7 +53,9 @@ class Widths(NamedTuple):
     @staticmethod
     def of(width: int, value_dim: int) -> "Widths":
         rest = width - value_dim
-        return Widths(*map(tl.constexpr, (value_dim, padded(value_dim, MIN_DOT), rest, padded(rest, MIN_DOT))))
+        return Widths(
+            *map(tl.constexpr, (value_dim, padded(value_dim, MIN_DOT), rest, padded(rest, MIN_DOT)))
+        )
 
 
 class Tiles(NamedTuple):
@@ -83,7 +85,18 @@ def load_split(rows: tl.tensor, wanted: tl.tensor, widths: Widths) -> tl.tuple:
     return value, rest
 
 
-@kernel
+@triton.jit
+def scaled_dots(
+    q_value: tl.tensor, q_rest: tl.tensor, value: tl.tensor, rest: tl.tensor, scale: tl.tensor, widths: Widths
+) -> tl.tensor:
+    """Return [heads, keys]. The two GEMMs are scaled apart, or Triton would chain them in two layouts."""
+    dots = tl.dot(q_value, value.T) * scale
+    if widths.rest > 0:
+        dots += tl.dot(q_rest, rest.T) * scale
+    return dots
+
+
+@Kernel
 def list_ends_kernel(indices: Unaligned, ends: tl.tensor, k: tl.int32) -> None:
     query = tl.program_id(0).to(tl.int64)
     last = tl.zeros((LIST_TILE,), tl.int32)
@@ -93,7 +106,7 @@ def list_ends_kernel(indices: Unaligned, ends: tl.tensor, k: tl.int32) -> None:
     tl.store(ends + query, tl.max(last))
 
 
-@kernel
+@Kernel
 def sparse_mla_kernel(
     q: tl.tensor,
     query_stride: tl.int64,
@@ -131,11 +144,8 @@ def sparse_mla_kernel(
     for first in range(start + split * KEYS, end, splits * KEYS):
         column = first + tl.arange(0, KEYS)
         slot, exists = find_slots(table, table_at, column, column < end, slots, PAGE_SIZE)
-        value, rest = load_split(rows_at(kv, slot, 0), exists, widths)
-        logits = tl.dot(q_value, value.T)
-        if widths.rest > 0:
-            logits = tl.dot(q_rest, rest.T, logits)
-        logits *= scale
+        value, rest = load_split(rows_at(kv, slot), exists, widths)
+        logits = scaled_dots(q_value, q_rest, value, rest, scale, widths)
         # A branch at run time also hides from Triton that one GEMM feeds the next. It would else give each
         # warp rows of its own, of which there are too few.
         if cap > 0:

@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.triton_kernels.paging import Cache, as_cache, find_slots, rows_at, store_rows, window
-from sparse_attn.triton_kernels.runtime import Gpu, Unaligned, cdiv, gpu_of, kernel
+from sparse_attn.triton_kernels.runtime import Gpu, Kernel, Unaligned, cdiv, gpu_of
 from sparse_attn.triton_kernels.scatter import Sums, add_rows, row_terms, summed
 from sparse_attn.triton_kernels.softmax import LOG2_E, soft_cap
-from sparse_attn.triton_kernels.sparse_mla import Tiles, Widths, listed, load_split
+from sparse_attn.triton_kernels.sparse_mla import Tiles, Widths, listed, load_split, scaled_dots
 
 
 def choose_tiles(gpu: Gpu, heads: int, value_dim: int) -> Tiles:
@@ -19,7 +19,7 @@ def choose_tiles(gpu: Gpu, heads: int, value_dim: int) -> Tiles:
     return Tiles(32 if roomy and heads > 16 else 16, 32 if roomy else 16, 8, 1)
 
 
-@kernel
+@Kernel
 def sparse_mla_backward_kernel(
     q: tl.tensor,
     kv: Cache,
@@ -54,11 +54,8 @@ def sparse_mla_backward_kernel(
     for first in range(0, end, KEYS):
         column = first + tl.arange(0, KEYS)
         slot, exists = find_slots(indices, query * k, column, column < end, slots, 1)
-        value, rest = load_split(rows_at(kv, slot, 0), exists, widths)
-        logits = tl.dot(q_value, value.T)
-        if widths.rest > 0:
-            logits = tl.dot(q_rest, rest.T, logits)
-        logits *= scale
+        value, rest = load_split(rows_at(kv, slot), exists, widths)
+        logits = scaled_dots(q_value, q_rest, value, rest, scale, widths)
         slope = tl.full(logits.shape, scale, tl.float32)
         if cap > 0:
             logits = soft_cap(logits, cap)

@@ -13,7 +13,7 @@ from torch import Tensor
 from sparse_attn.triton_kernels import runtime
 from sparse_attn.triton_kernels.index_scores import score
 from sparse_attn.triton_kernels.paging import Windows, find_slots, window
-from sparse_attn.triton_kernels.runtime import Unaligned, dense, kernel, row_chunks, with_dense_rows
+from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, dense, row_chunks, with_dense_rows
 
 ABSENT = tl.constexpr(0)  # the order of what lies outside the window. NaN is 1
 SHORT_ROWS = {512: 1, 2048: 2}  # the lanes that hold a whole row, and their warps
@@ -95,7 +95,7 @@ def _prefilter(
     return kept
 
 
-@kernel
+@Kernel
 def topk_kernel(
     scores: Unaligned,
     score_stride: tl.int32,

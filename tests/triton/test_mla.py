@@ -1,0 +1,117 @@
+import math
+
+import pytest
+import torch
+
+from sparse_attn import ops
+from sparse_attn.ops import compat, dispatch
+from tests.triton.cases import (
+    FNUZ,
+    FP8,
+    assert_attention,
+    assert_gradients,
+    assert_same_bits,
+    both,
+    gradients,
+    integers,
+    ints,
+    normal,
+    spaced,
+)
+
+
+def listing(heads, k, width=576):
+    """Wild indices, a query without keys, and NaN in the row that none lists."""
+    q, kv, indices = normal(heads, 3, width).transpose(0, 1), normal(48, width), integers(-9, 57, 3, k)
+    kv[0], indices[1] = math.nan, -1
+    indices[0, :2] = ints(2**31 - 1, -(2**31))
+    return q, kv, indices.where(indices != 0, 1)
+
+
+@pytest.mark.parametrize("fp8", [None, FP8, FNUZ])
+def test_sparse_mla(any_gpu, fp8):
+    q, kv, indices = listing(70, 75)
+    kv = spaced(
+        (kv if fp8 is None else ops.pack_kv(kv, dtype=fp8, backend="reference")).unflatten(0, (4, 12))
+    )
+    assert_attention(*both("sparse_mla", q, kv, indices, 0.07, splits=1))
+
+
+@pytest.mark.parametrize(("splits", "scale", "logit_cap"), [(None, 0.07, 0.0), (5, -0.2, 3.0), (1, 0.0, 0.0)])
+def test_splits_scales_and_caps(splits, scale, logit_cap):
+    assert_attention(*both("sparse_mla", *listing(5, 130), scale, logit_cap=logit_cap, splits=splits))
+
+
+def test_a_long_list_is_read_to_its_last_entry():
+    q, kv, indices = listing(5, 70)
+    padded = torch.nn.functional.pad(indices, (0, 4100), value=-1)
+    assert_attention(*both("sparse_mla", q, kv, padded, 0.07, splits=1))
+
+
+def test_flashmlas_results(monkeypatch):
+    inputs, sides = listing(5, 70), []
+    for backend in ("triton", "reference"):
+        monkeypatch.setattr("sparse_attn.ops.attention.resolve_backend", lambda *_, own=backend: own)
+        sides.append(compat.marked_sparse_mla(*inputs, 0.07, 512, with_max_logits=True))
+    assert_attention(*sides)
+    torch.testing.assert_close(sides[0][2], sides[1][2], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("packed", "interleaved"), [(False, True), (True, False)])
+def test_dense_mla_rotates_the_newest_key(packed, interleaved):
+    q, kv, angles = normal(4, 19, 576), normal(5, 12, 576), torch.rand(4, 32)
+    kv = ops.pack_kv(kv, backend="reference") if packed else kv
+    options = {"starts": ints(-3, 7, 20, 2), "ends": ints(99, 30, 9, 15), "interleaved": interleaved}
+    options |= {"page_table": ints([3, -1, 0, 4], [1, 2, 5, 1]), "rope": (angles.cos(), angles.sin())}
+    caches = kv.clone(), kv.clone()
+    sides = zip(caches, ("triton", "reference"), strict=True)
+    found, expected = (ops.dense_mla(q, own, 0.07, **options, backend=backend) for own, backend in sides)
+    torch.testing.assert_close(found, expected, rtol=2**-6, atol=2**-6)
+    torch.testing.assert_close(*(own.view(torch.bfloat16)[..., -64:] for own in caches))
+    assert torch.equal(caches[0][..., :512], kv[..., :512])
+
+
+def test_a_merge_skips_empty_parts():
+    outs, lses = normal(37, 2, 3, 40), 30 * torch.randn(37, 2, 3)
+    outs[::2], lses[::2], lses[:, 1, 1] = math.nan, -math.inf, -math.inf
+    assert_attention(*both("merge_attention", outs, lses))
+
+
+@pytest.mark.parametrize("logit_cap", [0.0, 2.0])
+def test_gradients(any_gpu, logit_cap):
+    q, kv, indices = listing(35, 40)
+    arguments = (q, kv.unflatten(0, (4, 12))), indices, 0.07
+    sides = (
+        gradients("sparse_mla", side, *arguments, logit_cap=logit_cap) for side in ("triton", "reference")
+    )
+    assert_gradients(*sides)
+
+
+def test_repeatable_gradients():
+    q, kv, indices = listing(35, 40)
+    expected = gradients("sparse_mla", "reference", (q, kv), indices, 0.07)
+    torch.use_deterministic_algorithms(True)
+    first, second = (gradients("sparse_mla", "triton", (q, kv), indices, 0.07) for _ in range(2))
+    assert_gradients(first, expected)
+    assert_same_bits(first, second)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_the_indexers_loss(listed):
+    q, kv, indices = listing(19, 40)
+    learners = normal(3, 70, 32), normal(48, 32), torch.randn(3, 70) / 40
+    seen = {"indices": indices} if listed else {"starts": ints(1, 9, 30), "ends": ints(48, 9, 41)}
+    sides = []
+    for backend in ("triton", "reference"):
+        leaves = [leaf.clone().requires_grad_() for leaf in learners]
+        loss = ops.indexer_loss(*leaves, q, kv, 0.07, **seen, backend=backend)
+        sides.append([loss, *torch.autograd.grad(loss, leaves)])
+    assert_gradients(*sides)
+
+
+def test_every_op_of_tilelangs_has_a_launcher():
+    """But for the fused preprocessing, in whose place the layers run their PyTorch code."""
+    from sparse_attn.triton_kernels import launchers
+
+    theirs = {name for name, op in dispatch.KERNEL_OPS.items() if op.module.startswith("tilelang_kernels")}
+    assert theirs - set(launchers.__all__) == {"store_latents", "store_index_keys"}
