@@ -22,6 +22,7 @@ from sparse_attn.triton_kernels.block_steps import (
     take_step,
 )
 from sparse_attn.triton_kernels.block_union import Lists, Plan, mask_words, plans
+from sparse_attn.triton_kernels.by_key import attend_buckets, choose_by_key
 from sparse_attn.triton_kernels.paging import (
     Cache,
     Windows,
@@ -63,7 +64,7 @@ def choose_tiles(gpu: Gpu, channels: int, decoding: bool) -> Tiles:
         return Tiles(MIN_DOT, keys, 4, 1, 4)
     if gpu.is_hopper and channels <= 128:
         return Tiles(128, 64, 8, 2, 1)
-    return Tiles(128 if channels <= 128 and gpu.shared_bytes > 128 << 10 else 64, keys, 4, 1, 2)
+    return Tiles(128 if channels <= 128 else 64, keys, 4 if channels <= 64 else 8, 1, 2)
 
 
 @Kernel
@@ -179,7 +180,8 @@ def block_sparse_attention(
     caches = [as_heads(cache, keys.ndim == 4) for cache in (keys, values, key_scale, value_scale)]
     seen = windows.columns if blocks is None else min(windows.columns, blocks.shape[2] * block_size)
     loads = 1 + (lists is not None) + (page_table is not None)  # that wait for one another, in a step
-    for part, own, plan in plans(lists, windows, tile):
+    by_key = lists and choose_by_key(gpu, lists, windows, tile, width)
+    for part, own, plan, buckets in plans(lists, windows, tile, by_key):
         programs = tile.count(own) * tile.parts.value
         splits = split_count(programs * count, seen, tiles.resident * gpu.sms, SPLIT_KEYS * tiles.rows)
         with split_results(out[part], lse[part], splits) as results:
@@ -188,3 +190,6 @@ def block_sparse_attention(
                 part.stop - part.start, count // groups, *own[:-1], tile, sizes, CAPPED=logit_cap > 0,
                 num_warps=tiles.warps, num_stages=gpu.stages(1 + loads * tiles.buffers),
             )  # fmt: skip
+        if buckets is not None:
+            results = out[part], lse[part]
+            attend_buckets(q[part], caches, buckets, own, sizes, groups, (scale, logit_cap), results)

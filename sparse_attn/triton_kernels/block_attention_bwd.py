@@ -127,7 +127,7 @@ def block_sparse_attention_backward(
     caches = [as_heads(cache, keys.ndim == 4) for cache in (keys, values)]
 
     def launch(sums: Sums) -> None:
-        for part, own, plan in plans(lists, windows, tile):
+        for part, own, plan, _ in plans(lists, windows, tile):
             block_attention_backward_kernel[tile.count(own) * tile.parts.value, count](
                 q[part], *caches, plan, *(tensor[part] for tensor in per_row), sums, scale, logit_cap,
                 count // groups, *own[:-1], tile, sizes, CAPPED=logit_cap > 0, num_warps=warps, num_stages=1,

@@ -11,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.triton_kernels import runtime
+from sparse_attn.triton_kernels.buckets import WORD, Buckets, ByKey, move_rare_blocks
 from sparse_attn.triton_kernels.paging import Windows, window
 from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, padded, row_chunks
 from sparse_attn.triton_kernels.tiles import NO_START, Tile, tile_queries
 
-WORD = tl.constexpr(32)  # queries in a word of a mask
 ENTRIES = 1024  # of lists, that a program reads at a time
 BLOCKS = tl.constexpr(512)  # whose masks it reads at a time
 
@@ -53,6 +53,7 @@ def block_union_kernel(
     listed: tl.int32,
     trailing_padding: tl.int32,
     plan: Plan,
+    buckets: Buckets,
     starts: Unaligned,
     ends: Unaligned,
     per_table: tl.int32,
@@ -63,7 +64,7 @@ def block_union_kernel(
     BITS: tl.constexpr,
     ENTRIES: tl.constexpr,
 ) -> None:
-    _, first_query, queries = tile_queries(tl.program_id(0), per_table, QUERIES)
+    sequence, first_query, queries = tile_queries(tl.program_id(0), per_table, QUERIES)
     own = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     room = tl.cdiv(columns, BLOCK_SIZE)
     masks, union = plan.masks + own * room * WORDS, plan.union + own * room
@@ -93,6 +94,14 @@ def block_union_kernel(
                 first = tl.where(tl.max(block) < 0, listed, first)
     tl.debug_barrier()
 
+    if buckets is not None:
+        bucket_start, _ = window(starts, ends, (sequence + 1) * per_table - 1, columns)
+        alike = tl.min(((starts_of == bucket_start) | (lengths <= 0)).to(tl.int32))
+        first_bucket = (sequence * tl.num_programs(1) + tl.program_id(1)) * room
+        capacity = tl.cdiv(per_table, QUERIES) * buckets.rare
+        movable = tl.minimum(uncut, reach) * alike
+        move_rare_blocks(buckets, first_bucket, capacity, masks, movable, first_query, queries, WORDS, BITS)
+
     count, whole = 0, 0
     for first in range(0, reach, BLOCKS):
         number = first + tl.arange(0, BLOCKS)
@@ -109,25 +118,28 @@ def mask_words(tile: Tile) -> int:
     return padded(cdiv(tile.queries.value, WORD.value))
 
 
-def plans(lists: Lists | None, windows: Windows, tile: Tile) -> Iterator[tuple[slice, Windows, Plan | None]]:
-    """Yield chunks of the queries, each with its windows and its plan. Without lists there is no plan."""
+def plans(
+    lists: Lists | None, windows: Windows, tile: Tile, by_key: ByKey | None = None
+) -> Iterator[tuple[slice, Windows, Plan | None, Buckets | None]]:
+    """Yield chunks of the queries, each with its windows, and if there are lists its plan and buckets."""
     tokens = windows.sequences * windows.per_table
     if lists is None:
-        yield slice(0, tokens), windows, None
+        yield slice(0, tokens), windows, None, None
         return
     blocks, queries, words = runtime.with_dense_rows(lists.blocks), tile.queries.value, mask_words(tile)
     room, bits = cdiv(windows.columns, lists.block_size), min(WORD.value, padded(queries))
-    runs = max(1, runtime.SCRATCH_BYTES // (4 * blocks.shape[1] * room * (1 + words)))
-    runs_of_sequence = cdiv(windows.per_table, queries)
-    most = runs // runs_of_sequence * windows.per_table or runs * queries
+    run_bytes = 4 * blocks.shape[1] * room * (1 + words + (by_key.rare if by_key else 0))
+    runs = max(1, runtime.SCRATCH_BYTES // max(run_bytes, by_key.query_bytes * queries if by_key else 0))
+    most = runs // cdiv(windows.per_table, queries) * windows.per_table or runs * queries
     for part, sequences in row_chunks(tokens, windows.sequences, most):
         own = windows.part(part, sequences)
         grid = tile.count(own), blocks.shape[1]
         plan = Plan(*(blocks.new_empty(*grid, size) for size in (room, room * words, 2)))
+        buckets = by_key and Buckets.new(blocks[part], own.sequences, grid[0], room, by_key)
         block_union_kernel[grid](
-            blocks[part], *blocks.stride()[:2], blocks.shape[2], int(lists.trailing_padding), plan,
+            blocks[part], *blocks.stride()[:2], blocks.shape[2], int(lists.trailing_padding), plan, buckets,
             own.starts, own.ends, own.per_table, own.columns,
             BLOCK_SIZE=lists.block_size, QUERIES=queries, WORDS=words, BITS=bits,
             ENTRIES=min(256, ENTRIES // bits), num_stages=1,
         )  # fmt: skip
-        yield part, own, plan
+        yield part, own, plan, buckets

@@ -66,6 +66,27 @@ def test_an_fp8_cache(any_gpu, fp8):
     assert_attention(*both(NAME, q, *rows, integers(-1, 6, 4, 2, 3), 64, **options))
 
 
+@pytest.mark.parametrize(("heads", "block_size", "scratch"), [(8, 16, 1 << 20), (2, 64, 1)])
+def test_rare_blocks_are_attended_by_key(monkeypatch, heads, block_size, scratch):
+    from sparse_attn.triton_kernels import block_attention, by_key
+
+    for name, value in {"LEAST_QUERIES": 1, "LEAST_COLUMNS": 1, "ROOMS": (2, 2)}.items():
+        monkeypatch.setattr(by_key, name, value)
+    monkeypatch.setattr("sparse_attn.triton_kernels.runtime.SCRATCH_BYTES", scratch)
+    taken = []
+    monkeypatch.setattr(
+        block_attention, "attend_buckets", lambda *a: taken.append(a[2].taken) or by_key.attend_buckets(*a)
+    )
+    inputs, windows = paged(45, heads)
+    blocks = integers(-20, 288 // block_size, 90, 2, 5)
+    blocks[:, :, 0], blocks[3] = (
+        1,
+        ints(0, 2, 3, 3, 4),
+    )  # a common block; more rare ones than there is room for
+    assert_attention(*both(NAME, *inputs, blocks, block_size, **windows, logit_cap=heads % 8))
+    assert torch.cat(taken).unique().tolist() == [0, 1, 2]
+
+
 def test_plans_in_chunks(monkeypatch):
     monkeypatch.setattr("sparse_attn.triton_kernels.runtime.SCRATCH_BYTES", 1)
     inputs, windows = paged(45)
