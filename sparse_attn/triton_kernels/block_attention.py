@@ -7,7 +7,6 @@ import math
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -63,7 +62,7 @@ def choose_tiles(gpu: Gpu, channels: int, decoding: bool) -> Tiles:
     if decoding:
         return Tiles(MIN_DOT, keys, 4, 1, 4)
     if gpu.is_hopper and channels <= 128:
-        return Tiles(128, 64, 8, 2, 1)
+        return Tiles(128, 128, 8, 2, 1)
     return Tiles(128 if channels <= 128 else 64, keys, 4 if channels <= 64 else 8, 1, 2)
 
 

@@ -1,11 +1,14 @@
 """The scores of blocks: the best product of a query's code with their keys' codes.
 
-A program takes a tile of (query, head) pairs and a range of blocks. It writes whole sectors, as smaller
-writes are many times slower. Decode reads keys in 4 bits as they are. A prefill would expand each of them
-once for every tile, so it first expands them all into a temporary copy.
+A program takes a tile of (query, head) pairs and some spans of blocks. A step scores a few keys of every
+block of a span, so pooling is one maximum for each product, and threads exchange results only at its end.
+
+Decode reads keys in 4 bits as they are. A prefill would expand each of them once for every tile, so it first
+expands them all into a temporary copy.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -47,12 +50,19 @@ WAVES = 8  # of programs, so that long and short windows even out
 MIN_FP8_DOT = 32
 
 
-def choose_tiles(gpu: Gpu, rows: int, channels: int) -> tuple[int, int, dict[str, int]]:
-    """Return a tile's rows, the most keys in a step, and the launch's options."""
+class Tiles(NamedTuple):
+    rows: int
+    blocks: int
+    keys: int  # in a step
+    warps: int
+    stages: int
+
+
+def choose_tiles(gpu: Gpu, rows: int, channels: int) -> Tiles:
     keys = 128 if channels <= 128 else 64 if channels <= 256 else 16
     if rows <= DECODE_ROWS or channels > 256:
-        return MIN_DOT, keys, {"num_warps": 4, "num_stages": gpu.stages(3)}
-    return 128 if channels <= 128 else 64, min(keys, 64), {"num_warps": 4, "num_stages": gpu.stages(3)}
+        return Tiles(MIN_DOT, layout.SECTOR, keys, 4, gpu.stages(3))
+    return Tiles(128 if channels <= 128 else 64, 32, 64, 4, gpu.stages(3))
 
 
 @Kernel
@@ -89,6 +99,30 @@ def _load_operand(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, TILE:
     return fp8.operand(load_rows(rows, wanted, WIDTH, TILE))
 
 
+@triton.jit
+def _dots(
+    q: tl.tensor,
+    codes: Cache,
+    scales: Cache,
+    slot: tl.tensor,
+    exists: tl.tensor,
+    group: tl.tensor,
+    WIDTH: tl.constexpr,
+    FOUR_BIT: tl.constexpr,
+) -> tl.tensor:
+    """Return [keys, rows]: the products of the codes at ``slot`` with ``q``."""
+    rows = rows_at(codes, slot, group)
+    if FOUR_BIT:
+        channels = load_channels(rows, exists, WIDTH, q.shape[1])
+        keys = fp8.decode(channels) if q.dtype == tl.float16 else channels.to(q.dtype, bitcast=True)
+        dots = tl.dot(keys, q.T) * load_scales(rows, exists)[:, None]
+    else:
+        dots = tl.dot(_load_operand(rows, exists, WIDTH, q.shape[1]), q.T)
+        if scales is not None:
+            dots *= tl.load(rows_at(scales, slot, group), exists, 0.0)[:, None]
+    return dots
+
+
 @Kernel
 def block_scores_kernel(
     q: tl.tensor,
@@ -111,6 +145,7 @@ def block_scores_kernel(
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     FOUR_BIT: tl.constexpr,
+    BLOCKS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     sequence, first_query, queries = tile_queries(tl.program_id(0) // tile.parts, per_table, tile.queries)
@@ -120,46 +155,38 @@ def block_scores_kernel(
     own_starts, own_ends = window(starts, ends, query, columns)
     scored = tl.maximum(own_ends - own_starts - 1, 0) // BLOCK_SIZE
     own_q = _load_operand(q + row * WIDTH, real, WIDTH, CHANNELS)
-    sectors = tl.cdiv(columns, BLOCK_SIZE * SECTOR)
-    share = tl.cdiv(sectors, tl.num_programs(1))
-    low, high = tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, sectors)
-    lane = tl.arange(0, SECTOR)[None, :]
-    targets = scores + row[:, None] * score_stride + lane
-    STEPS: tl.constexpr = SECTOR * BLOCK_SIZE // KEYS  # for a sector
+    room = tl.cdiv(columns, BLOCK_SIZE * SECTOR) * SECTOR
+    spans = tl.cdiv(room, BLOCKS)
+    share = tl.cdiv(spans, tl.num_programs(1))
+    low, high = tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, spans)
+    lane = tl.arange(0, BLOCKS)[:, None]
+    targets = scores + row[None, :] * score_stride + lane
+    EACH: tl.constexpr = KEYS // BLOCKS  # keys of a block in a step
+    STEPS: tl.constexpr = BLOCK_SIZE // EACH  # for a span
+    spread = tl.arange(0, KEYS) // EACH * BLOCK_SIZE + tl.arange(0, KEYS) % EACH
 
     start = next_start(own_starts, real, -1)
     while start != NO_START:
         mine = real & (own_starts == start)
         blocks = tl.max(tl.where(mine, scored, 0))
-        middle = tl.minimum(tl.maximum(tl.cdiv(blocks, SECTOR), low), high)
-        best = tl.full((tile.rows, SECTOR), -INF, tl.float32)
-        for step in range(low * STEPS, middle * STEPS):
-            offset = step * KEYS + tl.arange(0, KEYS)
+        middle = tl.minimum(tl.maximum(tl.cdiv(blocks, BLOCKS), low), high)
+        for span in range(low, middle):
+            best = tl.full((KEYS, tile.rows), -INF, tl.float32)
+            offset = span * BLOCKS * BLOCK_SIZE + spread
             wanted = offset < blocks * BLOCK_SIZE
-            slot, exists = find_slots(table, sequence * table_width, start + offset, wanted, slots, PAGE_SIZE)
-            slot += (sequence * sequence_slots).to(tl.int32)
-            rows = rows_at(codes, slot, group)
-            if FOUR_BIT:
-                channels = load_channels(rows, exists, WIDTH, CHANNELS)
-                keys = (
-                    fp8.decode(channels)
-                    if own_q.dtype == tl.float16
-                    else channels.to(own_q.dtype, bitcast=True)
-                )
-                dots = tl.dot(own_q, keys.T) * load_scales(rows, exists)[None, :]
-            else:
-                dots = tl.dot(own_q, _load_operand(rows, exists, WIDTH, CHANNELS).T)
-                if scales is not None:
-                    dots *= tl.load(rows_at(scales, slot, group), exists, 0.0)[None, :]
-            highest = tl.max(dots, 1)[:, None]
-            if KEYS < BLOCK_SIZE:
-                highest = tl.where(step * KEYS % BLOCK_SIZE == 0, highest, tl.maximum(best, highest))
-            best = tl.where(lane == step * KEYS // BLOCK_SIZE % SECTOR, highest, best)
-            if step % STEPS == STEPS - 1:
-                first = step // STEPS * SECTOR
-                tl.store(targets + first, tl.where(first + lane < scored[:, None], best, -INF), mine[:, None])
-        for sector in range(middle, high):
-            tl.store(targets + sector * SECTOR, tl.full((tile.rows, SECTOR), -INF, tl.float16), mine[:, None])
+            for step in range(STEPS):
+                column = start + offset + step * EACH
+                slot, exists = find_slots(table, sequence * table_width, column, wanted, slots, PAGE_SIZE)
+                slot += (sequence * sequence_slots).to(tl.int32)
+                dots = _dots(own_q, codes, scales, slot, exists, group, WIDTH, FOUR_BIT)
+                best = tl.maximum(best, dots)
+            pooled = tl.max(best.reshape(BLOCKS, EACH, tile.rows), 1)
+            block = span * BLOCKS + lane
+            pooled = tl.where(block < scored[None, :], pooled, -INF)
+            tl.store(targets + span * BLOCKS, pooled, mine[None, :] & (block < room))
+        for span in range(middle, high):
+            later = tl.full((BLOCKS, tile.rows), -INF, tl.float16)
+            tl.store(targets + span * BLOCKS, later, mine[None, :] & (span * BLOCKS + lane < room))
         start = next_start(own_starts, real, start)
 
 
@@ -178,15 +205,15 @@ def _score(
     """With ``sequence_slots``, each sequence has that many slots in a row, and there is no table."""
     gpu, (tokens, heads, width) = gpu_of(q), q.shape
     channels = padded(width, MIN_FP8_DOT)
-    rows, keys, options = choose_tiles(gpu, windows.per_table * heads // groups, channels)
-    tile = Tile.of(rows, heads // groups)
+    tiles = choose_tiles(gpu, windows.per_table * heads // groups, channels)
+    tile = Tile.of(tiles.rows, heads // groups)
     programs = tokens // windows.per_table * cdiv(windows.per_table, tile.queries.value) * tile.parts.value
-    sectors = cdiv(scores.shape[2], layout.SECTOR)
-    splits = min(sectors, cdiv(WAVES * 4 * gpu.sms, programs * groups))
+    spans = cdiv(scores.shape[2], tiles.blocks)
+    splits = min(spans, cdiv(WAVES * 4 * gpu.sms, programs * groups))
     block_scores_kernel[programs, splits, groups](
         fp8.readable(q.contiguous()), codes, scales, scores, scores.stride(1), groups, sequence_slots,
         *windows, tile, BLOCK_SIZE=block_size, WIDTH=width, CHANNELS=channels, FOUR_BIT=four_bit,
-        KEYS=min(keys, block_size), **options,
+        BLOCKS=tiles.blocks, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 
 

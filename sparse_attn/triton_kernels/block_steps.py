@@ -42,11 +42,7 @@ class Steps(NamedTuple):
 @triton.jit
 def next_pass(plan: Plan, starts: tl.tensor, real: tl.tensor, last: tl.tensor) -> tl.tensor:
     """Return the start of the pass after ``last``, which is -1 at first. Without a plan, one serves all."""
-    if plan is None:
-        start = tl.where(last < 0, 0, NO_START)
-    else:
-        start = next_start(starts, real, last)
-    return start
+    return tl.where(last < 0, 0, NO_START) if plan is None else next_start(starts, real, last)
 
 
 @triton.jit

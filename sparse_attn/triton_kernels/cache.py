@@ -37,7 +37,10 @@ def store_rows_kernel(
 def store_rows(rows: Tensor, slots: Tensor, pages: Tensor) -> None:
     if pages.element_size() == 1:
         rows, pages = rows.view(torch.uint8), pages.view(torch.uint8)
-    pages = pages.view(*pages.shape[:2], -1, pages.shape[-1] if pages.ndim > 2 else 1)
+    if pages.ndim == 2 or pages.stride(-1) != 1:  # scalars
+        pages = pages[..., None]
+    if pages.ndim == 3:  # one group
+        pages = pages[:, :, None]
     groups, width = pages.shape[2:]
     channels = min(padded(width), TILE)
     cache = as_cache(pages, paged=True, grouped=True)._replace(data=pages)
@@ -45,6 +48,11 @@ def store_rows(rows: Tensor, slots: Tensor, pages: Tensor) -> None:
         rows.contiguous(), slots.contiguous(), cache, len(rows), pages.shape[:2].numel(),
         GROUPS=groups, WIDTH=width, CHANNELS=channels, ROWS=TILE // channels,
     )  # fmt: skip
+
+
+def store_heads(keys: Tensor, values: Tensor, slots: Tensor, key_pages: Tensor, value_pages: Tensor) -> None:
+    store_rows(keys, slots, key_pages)
+    store_rows(values, slots, value_pages)
 
 
 @triton.jit

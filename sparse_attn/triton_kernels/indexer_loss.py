@@ -107,7 +107,8 @@ def _head_sums(q: Tensor, keys: Tensor, per_head: Tensor, indices: Tensor, scale
     grid = _grid(q, indices, tiles.heads)
     sums = per_head.new_empty(*grid[:2], indices.shape[1])
     head_sums_kernel[grid](
-        q, keys, per_head, indices, sums, 1.0 if scale is None else scale, q.shape[1], indices.shape[1], len(keys),
+        q, keys, per_head, indices, sums, 1.0 if scale is None else scale,
+        q.shape[1], indices.shape[1], len(keys),
         Widths.of(q.shape[2], _tile_width(q)), ATTENTION=scale is not None,
         HEADS=tiles.heads, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -3,7 +3,7 @@
 from sparse_attn.triton_kernels.block_attention import block_sparse_attention
 from sparse_attn.triton_kernels.block_attention_bwd import block_sparse_attention_backward
 from sparse_attn.triton_kernels.block_scores import block_scores, key_scores
-from sparse_attn.triton_kernels.cache import advance, block_slots, rotate_newest, store_rows
+from sparse_attn.triton_kernels.cache import advance, block_slots, rotate_newest, store_heads, store_rows
 from sparse_attn.triton_kernels.index_scores import index_scores
 from sparse_attn.triton_kernels.indexer_loss import indexer_loss
 from sparse_attn.triton_kernels.key_codes import key_codes, store_key_codes
@@ -38,6 +38,7 @@ __all__ = [
     "select_tokens",
     "sparse_mla",
     "sparse_mla_backward",
+    "store_heads",
     "store_key_codes",
     "store_mlp_codes",
     "store_rows",

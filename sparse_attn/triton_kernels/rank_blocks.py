@@ -8,11 +8,12 @@ from torch import Tensor
 from sparse_attn import layout
 from sparse_attn.triton_kernels import runtime
 from sparse_attn.triton_kernels.paging import Windows
-from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, dense, padded, row_chunks, with_dense_rows
+from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, dense, padded, row_chunks
 from sparse_attn.triton_kernels.softmax import INF, LOWEST
 from sparse_attn.triton_kernels.topk import select
 
 TILE = 2048  # scores that a program holds
+SECTOR = tl.constexpr(layout.SECTOR)
 LIMIT = tl.constexpr(torch.finfo(torch.float16).max)
 
 
@@ -22,7 +23,7 @@ def _logits(
 ) -> tl.tensor:
     """Return [heads, blocks]: finite for the ``scored`` first blocks, and else -inf."""
     x = tl.load(rows[:, None] + block[None, :], real[:, None] & (block < room)[None, :], 0.0).to(tl.float32)
-    x = tl.where(x != x, -LIMIT, tl.minimum(tl.maximum(x, -LIMIT), LIMIT))
+    x = tl.minimum(tl.maximum(x, -LIMIT), LIMIT)  # NaN becomes the lowest
     return tl.where((block < scored)[None, :], x, -INF)
 
 
@@ -53,14 +54,14 @@ def rank_blocks_kernel(
     if starts is not None:
         length -= tl.maximum(tl.load(starts + query), 0)
     own = tl.where(length > 0, (length - 1) // BLOCK_SIZE, -1)
-    scored = tl.minimum(own, blocks)
+    scored, room = tl.minimum(own, blocks), tl.cdiv(blocks, SECTOR) * SECTOR  # whole sectors make wide loads
     rows = scores + query * query_stride + (row % groups * HEADS + head) * head_stride
 
     highest = tl.full((HEAD_TILE,), LOWEST, tl.float32)
     total = tl.zeros((HEAD_TILE,), tl.float32)
     if SOFTMAX:
         for first in range(0, scored, BLOCKS):
-            logits = _logits(rows, head < HEADS, first + tl.arange(0, BLOCKS), scored, blocks)
+            logits = _logits(rows, head < HEADS, first + tl.arange(0, BLOCKS), scored, room)
             higher = tl.maximum(highest, tl.max(logits, 1))
             total = total * tl.exp(highest - higher) + tl.sum(tl.exp(logits - higher[:, None]), 1)
             highest = higher
@@ -74,7 +75,7 @@ def rank_blocks_kernel(
         tl.store(floors + row, tl.div_rn(threshold, tl.maximum(own, 1).to(tl.float32)))
     for first in range(0, last, BLOCKS):
         block = first + tl.arange(0, BLOCKS)
-        logits = _logits(rows, head < HEADS, block, scored, blocks)
+        logits = _logits(rows, head < HEADS, block, scored, room)
         if SOFTMAX:
             wanted = tl.sum(tl.exp(logits - highest[:, None]) * share[:, None], 0)
         else:
@@ -83,7 +84,17 @@ def rank_blocks_kernel(
         wanted = tl.where(span == own // PER_SPAN - 1, 2 + nearness, wanted)
         wanted = tl.where(span == 0, 3.0, wanted)
         wanted = tl.where(span == own // PER_SPAN, 4 + nearness, wanted)
-        tl.store(ranks + row * rank_stride + block, tl.where(block > own, -INF, wanted), block < blocks)
+        tl.store(ranks + row * rank_stride + block, tl.where(block > own, -INF, wanted), block < room)
+
+
+def _in_sectors(scores: Tensor) -> Tensor:
+    """Return ``scores`` in rows that can be read in whole sectors, as those of the ops that score are."""
+    spare = -scores.shape[2] % layout.SECTOR
+    last = sum((size - 1) * stride for size, stride in zip(scores.shape, scores.stride(), strict=True))
+    stored = scores.untyped_storage().nbytes() // scores.element_size() - scores.storage_offset()
+    if scores.stride(2) == 1 and last + spare < stored:
+        return scores
+    return torch.nn.functional.pad(scores, (0, spare)).contiguous()[..., : scores.shape[2]]
 
 
 def _rank(
@@ -99,7 +110,7 @@ def _rank(
     softmax: bool = True,
 ) -> None:
     """With ``seen``, a row is filled only up to its query's own block, and its length goes there."""
-    scores = with_dense_rows(scores)
+    scores = _in_sectors(scores)
     tokens, groups, blocks = ranks.shape
     heads = scores.shape[1] // groups
     rank_blocks_kernel[(tokens * groups,)](

@@ -68,9 +68,8 @@ class Tiles(NamedTuple):
 def choose_tiles(gpu: Gpu, heads: int, value_dim: int, packed: bool) -> Tiles:
     if gpu.is_hopper and heads > 32 and value_dim <= 512:
         return Tiles(64, 64, 8, 3)
-    keys = 32 if gpu.shared_bytes >= 160 * value_dim else 16
-    if heads > 16 and gpu.shared_bytes >= 256 * value_dim:
-        return Tiles(32, keys, 8, gpu.stages(3))
+    room = gpu.shared_bytes // value_dim // (1 + packed)
+    keys = 64 if room >= 256 else 32 if room >= 96 else 16
     return Tiles(16, keys, 4, gpu.stages(3))
 
 

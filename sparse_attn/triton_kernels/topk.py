@@ -16,7 +16,7 @@ from sparse_attn.triton_kernels.paging import Windows, find_slots, window
 from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, dense, row_chunks, with_dense_rows
 
 ABSENT = tl.constexpr(0)  # the order of what lies outside the window. NaN is 1
-SHORT_ROWS = {512: 1, 2048: 2}  # the lanes that hold a whole row, and their warps
+SHORT_ROWS = {256: 1, 1024: 1, 2048: 2}  # the lanes that hold a whole row, and their warps
 LANES, WARPS = 4096, 8
 
 

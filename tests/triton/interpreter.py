@@ -61,6 +61,7 @@ def mended():
         __rmod__=lambda own, other: other % own.value,
         __rlshift__=lambda own, other: other << own.value,
     )
-    with builder, module, quick, operators, np.errstate(all="ignore"), warnings.catch_warnings():
+    fnuz = mock.patch.object(tl.float8e4b8, "to_ir", lambda builder: builder.get_fp8e4b8_ty())
+    with builder, module, quick, operators, fnuz, np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN")
         yield

@@ -77,6 +77,14 @@ def test_rows_go_to_their_slots(row, dtype):
     assert_same_bits([pages], [expected])
 
 
+def test_keys_and_values_go_to_their_slots():
+    heads, slots = normal(2, 5, 3, 48), torch.tensor([11, -1, 0, 4, 3])
+    sides = {backend: torch.ones(3, 2, 4, 3, 48).bfloat16() for backend in ("triton", "reference")}
+    for backend, pages in sides.items():
+        cache.store_heads(*heads, slots, *pages.unbind(1), backend)
+    assert torch.equal(*sides.values())
+
+
 def test_the_steps_of_bookkeeping_match_the_reference():
     marks, real = integers(0, 9, 2, 3, 12), torch.tensor([[True], [False], [True]])
     lists = integers(-1, 4, 4, 3), 16, ints(0, 3, 0, 5), ints(9, 60, 0, 64), integers(0, 9, 2, 2), 32, 40
