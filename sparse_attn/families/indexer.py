@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_attn import ops
 from sparse_attn.batch import Batch, Group
 from sparse_attn.cache import GrowingPlanner
+from sparse_attn.families.grouped import as_latent_queries
 from sparse_attn.families.pooling import Pooling, finished_groups, in_rows, page_rows
 from sparse_attn.modules.indexer import Indexer, LayerInputs
 from sparse_attn.modules.indexer_loss import IndexerLoss
 from sparse_attn.ops.cache import store_rows
+from sparse_attn.ops.rope import Rotation
 from sparse_attn.selectors import Dense
 from sparse_attn.selectors.indexer import Index
 
@@ -22,7 +25,7 @@ class PooledIndexer(Indexer):
     config: Any  # with an ``index_ratio``
     overlap = 0  # the earlier groups that a key pools too
 
-    def pooled_keys(self, x: Tensor, pooling: Pooling) -> Tensor:
+    def pooled_keys(self, x: Tensor, rotation: Rotation, pooling: Pooling) -> Tensor:
         """Return [n, D], the keys of the groups that the call finishes."""
         raise NotImplementedError
 
@@ -33,14 +36,17 @@ class PooledIndexer(Indexer):
             raise ValueError("index keys that pool several tokens need a text from its position 0 on")
         batch = planner.plan(opens.shape, x.device, opens=opens, backend=self.backend).batch
         groups = finished_groups(batch, batch, ratio, (1 + self.overlap) * ratio)
-        pooled = self.pooled_keys(x, Pooling(groups, batch, planner.pages, self.backend))
+        pooled = self.pooled_keys(x, rotation, Pooling(groups, batch, planner.pages, self.backend))
         pages = pooled.new_zeros(planner.pages, page_rows(ratio), pooled.shape[1])
         rows, seen = store_rows(pooled, groups.rows.slots, pages, self.backend), in_rows(batch, ratio)
         return (rows.flatten(0, 1)[seen.ends - 1] * (seen.ends > seen.starts)[:, None])[:, None]
 
     @torch.no_grad()
     def prepare(self, inputs: LayerInputs, queries: bool = True, for_gate: bool = False) -> Index:
-        keys, rows = self.pooled_keys(inputs.x, inputs.pooling)[:, None], inputs.pooling.groups.rows
+        keys, rows = (
+            self.pooled_keys(inputs.x, inputs.rotation, inputs.pooling)[:, None],
+            inputs.pooling.groups.rows,
+        )
         if queries:
             q, weights = self.queries(inputs.x, inputs.q_latent, inputs.rotation)
         else:
@@ -54,10 +60,8 @@ class PooledRowsLoss(IndexerLoss):
     _indexer: PooledIndexer
 
     def _index_keys(self, inputs: LayerInputs) -> tuple[Tensor, Tensor]:
-        pooling = replace(
-            inputs.pooling, buffers=inputs.pooling.buffers.pages
-        )  # the tail keeps no graph of it
-        return self._indexer.pooled_keys(inputs.x, pooling), pooling.groups.rows.slots
+        pooling = replace(inputs.pooling, buffers=inputs.pooling.buffers.pages)  # the tail gets no graph
+        return self._indexer.pooled_keys(inputs.x, inputs.rotation, pooling), pooling.groups.rows.slots
 
 
 class PooledTokensLoss(PooledRowsLoss):
@@ -83,3 +87,15 @@ class PooledTokensLoss(PooledRowsLoss):
         scored = (seen - seen % config.index_ratio).clamp(max=config.index_topk)  # these come first in a list
         slots = slots.where(torch.arange(slots.shape[1], device=slots.device) < scored, -1)
         return super().add(values, group, q, slots, None)
+
+
+class GroupedTokensLoss(PooledTokensLoss):
+    """The same for grouped-query attention, as the mean of each KV head's loss, which has that gradient."""
+
+    def _divergence(self, index_q: Tensor, weights: Tensor, q: Tensor, **seen: Any) -> Tensor:
+        groups, scale = self._latents.shape[2], self._indexer.config.softmax_scale
+        q, slots = as_latent_queries(q, seen["indices"], groups)
+        index_q, weights = (rows.repeat_interleave(groups, 0) for rows in (index_q, weights))
+        index = index_q, self._keys.repeat_interleave(groups, 1), weights
+        attention = q, self._latents.flatten(1, 2), scale
+        return ops.indexer_loss(*index, *attention, indices=slots, backend=self._indexer.backend) / groups

@@ -1,5 +1,6 @@
-"""Selecting by an indexer whose keys each pool ``ratio`` tokens."""
+"""Selecting groups of tokens: by an index key that pools each group, or by the best of its own keys."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -7,11 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sparse_attn import ops
 from sparse_attn.batch import PAGE_SIZE, Batch, Group, pages_for
 from sparse_attn.cache import Buffers, BufferSpec
+from sparse_attn.config import check_count
 from sparse_attn.families.pooling import in_rows, page_rows
 from sparse_attn.gates import GateLayer, Phases, Threshold
 from sparse_attn.gates.selection import Selection, rule_for
+from sparse_attn.layout import FP8
+from sparse_attn.modules.layer import make_selector
+from sparse_attn.ops.checks import check_block_size
+from sparse_attn.reference.codes import to_codes
 from sparse_attn.selectors import (
     Blocks,
     GatedIndexerSelector,
@@ -22,9 +29,11 @@ from sparse_attn.selectors import (
     Tokens,
 )
 
+RUN = 16  # index keys that must be neighbours, for several queries to share the reading of them
+
 
 class PooledGate(GateSelector):
-    """A gate over pooled keys. Its blocks and its selection count those."""
+    """A gate over pooled keys. Its blocks and its selection count those, and it reads pages of 64."""
 
     def __init__(self, layer: GateLayer, selection: Selection, backend: str = "auto") -> None:
         if layer.span != 1:
@@ -43,16 +52,25 @@ class PooledGate(GateSelector):
         buffers: Buffers,
         weights: Tensor | None = None,
     ) -> Blocks:
-        """A gate reads pages of 64 codes, so each sequence's shorter ones are first copied together."""
-        short, table = buffers["codes"], group.page_table
-        table = pad(table, (0, -table.shape[1] % (PAGE_SIZE // short.shape[1])))
-        codes = short.view(torch.uint8)[table].view(-1, PAGE_SIZE, *short.shape[2:]).view(short.dtype)
-        table = torch.arange(len(codes), dtype=torch.int32, device=q.device).view(len(table), -1)
-        # It also takes each query to see one key more than the last, and skips as many at the table's end.
-        table = pad(table, (0, pages_for(group.new_tokens - 1)))
-        return super().choose(
-            q, state, batch, replace(group, page_table=table), Buffers({"codes": codes}), weights
-        )
+        buffers, group = in_whole_pages(buffers, ["codes"], group)
+        # A gate takes each query to see one key more than the last, and skips as many at the table's end.
+        table = pad(group.page_table, (0, pages_for(group.new_tokens - 1)))
+        return super().choose(q, state, batch, replace(group, page_table=table), buffers, weights)
+
+
+def in_whole_pages(buffers: Buffers, names: Iterable[str], group: Group) -> tuple[Buffers, Group]:
+    """Copy the short pages of the group's pooled rows together into pages of 64. Columns stay as they are."""
+    short = {name: buffers[name] for name in names}
+    rows = next(iter(short.values())).shape[1]
+    if rows == PAGE_SIZE:
+        return buffers, group
+    table = pad(group.page_table, (0, -group.page_table.shape[1] % (PAGE_SIZE // rows)))
+    whole = {}
+    for name, pages in short.items():
+        copied = (pages.view(torch.uint8) if pages.element_size() == 1 else pages)[table]  # FP8 has no index
+        whole[name] = copied.reshape(-1, PAGE_SIZE, *pages.shape[2:]).view(pages.dtype)
+    numbers = torch.arange(table.numel() * rows // PAGE_SIZE, dtype=torch.int32, device=table.device)
+    return Buffers(whole), replace(group, page_table=numbers.view(len(table), -1))
 
 
 class PooledRows(Selector):
@@ -119,6 +137,8 @@ class PooledTokens(PooledRows):
         return super().entries(group) + 1
 
     def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks:
+        if not group.decoding and page_rows(self.ratio) < RUN:
+            buffers, group = in_whole_pages(buffers, self.indexer.cache_spec(q.dtype), group)
         first, stop = (bound[group.tokens, None] for bound in (state[0].starts, state[0].ends))
         chosen = torch.cat([self._search(state, group, buffers, slots=False), stop], 1)
         return Blocks((chosen - first).clamp(min=-1)[:, None], self.ratio, batch.starts[group.tokens])
@@ -131,3 +151,63 @@ class PooledTokens(PooledRows):
 
         prefill, decode = (convert(rule_for(candidates, decoding)) for decoding in (False, True))
         return prefill if prefill == decode else Phases(prefill=prefill, decode=decode)
+
+
+def pooled_tokens(config: Any, *arguments: Any) -> PooledTokens:
+    """Like ``make_selector``, for a config whose budget counts tokens, in groups of ``index_ratio``."""
+    groups, spare = divmod(config.index_topk, config.index_ratio)
+    if spare:
+        raise ValueError(
+            f"budget must be a multiple of a group's {config.index_ratio} tokens, got {config.index_topk}"
+        )
+    indexer: Any = make_selector(replace(config, index_topk=groups), *arguments)
+    return PooledTokens(indexer, config.index_ratio)
+
+
+class BestBlocks(Selector):
+    """Each index head keeps the latest blocks, and those with the best product of its query and a key.
+
+    Args:
+        budget: The tokens in all of a head's blocks.
+        block_size: The tokens in one.
+        local: How many of the latest are always kept, the query's own included.
+        width: That of an index key.
+        backend: Handed to the ops.
+    """
+
+    stamp = "an indexer of blocks"
+
+    def __init__(self, budget: int, block_size: int, local: int, width: int, backend: str = "auto") -> None:
+        self.block_size, self.width, self.backend = check_block_size(block_size), width, backend
+        self.count, spare = divmod(budget, block_size)
+        self.local = check_count("index_local_blocks", local)
+        if spare or self.count < local:
+            raise ValueError(f"budget must be {local} or more whole blocks of {block_size}, got {budget}")
+
+    def __repr__(self) -> str:
+        return f"indexer(blocks={self.count}, block_size={self.block_size})"
+
+    def cache_spec(self, dtype: torch.dtype) -> dict[str, BufferSpec]:
+        return {"index_keys": BufferSpec((1, self.width), FP8)}
+
+    def dense_up_to(self, group: Group) -> int:
+        return self.count * self.block_size
+
+    def update(self, inputs: Inputs, batch: Batch, buffers: Buffers) -> Tensor:
+        q, keys = map(to_codes, inputs.index())
+        buffers.write("index_keys", batch.slots, keys, self.backend)
+        return q
+
+    def choose(self, q: Tensor, state: Tensor, batch: Batch, group: Group, buffers: Buffers) -> Blocks:
+        windows, size, heads = batch.windows(group), self.block_size, state.shape[1]
+        scores = ops.block_scores(
+            state[group.tokens], buffers["index_keys"], size, **windows, backend=self.backend
+        )
+        seen = (windows["ends"] - windows["starts"] + (size - 1)) // size
+        older = (seen - self.local).clamp(min=0)[:, None].expand(-1, heads).flatten()
+        best = ops.topk(
+            scores.flatten(0, 1).float(), self.count - self.local, ends=older, backend=self.backend
+        )
+        latest = seen[:, None, None] - torch.arange(self.local, 0, -1, dtype=torch.int32, device=q.device)
+        blocks = torch.cat([best.unflatten(0, (-1, heads)), latest.clamp(min=-1).expand(-1, heads, -1)], 2)
+        return Blocks(blocks, size, windows["starts"])

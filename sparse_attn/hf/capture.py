@@ -21,7 +21,7 @@ from sparse_attn.hf.families import (
     window_of,
 )
 from sparse_attn.hf.gqa import by_token
-from sparse_attn.hf.mla import MLASelfAttention
+from sparse_attn.hf.mla import MLASelfAttention, by_name
 from sparse_attn.hf.step import is_selected
 from sparse_attn.hf.versions import CACHE_KEYWORD, CACHE_KEYWORDS
 from sparse_attn.ops.rope import Rotation
@@ -108,9 +108,11 @@ def _as_mla(
     config, x = cast(SparseMLAConfig, layer_config(decoder)), args[0] if args else arguments["hidden_states"]
     family = cast(Any, family_of(decoder))
     if family.layer is not None:
+        if not family.layer.has_deepseek_scores:
+            raise ValueError(f"sparse_attn does not serve {decoder.config.model_type} with a gate")
         config = family.layer.configure(stock_of(attention))
     layer = (family.layer or MLASelfAttention)(attention, family, config)
-    return layer, x.flatten(0, 1), layer.rotation_in(arguments, x)
+    return layer, x.flatten(0, 1), layer.rotation_in(by_name(args[1:], arguments), x)
 
 
 def _stock_heads(attention: Any, args: tuple, arguments: Mapping[str, Any]) -> tuple[Tensor, ...]:

@@ -1,8 +1,8 @@
 """Which models we serve, and how we enter each.
 
-GQA and MHA decoders need no record: their attention modules stay, and call our attention function. A family
-with latent attention has a ``Family``, because absorption and the FP8 indexer replace its module. Models are
-told apart by their modules, since a config may name another type.
+Dense GQA and MHA decoders need no record: their attention modules stay, and call our attention function. A
+family with latent attention or an indexer has a ``Family``, because absorption and the FP8 indexer replace
+its module. Models are told apart by their modules, since a config may name another type.
 """
 
 import inspect
@@ -20,15 +20,17 @@ from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaAttent
 from sparse_attn.config import LayerConfig, SparseGQAConfig, SparseMLAConfig
 from sparse_attn.gates import GateSpec
 from sparse_attn.hf.models.axk2 import AXK2Layer
-from sparse_attn.hf.models.base import FamilyLayer
+from sparse_attn.hf.models.base import INDEXER_SIZES, FamilyLayer
 from sparse_attn.hf.models.deepseek_v4 import DeepseekV4Layer
 from sparse_attn.hf.models.dots3_note import Dots3NoteLayer
 from sparse_attn.hf.models.glm5_next import Glm5NextLayer
 from sparse_attn.hf.models.hy_v4 import HYV4Layer
+from sparse_attn.hf.models.kolibri1_1 import Kolibri1_1Layer
+from sparse_attn.hf.models.minimax_m3_vl import MiniMaxM3Layer
 from sparse_attn.hf.models.mistral_large4 import MistralLarge4Layer
+from sparse_attn.hf.models.qwen4 import Qwen4Layer
 from sparse_attn.introspection.plain import plain_norms
 
-INDEXER_SIZES = ("index_n_heads", "index_head_dim", "index_topk")
 _MLA_SIZES = (
     "hidden_size",
     "num_attention_heads",
@@ -72,10 +74,10 @@ class Family:
     layer: type[FamilyLayer] | None = None
 
     def owns(self, module: nn.Module) -> bool:
+        if not isinstance(self.attention, str):
+            return isinstance(module, self.attention)
         paths = (f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__)
-        return (
-            self.attention in paths if isinstance(self.attention, str) else isinstance(module, self.attention)
-        )
+        return self.attention in paths and (self.layer is None or self.layer.serves(module))
 
 
 FAMILIES: list[Family] = []
@@ -131,6 +133,11 @@ for _family in (
     _wired("glm5_next", "Glm5NextTextAttention", Glm5NextLayer, outputs=3),
     _wired("hy_v4", "HYV4Attention", HYV4Layer, outputs=3),
     _wired("mistral_large4", "MistralLarge4TextAttention", MistralLarge4Layer, outputs=3),
+    _wired("kolibri1_1", "Kolibri1_1Attention", Kolibri1_1Layer, outputs=3),
+    _wired("minimax_m3_vl", "MiniMaxM3VLAttention", MiniMaxM3Layer),
+    _wired("qwen4", "Qwen4TextAttention", Qwen4Layer),
+    _wired("qwen4_exp", "Qwen4ExpTextAttention", Qwen4Layer),
+    _wired("qwen4_moe", "Qwen4MoeTextAttention", Qwen4Layer),
 ):
     register_family(_family)
 

@@ -28,7 +28,7 @@ CHUNK_TOKENS = 8192
 EXPECTED_LENGTH = "sparse_attn_expected_length"  # an attribute that ``generate()`` leaves on its cache
 WITHOUT_GRAPHS = "sparse_attn_without_graphs"  # and another
 
-_BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "attention_mask")
+_BY_TOKEN = ("input_ids", "ple_input_ids", "inputs_embeds", "position_ids", "attention_mask")
 
 
 def model_forward(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -134,6 +134,8 @@ def _run(decoder: Any, stock: Callable[..., Any], arguments: dict[str, Any], ste
         if "linear_attention" in masks and mask is not None and mask.ndim == 2 and seq > 1:
             masks["linear_attention"] = mask[:, -seq:]
         arguments = arguments | {"attention_mask": masks}
+        # The oldest Qwen4 collects all positions there, for an indexer that we have replaced.
+        getattr(arguments.get(CACHE_KEYWORD), "__dict__", {}).pop("position_ids", None)
     return step.run(stock, arguments)
 
 
@@ -178,6 +180,7 @@ def _part(arguments: dict[str, Any], span: slice, past: int) -> dict[str, Any]:
     """Return the arguments of a call on the positions ``span``."""
     cuts = {
         "input_ids": (slice(None), span),
+        "ple_input_ids": (slice(None), span),
         "inputs_embeds": (slice(None), span),
         "position_ids": (..., span),
     }

@@ -142,6 +142,8 @@ def _check_family(decoder: Any, settings: Settings, ranks: Ranks | None) -> None
     asked = {
         'kv_cache="fp8"': settings.kv_cache == "fp8" and not kind.has_deepseek_latents,
         "offload": settings.offload and not kind.has_deepseek_latents,
+        "a gate": settings.gate is not None and not kind.has_deepseek_scores,
+        "reuse": settings.reuse not in (None, 1) and not kind.has_deepseek_scores,
         "tensor parallelism": ranks is not None,
     }
     if refused := [name for name, given in asked.items() if given]:

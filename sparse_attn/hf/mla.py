@@ -57,7 +57,7 @@ class MLASelfAttention(SparseMLA):
                 raise no_step()
             stock = self.restored()
             return type(stock).forward(stock, hidden_states, *args, **arguments)
-        return self.serve(hidden_states, step, arguments), *[None] * (self.family.outputs - 1)
+        return self.serve(hidden_states, step, by_name(args, arguments)), *[None] * (self.family.outputs - 1)
 
     def serve(self, x: Tensor, step: Step, arguments: Mapping[str, Any]) -> Tensor:
         return self.run(x, *step.open(self.layer_idx, self, compute_dtype(x), x.device), step)
@@ -79,6 +79,11 @@ class MLASelfAttention(SparseMLA):
         if self.family.indexed:
             self.stock.indexer = own_indexer
         return self.stock
+
+
+def by_name(args: tuple[Any, ...], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a call's keywords. Of the ``args`` after the hidden states, the first is RoPE's tables."""
+    return dict(zip(["position_embeddings"], args, strict=False)) | dict(arguments)
 
 
 def _take_over(module: Any, source: Any) -> None:

@@ -1,6 +1,7 @@
 """From the arguments of ``sparsify`` to a selector for each layer."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from sparse_attn.config import LayerConfig, SparseMLAConfig, check_count
@@ -14,6 +15,7 @@ from sparse_attn.hf.families import (
     gated_layers,
     layer_config,
     layer_type,
+    stock_of,
     window_of,
 )
 from sparse_attn.hf.gate_sources import GateSource, open_gate
@@ -71,7 +73,7 @@ def choose(decoder: Any, settings: Settings) -> Choice:
         if (source := sources.get(number, number)) != number:
             selectors[number] = SharedIndices(selectors[source], source)
         elif number in gated:
-            make = make_selector if kind is None else kind.make_selector
+            make = make_selector if kind is None else partial(kind.make_selector, stock_of(module))
             selectors[number] = make(config, gate, number, selection, settings.backend)  # type: ignore[arg-type]
         else:
             window = window_of(decoder.config, module)

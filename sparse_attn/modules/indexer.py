@@ -114,8 +114,8 @@ class Indexer(Layer):
             rope = *rotation.tables(), config.indexer_rope_interleave
             results = cache_ops.store_index_keys(*normed, q, weights, *rope, for_gate, batch.slots, *pages)
             return Index._make((*results, weights, functools.partial(read_heads, *pages), None))
-        keys = self._finish_keys(projected, rotation)
-        return self._index(keys, batch.slots, self._rotate(q, rotation), weights, buffers)
+        keys, q = self._finish_keys(projected, rotation), self._rotate(q, rotation)
+        return self._index(keys, batch.slots, q, weights, buffers)
 
     def _index(self, keys: Tensor, slots: Tensor, q: Tensor, weights: Tensor, buffers: Buffers) -> Index:
         """Quantise ``keys`` and ``q``, and cache the keys at ``slots``."""

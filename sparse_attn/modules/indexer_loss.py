@@ -29,11 +29,11 @@ class IndexerLoss:
         self._latents = buffers["latents"].data  # a frozen layer's kernel appends to them unseen by autograd
         q, weights = indexer.queries(x, q_latent.detach(), rotation)
         weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
-        self._q = iter(split(q, chunks))
-        self._weights = weights * (config.index_n_heads * config.index_head_dim) ** -0.5
+        weights = weights * (config.index_n_heads * config.index_head_dim) ** -0.5
         pages = self._latents.new_zeros(*self._latents.shape[:2], config.index_head_dim)
         keys, slots = self._index_keys(inputs._replace(x=x, rotation=rotation))
         self._keys, self._total = store_rows(keys, slots, pages, indexer.backend), weights.new_zeros(())
+        self._queries = zip(split(q.to(pages.dtype), chunks), split(weights, chunks), strict=True)
         self._tokens = (batch.ends - batch.starts).gt(1).sum().clamp(min=1)
 
     def _index_keys(self, inputs: LayerInputs) -> tuple[Tensor, Tensor]:
@@ -48,12 +48,12 @@ class IndexerLoss:
         Its absorbed queries ``q`` attended to ``slots``, or without them to their whole windows.
         """
         seen: dict[str, Any] = self._batch.windows(group) if slots is None else {"indices": slots}
-        attention = q.detach(), self._latents, self._indexer.config.softmax_scale
-        index = next(self._q).to(self._keys.dtype), self._keys, self._weights[group.tokens]
-        lse = None if lse is None else lse.detach()
-        loss = ops.indexer_loss(*index, *attention, **seen, lse=lse, backend=self._indexer.backend)
-        loss = loss / self._tokens
+        loss = self._divergence(*next(self._queries), q.detach(), **seen, lse=lse) / self._tokens
         self._total = self._total + loss.detach()
         if group.tokens.stop == len(self._batch):
             self._aux_loss.loss = self._total
         return self._aux_loss.carry(values, loss)
+
+    def _divergence(self, index_q: Tensor, weights: Tensor, q: Tensor, **seen: Any) -> Tensor:
+        attention, backend = (q, self._latents, self._indexer.config.softmax_scale), self._indexer.backend
+        return ops.indexer_loss(index_q, self._keys, weights, *attention, **seen, backend=backend)

@@ -21,9 +21,11 @@ from transformers import (
 )
 
 from sparse_attn import SequencePool, indexer_loss, ops, sparsify, unsparsify
+from sparse_attn.families.selectors import BestBlocks
 from sparse_attn.gates import MLPGate
 from sparse_attn.hf import CACHE_KEYWORD, ModelRunner, cache_bytes, describe, load_model
 from sparse_attn.hf.capture import capture
+from sparse_attn.hf.models.kolibri1_1 import Shortlisted
 
 SMALL = {
     "vocab_size": 96,
@@ -44,7 +46,51 @@ SMALL = {
 }
 MLA = {"q_lora_rank": 32, "qk_nope_head_dim": 16, "v_head_dim": 24, "mlp_layer_types": ["dense"] * 3}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 128.0, "original_max_position_embeddings": 64}
+GQA = {"num_key_value_heads": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+QWEN = GQA | {
+    "layer_types": ["full_attention"] * 2,
+    "num_hidden_layers": 2,
+    "indexer_n_heads": 8,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25},
+    "num_experts": 2,
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
 TEXT = {
+    "qwen4_exp": QWEN,
+    "minimax_m3_vl": GQA
+    | {
+        "sparse_attention_config": {"sparse_attention_freq": [1, 0, 1]},
+        "mlp_layer_types": ["dense"] * 3,
+        "dense_intermediate_size": 32,
+        "index_n_heads": 2,
+        "index_block_size": 16,
+        "index_topk_blocks": 3,
+        "rope_parameters": QWEN["rope_parameters"],
+    },
+    "kolibri1_1": GQA
+    | {
+        "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+        "layer_types": ["indexed_attention", "sliding_attention", "indexed_attention", "indexed_attention"],
+        "kv_source_layers": [0, 1, 0, 3],
+        "index_layers": [0, 2],
+        "mlp_only_layers": [0, 1, 2, 3],
+        "mlp_only_intermediate_size": 32,
+        "sliding_window": 24,
+        "index_pool_size": 64,
+        "index_num_heads": 8,
+        "index_num_local_tokens": 16,
+        "index_num_sink_tokens": 3,
+    },
     "hy_v4": MLA | {"indexer_types": ["full", "full", "shared"], "hc_mult": 2},
     "axk2": MLA | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "dots3_note": MLA
@@ -100,6 +146,9 @@ TEXT = {
 # On CUDA the latents and index keys have their default widths, for which there are kernels.
 NARROW = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "index_head_dim": 64}
 ON_CPU = {
+    **{name: {"head_dim": 32, "indexer_head_dim": 64} for name in ("qwen4", "qwen4_moe", "qwen4_exp")},
+    "minimax_m3_vl": {"head_dim": 32, "index_head_dim": 64},
+    "kolibri1_1": {"head_dim": 32},
     "hy_v4": NARROW,
     "axk2": NARROW,
     "dots3_note": NARROW | {"swa_kv_lora_rank": 48},
@@ -118,7 +167,17 @@ HYBRID = {
     "index_kpool": 16,
     "index_topk": 32,
 }
+QWEN_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+NGRAMS = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "split_ngram_parts": 1, "eos_token_id": 0}
+VARIANTS = [
+    *((name, {}) for name in TEXT),
+    ("glm5_next", HYBRID),
+    ("qwen4", QWEN_HYBRID | {"indexer_compress_ratio": 16, "indexer_budget": 32}),
+    ("qwen4_moe", QWEN_HYBRID | NGRAMS),
+]
 EVERYTHING = 4096  # a budget that covers every context here
+FULL = dict.fromkeys(["index_topk", "indexer_budget", "index_pool_size", "index_topk_blocks"], EVERYTHING)
+UNTRAINED = ("minimax_m3_vl", "kolibri1_1")  # whose indexers have no loss, no gate and no reuse
 LENGTH = 150  # over two pages, and two of DeepSeek-V4's long groups
 GREEDY = {"max_new_tokens": 7, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 
@@ -134,7 +193,7 @@ def make(name, device="cpu", **fields):
         pytest.skip(f"this release of transformers has no {name}")
     kind = f"{name}_text" if f"{name}_text" in CONFIG_MAPPING else name
     widths = ON_CPU[name] if str(device) == "cpu" else {}
-    config = AutoConfig.for_model(kind, **copy.deepcopy(SMALL | TEXT[name] | widths | fields))
+    config = AutoConfig.for_model(kind, **copy.deepcopy(SMALL | TEXT.get(name, QWEN) | widths | fields))
     auto = AutoModelForImageTextToText if name in WRAPPERS else AutoModelForCausalLM
     if name in WRAPPERS:
         config = AutoConfig.for_model(name, text_config=config, **copy.deepcopy(WRAPPERS[name]))
@@ -151,6 +210,8 @@ def make(name, device="cpu", **fields):
         else:
             weight.add_(noise / 5)
     model.generation_config.update(eos_token_id=None, pad_token_id=0, cache_implementation=None)
+    if name == "kolibri1_1" and str(device) == "cpu":  # or a rounding error could move a value in NVFP4
+        model.double()
     return model.to(device).eval()
 
 
@@ -173,34 +234,55 @@ def cached(model, ids, cache, **arguments):
 
 
 class Imposed(TorchFunctionMode):
-    """Replaces the top-k in a stock indexer by ours, and measures how much worse that is by its scores."""
+    """Replaces each top-k in a stock indexer by ours, and measures how much worse that is by its scores."""
 
-    def __init__(self, selections):
+    def __init__(self):
         super().__init__()
-        self.selections, self.regrets = selections, []
+        self.selections, self.regrets = [], []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if function is not torch.Tensor.topk:
+        if function not in (torch.Tensor.topk, torch.Tensor.sort):
             return result
-        scores, ours = args[0], self.selections.pop(0)[None].long()
+        scores, ours = args[0], self.selections.pop(0).long()
+        if scores.ndim < ours.ndim:  # the oldest Qwen4 ranks alone each query that has a key
+            ours, *self.selections[:0] = ours[ours[:, 0] >= 0]
         valid = scores > -1e30
-        assert torch.equal((ours >= 0).sum(2), valid.sum(2).clamp(max=ours.shape[2]))
-        ours = ours.where(ours >= 0, scores.shape[2] - 1)  # which no query that has too few keys sees
-        values = scores.gather(2, ours)
-        spread = scores.where(valid, 0).square().sum(2).div(valid.sum(2)).sqrt()
-        self.regrets.append(((result.values.amin(2) - values.amin(2)) / spread)[valid.sum(2) > ours.shape[2]])
-        return torch.return_types.topk((values, ours))
+        chosen = (
+            (ours[..., None] == torch.arange(scores.shape[-1], device=ours.device)).any(-2).view_as(scores)
+        )
+        count, k = chosen.sum(-1), ours.shape[-1]
+        assert not (chosen & ~valid).any() and torch.equal(count, valid.sum(-1).clamp(max=k))
+        finite = valid & scores.isfinite()
+        spread = (scores.where(finite, 0).square().sum(-1) / finite.sum(-1)).sqrt()
+        gap = scores.where(~chosen, -torch.inf).amax(-1) - scores.where(chosen, torch.inf).amin(-1)
+        self.regrets.append((gap.clamp(min=0) / spread)[valid.sum(-1) > k])
+        order = (chosen.int() - 2 * (valid & ~chosen).int()).argsort(dim=-1, descending=True)[..., :k]
+        return type(result)((scores.gather(-1, order), order))
 
 
 @contextmanager
 def following(stock, monkeypatch):
     """Let ``stock`` take the selections that a sparsified model has just made for one row."""
-    imposed, select_tokens = Imposed([]), ops.select_tokens
+    imposed = Imposed()
 
-    def spy(*args, **options):
-        imposed.selections.append(select_tokens(*args, **options))
-        return imposed.selections[-1]
+    def spy(owner, method, read):
+        original = getattr(owner, method)
+
+        def call(*args, **options):
+            result = original(*args, **options)
+            imposed.selections += read(result, options)
+            return result
+
+        patch.setattr(owner, method, call)
+
+    def shortlist(rows, options):
+        """Kolibri's stock indexer also lists the unfinished block, while there is room. It is read anyway."""
+        if "blocks" in options:
+            return []
+        seen = torch.arange(1, len(rows) + 1, device=rows.device)[:, None]
+        free = torch.arange(rows.shape[1], device=rows.device) == seen // 16
+        return [rows.where(~free | (seen % 16 == 0), seen // 16)]
 
     def under_mode(forward):
         def call(*args, **options):
@@ -210,7 +292,13 @@ def following(stock, monkeypatch):
         return call
 
     with monkeypatch.context() as patch:
-        patch.setattr(ops, "select_tokens", spy)
+        if "minimax" in stock.config.model_type:
+            spy(BestBlocks, "choose", lambda selection, _: [selection.blocks.transpose(0, 1)])
+        elif "kolibri" in stock.config.model_type:
+            spy(ops, "select_tokens", shortlist)
+            spy(Shortlisted, "choose", lambda selection, _: [selection.slots])
+        else:
+            spy(ops, "select_tokens", lambda rows, _: [rows])
         for key, module in stock.named_modules():
             if key.endswith(".indexer"):
                 patch.setattr(module, "forward", under_mode(module.forward))
@@ -218,7 +306,7 @@ def following(stock, monkeypatch):
     assert imposed.regrets and not imposed.selections
 
 
-@pytest.mark.parametrize(("name", "fields"), [*((name, {}) for name in TEXT), ("glm5_next", HYBRID)])
+@pytest.mark.parametrize(("name", "fields"), VARIANTS)
 def test_selections_differ_only_at_near_ties_and_give_the_stock_logits(
     tokens, monkeypatch, device, name, fields
 ):
@@ -230,7 +318,7 @@ def test_selections_differ_only_at_near_ties_and_give_the_stock_logits(
     regrets = torch.cat(
         imposed.regrets
     )  # in units of the scores' size, of which FP8 moves each by about 0.05
-    assert regrets.max() < 0.4 and regrets.mean() < 0.03
+    assert regrets.max() < 0.5 and regrets.mean() < 0.04
     dense = sparsify(model, budget=EVERYTHING)(ids).logits
     assert (found - dense).abs().max() > 0.05 * expected.abs().max()
 
@@ -244,16 +332,16 @@ def test_gradients_are_the_stock_models(tokens, monkeypatch, device, name):
     ours = dict(model.named_parameters())
     assert list(ours) == [key for key, _ in stock.named_parameters()]
     for key, weight in stock.named_parameters():
-        if ".indexer." in key:  # which stock leaves untrained
+        if ".indexer." in key and name not in UNTRAINED:  # which stock leaves untrained
             assert ours[key].grad.isfinite().all() and ours[key].grad.any(), key
         elif weight.grad is not None:
             error = (ours[key].grad - weight.grad).norm()
             assert error <= (0.1 if ids.is_cuda else 1e-3) * weight.grad.norm() + 1e-6, key
 
 
-@pytest.mark.parametrize(("name", "fields"), [*((name, {}) for name in TEXT), ("glm5_next", HYBRID)])
+@pytest.mark.parametrize(("name", "fields"), VARIANTS)
 def test_a_full_budget_generates_as_stock_does(tokens, device, name, fields):
-    stock, ids = make(name, device, **fields | {"index_topk": EVERYTHING}), tokens(2, 66, device)
+    stock, ids = make(name, device, **fields | FULL), tokens(2, 66, device)
     model, mask = sparsify(copy.deepcopy(stock)), torch.ones_like(ids)
     mask[0, :9] = 0
     # Each row runs alone on stock, as the oldest release pools DeepSeek-V4's padding like tokens.
@@ -326,7 +414,7 @@ def test_a_pool_serves_prompts_forks_and_drafts(tokens, device, name):
     assert_near(torch.cat(found), torch.stack([*wanted, *expected[1, [71, 72, 79]]]))
 
 
-@pytest.mark.parametrize("name", ["dots3_note", "glm5_next", "deepseek_v4"])
+@pytest.mark.parametrize("name", ["dots3_note", "glm5_next", "deepseek_v4", "kolibri1_1"])
 def test_windows_and_tails_free_their_old_pages(tokens, monkeypatch, device, name):
     monkeypatch.setattr("sparse_attn.hf.ring.SPARE_TOKENS", 8)
     monkeypatch.setattr("sparse_attn.hf.forward.CHUNK_TOKENS", 128)
@@ -376,7 +464,7 @@ def test_an_indexer_searches_only_the_blocks_that_its_gate_ranks_highest(tokens,
     assert_near(torch.cat(found, 1), expected)
 
 
-def test_the_indexers_learn_and_checkpointing_changes_no_gradient(tokens, name):
+def test_checkpointing_changes_no_gradient_and_the_indexers_learn(tokens, name):
     model, ids = sparsify(make(name)).train(), tokens(1, 50)
     gradients = []
     for checkpointing in (False, True):
@@ -388,6 +476,9 @@ def test_the_indexers_learn_and_checkpointing_changes_no_gradient(tokens, name):
     torch.testing.assert_close(*gradients)
 
     before = indexer_loss(model)
+    if name in UNTRAINED:
+        assert before is None
+        return
     indexers = [weight for key, weight in model.named_parameters() if ".indexer." in key]
     torch.optim.SGD(indexers, lr=0.05).step()
     model(ids, labels=ids, use_cache=False)
@@ -395,11 +486,13 @@ def test_the_indexers_learn_and_checkpointing_changes_no_gradient(tokens, name):
 
 
 def test_a_saved_model_loads_with_its_settings(tokens, tmp_path, name):
-    model, ids = sparsify(make(name), budget=24, reuse=2), tokens(1, 110)
+    model, ids = sparsify(make(name), budget=32, reuse=1 if name in UNTRAINED else 2), tokens(1, 140)
     model.save_pretrained(tmp_path)
     found = load_model(tmp_path, device="cpu")(ids).logits
     assert_near(found, model(ids).logits)
-    assert (found - sparsify(model, budget=24, reuse=1)(ids).logits).abs().max() > 0.01
+    assert (
+        found - sparsify(model, budget=64 if name in UNTRAINED else 32, reuse=1)(ids).logits
+    ).abs().max() > 0.01
 
 
 @pytest.mark.parametrize(
@@ -408,7 +501,11 @@ def test_a_saved_model_loads_with_its_settings(tokens, tmp_path, name):
         ("deepseek_v4", {}, {"kv_cache": "fp8"}, 'deepseek_v4 with kv_cache="fp8"'),
         ("axk2", {}, {"offload": True}, "axk2 with offload"),
         ("deepseek_v4", {}, {"gate": "mean"}, "must be an MLPGate"),
-        ("glm5_next", {}, {"budget": 18}, "multiple of index_kpool"),
+        ("glm5_next", {}, {"budget": 18}, "multiple of a group's 4 tokens"),
+        ("minimax_m3_vl", {}, {"gate": "mean"}, "with a gate"),
+        ("minimax_m3_vl", {}, {"reuse": 2}, "with reuse"),
+        ("minimax_m3_vl", {"index_local_blocks": 0}, {}, "index_local_blocks"),
+        ("kolibri1_1", {"index_compression": 4}, {}, "index_compression"),
         ("glm5_next", {"index_kpool": 3, "index_topk": 18}, {}, "a power of two"),
         ("glm5_next", {"index_kpool_always_select_tail": False}, {}, "always_select_tail"),
         ("deepseek_v4", {"layer_types": ["sliding_attention"] * 4}, {}, "no layer with an indexer"),

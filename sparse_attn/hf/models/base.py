@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from sparse_attn.batch import Batch
-from sparse_attn.cache import Buffers
+from sparse_attn.cache import Buffers, BufferSpec
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.families.pooling import Pooling, finished_groups
 from sparse_attn.hf.mla import MLASelfAttention
+from sparse_attn.hf.norms import is_llamas_norm
 from sparse_attn.hf.step import Step
+from sparse_attn.introspection.plain import plain_norms
 from sparse_attn.modules import Indexer
 from sparse_attn.modules.indexer import LayerInputs
 from sparse_attn.modules.layer import make_selector
@@ -20,7 +22,8 @@ from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.rope import Rotation
 from sparse_attn.selectors import Selector
 
-_WIDTHS = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+INDEXER_SIZES = ("index_n_heads", "index_head_dim", "index_topk")
+_WIDTHS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +61,14 @@ class StockRotation(Rotation):
         return StockRotation(pick(self.cos), pick(self.sin), positions)
 
 
+class SharedLatents(NamedTuple):
+    """What a layer leaves for those that read its latents."""
+
+    keys: Tensor  # of the new tokens
+    buffers: Buffers
+    differentiable: bool
+
+
 class FamilyIndexer(Indexer):
     """The indexer of a ``FamilyLayer``, which brings its rotation."""
 
@@ -75,6 +86,7 @@ class FamilyLayer(MLASelfAttention):
     indexer_type: type[Indexer] = FamilyIndexer
     shares_indices = True  # whether a layer without an indexer attends to what an earlier one selected
     has_deepseek_latents = False  # whether every layer caches just 512 + 64 channels, which can be packed
+    has_deepseek_scores = True  # whether a gate, `reuse` and the indexer's loss apply
     counts_positions = False  # whether the default positions skip padding
 
     def __init__(self, attention: Any, family: Any, config: FamilyConfig, backend: str = "auto") -> None:
@@ -84,26 +96,26 @@ class FamilyLayer(MLASelfAttention):
             _keep_only(indexer, attention.indexer)
         else:
             self.indexer = None
+        if (norm := self._modules.get("kv_a_layernorm")) is not None and is_llamas_norm(norm):
+            plain_norms[type(norm)] = "variance_epsilon"
 
     @classmethod
     def configure(cls, stock: Any, budget: int | None = None) -> FamilyConfig:
         """Return the dimensions of a stock module, with ``budget`` in the place of its ``index_topk``."""
-        config = stock.config
-        return FamilyConfig(
-            hidden_size=config.hidden_size,
-            num_attention_heads=stock.num_heads,
-            q_lora_rank=getattr(stock, "q_lora_rank", None),
-            index_n_heads=config.index_n_heads,
-            index_head_dim=config.index_head_dim,
-            index_topk=budget or config.index_topk,
-            scale=stock.scaling,
-            **cls.particulars(stock),
-        )
+        sizes: dict[str, Any] = cls.dimensions(stock) | ({} if budget is None else {"index_topk": budget})
+        return FamilyConfig(hidden_size=stock.config.hidden_size, scale=stock.scaling, **sizes)
 
     @classmethod
-    def particulars(cls, stock: Any) -> dict[str, Any]:
+    def dimensions(cls, stock: Any) -> dict[str, Any]:
         """Return the other fields of its config."""
-        return {name: getattr(stock, name) for name in _WIDTHS}
+        sizes = {name: getattr(stock, name) for name in _WIDTHS if hasattr(stock, name)}
+        index = {name: getattr(stock.config, name) for name in INDEXER_SIZES}
+        return {"num_attention_heads": stock.num_heads, "q_lora_rank": None} | sizes | index
+
+    @classmethod
+    def serves(cls, stock: Any) -> bool:
+        """Whether a module of the family's class needs it."""
+        return True
 
     @classmethod
     def window(cls, stock: Any) -> int | None:
@@ -111,8 +123,8 @@ class FamilyLayer(MLASelfAttention):
         return None
 
     @classmethod
-    def make_selector(cls, config: FamilyConfig, *arguments: Any) -> Selector:
-        """Return the selector of a layer with an indexer. The arguments are those of ``make_selector``."""
+    def make_selector(cls, stock: Any, config: FamilyConfig, *arguments: Any) -> Selector:
+        """Return the selector of a layer with an indexer. After ``stock`` come ``make_selector``'s."""
         return make_selector(config, *arguments)
 
     def wire(self, inputs: LayerInputs, step: Step) -> Tensor:
@@ -143,10 +155,12 @@ class FamilyLayer(MLASelfAttention):
 
     def rotation_in(self, arguments: Mapping[str, Any], x: Tensor) -> StockRotation:
         tables = self._by_pair(arguments["position_embeddings"]) if self.config.rope_dim else [x[..., :0]] * 2
-        cos, sin = (table.expand(*x.shape[:2], -1) for table in tables)
-        return StockRotation.of(
-            cos, sin, arguments["position_ids"].to(x.device).expand(x.shape[:2]).flatten()
-        )
+        rows, seq = x.shape[:2]
+        # Some releases of Qwen4 give the tables of the cached tokens too, and none gives the positions.
+        cos, sin = (table[:, -seq:].expand(rows, seq, -1) for table in tables)
+        positions = arguments.get("position_ids")
+        positions = torch.arange(seq, device=x.device) if positions is None else positions.to(x.device)
+        return StockRotation.of(cos, sin, positions.expand(rows, seq).flatten())
 
     def pooling(self, inputs: LayerInputs, step: Step, ratio: int, span: int) -> Pooling:
         """Open the layer's tail, and find the groups that the call finishes."""
@@ -156,12 +170,28 @@ class FamilyLayer(MLASelfAttention):
         groups = step.once(kind, lambda: finished_groups(inputs.batch, batch, ratio, span))
         return Pooling(groups, batch, buffers, self.backend)
 
+    def share_latents(self, step: Step, keys: Tensor, buffers: Buffers) -> None:
+        step.latents[self.layer_idx] = SharedLatents(keys, buffers, torch.is_grad_enabled())
+
+    def shared_latents(self, step: Step, source: int) -> SharedLatents:
+        if torch.is_grad_enabled() and not step.latents[source].differentiable:
+            raise ValueError("layers that share keys and values need checkpointing with use_reentrant=False")
+        return step.latents[source]
+
+    def open_aux_loss(self) -> Any:
+        return super().open_aux_loss() if self.has_deepseek_scores else None
+
     def run(self, x: Tensor, batch: Batch, buffers: Buffers, shared: Any = None) -> NoReturn:
         raise _only_in_model(self)
 
     def _by_pair(self, tables: Any) -> list[Tensor]:
         """Return this layer's cosines and sines in the model's ``position_embeddings``, one for each pair."""
         return [table[..., : self.config.rope_dim // 2] for table in tables]
+
+
+def no_latents(dtype: torch.dtype) -> dict[str, BufferSpec]:
+    """Return the spec of a layer that caches none. Buffers count their pages by a tensor, so there is one."""
+    return {"latents": BufferSpec((0,), dtype)}
 
 
 def _only_in_model(module: object) -> ValueError:

@@ -20,7 +20,7 @@ from sparse_attn.cache import BufferSpec
 from sparse_attn.families.indexer import PooledIndexer, PooledRowsLoss
 from sparse_attn.families.pooling import Pooling, Tail, every_row, page_rows, softmax_pool
 from sparse_attn.families.selectors import PooledRows
-from sparse_attn.hf.models.base import FamilyConfig, FamilyIndexer, FamilyLayer, StockRotation
+from sparse_attn.hf.models.base import FamilyConfig, FamilyIndexer, FamilyLayer, StockRotation, no_latents
 from sparse_attn.hf.step import Step
 from sparse_attn.introspection import plain
 from sparse_attn.modules.indexer import LayerInputs
@@ -46,7 +46,7 @@ class DeepseekV4Indexer(FamilyIndexer, PooledIndexer):
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         return self.compressor.indexer.parameters(recurse)
 
-    def pooled_keys(self, x: Tensor, pooling: Pooling) -> Tensor:
+    def pooled_keys(self, x: Tensor, rotation: Rotation, pooling: Pooling) -> Tensor:
         return _compress(self.compressor.indexer, "index", x, pooling, self.config.rope_dim)
 
     def queries(self, x: Tensor, q_latent: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
@@ -79,11 +79,11 @@ class DeepseekV4Layer(FamilyLayer):
         self.tail = Tail(self.layer_idx, max(self.stock.sliding_window, self.span), widths)
 
     @classmethod
-    def particulars(cls, stock: Any) -> dict[str, Any]:
+    def dimensions(cls, stock: Any) -> dict[str, Any]:
         config, rope = stock.config, stock.config.qk_rope_head_dim
         if (kind := config.rope_parameters["compress"]["rope_type"]) not in ("default", "yarn"):
             raise ValueError(f'the RoPE of pooled rows must be "default" or "yarn", got {kind!r}')
-        return {
+        return super().dimensions(stock) | {
             "kv_lora_rank": stock.head_dim - rope,
             "qk_nope_head_dim": stock.head_dim - rope,
             "qk_rope_head_dim": rope,
@@ -92,8 +92,8 @@ class DeepseekV4Layer(FamilyLayer):
         }
 
     @classmethod
-    def make_selector(cls, config: FamilyConfig, *arguments: Any) -> Selector:
-        return PooledRows(super().make_selector(config, *arguments), config.index_ratio)  # type: ignore[arg-type]
+    def make_selector(cls, stock: Any, config: FamilyConfig, *arguments: Any) -> Selector:
+        return PooledRows(super().make_selector(stock, config, *arguments), config.index_ratio)  # type: ignore[arg-type]
 
     def wire(self, inputs: LayerInputs, step: Step) -> Tensor:
         aux_loss = step.aux_losses.get(self.identity) if torch.is_grad_enabled() else None
@@ -167,8 +167,9 @@ class DeepseekV4Layer(FamilyLayer):
         return step.once(kind, partial(every_row, batch, group, self.ratio))
 
     def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
-        width = 0 if self.compressor is None else self.config.v_head_dim
-        return {"latents": BufferSpec((width,), dtype, page_rows(self.ratio))}
+        if self.compressor is None:
+            return no_latents(dtype)
+        return {"latents": BufferSpec((self.config.v_head_dim,), dtype, page_rows(self.ratio))}
 
 
 def _chunks(batch: Batch) -> list[Group]:

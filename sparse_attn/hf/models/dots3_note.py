@@ -19,8 +19,8 @@ class Dots3NoteLayer(FamilyLayer):
     k_rope_only_layernorm: nn.Module
 
     @classmethod
-    def particulars(cls, stock: Any) -> dict[str, Any]:
-        return super().particulars(stock) | {"indexer_rope_interleave": True}
+    def dimensions(cls, stock: Any) -> dict[str, Any]:
+        return super().dimensions(stock) | {"indexer_rope_interleave": True}
 
     @classmethod
     def window(cls, stock: Any) -> int | None:

@@ -1,6 +1,5 @@
 """GLM-5-Next: no RoPE, and an indexer that selects groups of tokens by their pooled keys."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,10 +8,11 @@ from torch.nn.functional import linear
 
 from sparse_attn.families.indexer import PooledIndexer, PooledTokensLoss
 from sparse_attn.families.pooling import Pooling, Tail, softmax_pool
-from sparse_attn.families.selectors import PooledTokens
+from sparse_attn.families.selectors import pooled_tokens
 from sparse_attn.hf.models.base import FamilyConfig, FamilyIndexer, FamilyLayer
 from sparse_attn.hf.step import Step
 from sparse_attn.modules.indexer import LayerInputs
+from sparse_attn.ops.rope import Rotation
 from sparse_attn.selectors import Selector
 
 
@@ -20,7 +20,7 @@ class Glm5NextIndexer(FamilyIndexer, PooledIndexer):
     index_kpool_compress_gate: Tensor
     index_kpool_compress_ape: Tensor
 
-    def pooled_keys(self, x: Tensor, pooling: Pooling) -> Tensor:
+    def pooled_keys(self, x: Tensor, rotation: Rotation, pooling: Pooling) -> Tensor:
         keys, logits = self.k_norm(self.wk(x)), linear(x, self.index_kpool_compress_gate)
         keys, logits = pooling.members("index", torch.cat([keys, logits], -1)).chunk(2, 2)
         return softmax_pool(keys, logits.float() + self.index_kpool_compress_ape.float())
@@ -31,22 +31,16 @@ class Glm5NextLayer(FamilyLayer):
     loss_type = PooledTokensLoss
 
     @classmethod
-    def particulars(cls, stock: Any) -> dict[str, Any]:
+    def dimensions(cls, stock: Any) -> dict[str, Any]:
         if not stock.config.index_kpool_always_select_tail:
             raise ValueError(
                 "index_kpool_always_select_tail must be true, or a text's first tokens attend to nothing"
             )
-        return super().particulars(stock) | {"index_ratio": stock.config.index_kpool}
+        return super().dimensions(stock) | {"index_ratio": stock.config.index_kpool}
 
     @classmethod
-    def make_selector(cls, config: FamilyConfig, *arguments: Any) -> Selector:
-        groups, spare = divmod(config.index_topk or 0, config.index_ratio)
-        if spare:
-            raise ValueError(
-                f"budget must be a multiple of index_kpool ({config.index_ratio}), got {config.index_topk}"
-            )
-        indexer: Any = super().make_selector(replace(config, index_topk=groups), *arguments)
-        return PooledTokens(indexer, config.index_ratio)
+    def make_selector(cls, stock: Any, config: FamilyConfig, *arguments: Any) -> Selector:
+        return pooled_tokens(config, *arguments)
 
     @property
     def tail(self) -> Tail | None:

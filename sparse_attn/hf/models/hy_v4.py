@@ -35,10 +35,10 @@ class HYV4Layer(FamilyLayer):
     sinks: Tensor
 
     @classmethod
-    def particulars(cls, stock: Any) -> dict[str, Any]:
+    def dimensions(cls, stock: Any) -> dict[str, Any]:
         source = sys.modules["transformers.models.hy_v4.modeling_hy_v4"]
         interleave = hasattr(source, "apply_rotary_pos_emb_interleave")  # releases pair channels differently
-        return super().particulars(stock) | {
+        return super().dimensions(stock) | {
             "rope_interleave": interleave,
             "indexer_rope_interleave": interleave,
         }

@@ -1,22 +1,14 @@
 """Mistral Large 4: queries scaled by position, layers without RoPE, and latents shared across layers."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparse_attn.cache import Buffers, BufferSpec
-from sparse_attn.hf.models.base import FamilyIndexer, FamilyLayer
+from sparse_attn.hf.models.base import FamilyIndexer, FamilyLayer, no_latents
 from sparse_attn.hf.step import Step
 from sparse_attn.modules.indexer import LayerInputs
-
-
-class Latents(NamedTuple):
-    """What a layer leaves for those that share its latents."""
-
-    keys: Tensor  # of the new tokens
-    pages: Tensor
-    differentiable: bool
 
 
 class MistralLarge4Indexer(FamilyIndexer):
@@ -33,8 +25,8 @@ class MistralLarge4Layer(FamilyLayer):
     softmax_scaling: nn.Module
 
     @classmethod
-    def particulars(cls, stock: Any) -> dict[str, Any]:
-        return super().particulars(stock) | {"indexer_rope_interleave": True}
+    def dimensions(cls, stock: Any) -> dict[str, Any]:
+        return super().dimensions(stock) | {"indexer_rope_interleave": True}
 
     def wire(self, inputs: LayerInputs, step: Step) -> Tensor:
         x, _, rotation, batch, buffers, _ = inputs
@@ -43,25 +35,19 @@ class MistralLarge4Layer(FamilyLayer):
         q = self.softmax_scaling(q, rotation.positions.view(x.shape[:2]), head_dim_first=False)  # type: ignore[attr-defined]
         q_nope, q_rope = q.flatten(0, 1).split(widths, 2)
         if self.stock.is_kv_shared_layer:
-            keys, pages, differentiable = step.latents[self._source()]
-            if torch.is_grad_enabled() and not differentiable:
-                raise ValueError(
-                    "layers that share their latents need checkpointing with use_reentrant=False"
-                )
-            own = {name: buffers[name] for name in self.selector.cache_spec(pages.dtype)}
-            inputs = inputs._replace(buffers=Buffers(own | {"latents": pages}))
+            keys, source, _ = self.shared_latents(step, self._source())
+            own = {name: buffers[name] for name in self.selector.cache_spec(keys.dtype)}
+            inputs = inputs._replace(buffers=Buffers(own | {"latents": source["latents"]}))
             inputs.buffers.no_gradient = buffers.no_gradient
             q_rope = self.rotate(q_rope, rotation)
         else:
             keys, q_rope = self._store(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
             if self.stock.store_full_length_kv:
-                step.latents[self.layer_idx] = Latents(keys, buffers["latents"], torch.is_grad_enabled())
+                self.share_latents(step, keys, buffers)
         return self.o_proj(self._select_and_attend(inputs, q_nope, q_rope, keys, step).flatten(-2))
 
     def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
-        if self.stock.is_kv_shared_layer:
-            return {"latents": BufferSpec((0,), dtype)}
-        return super()._keys_spec(kv_cache, dtype)
+        return no_latents(dtype) if self.stock.is_kv_shared_layer else super()._keys_spec(kv_cache, dtype)
 
     def _source(self) -> int:
         """Like the stock model, read the last layer that offers its latents, with RoPE or without as here."""
