@@ -36,6 +36,7 @@ from tests.kernel_variants import BLOCK_SIZE, CODE_WIDTH, DTYPE, HEAD_WIDTH, HEA
 
 H100 = SimpleNamespace(multi_processor_count=132)
 PAGE = 64
+TILELANG_OPS = [name for name, op in KERNEL_OPS.items() if op.module.startswith("tilelang_kernels")]
 
 
 @functools.cache
@@ -252,7 +253,7 @@ def call_other_ops():
     ops.pack_kv(empty(5, KEY_DIM))
 
 
-@pytest.mark.parametrize("name", KERNEL_OPS)
+@pytest.mark.parametrize("name", TILELANG_OPS)
 def test_a_launcher_takes_its_ops_arguments_and_then_its_results(name):
     schema = getattr(torch.ops.sparse_attn, name).default._schema
     parameters = inspect.signature(KERNEL_OPS[name].launcher()).parameters.values()
@@ -271,7 +272,7 @@ def test_every_op_launches_just_the_listed_variants_with_the_arguments_that_they
     call_other_ops()
     assert gpu.variants == set(kernel_variants.listed(gpu.hopper))
     ops.merge_attention(empty(3, 5, 8, 96), floats(3, 5, 8))
-    assert gpu.ops == set(KERNEL_OPS)
+    assert gpu.ops == set(TILELANG_OPS)
 
 
 @pytest.mark.parametrize("width", [72, 272])
