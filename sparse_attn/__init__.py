@@ -21,6 +21,7 @@ from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
 from sparse_attn.modules import GQAAttention, Indexer, SparseGQA, SparseMLA
 from sparse_attn.modules.aux_loss import indexer_loss, tie_indexer_loss
+from sparse_attn.nsa import NativeSparseAttention, NSAConfig
 
 __version__ = "0.2.0"
 
@@ -34,6 +35,8 @@ __all__ = [
     "Indexer",
     "KVCache",
     "LatentCache",
+    "NSAConfig",
+    "NativeSparseAttention",
     "Plan",
     "PoolFullError",
     "SequencePool",

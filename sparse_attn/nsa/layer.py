@@ -1,0 +1,159 @@
+"""The layer: three branches of attention over one cache, added with learned gates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparse_attn import ops
+from sparse_attn.batch import Batch, Group, join, split
+from sparse_attn.cache import Buffers, BufferSpec, KVCache, formats
+from sparse_attn.modules.layer import AttentionLayer
+from sparse_attn.nsa.compression import FinishedRows, make_pooling
+from sparse_attn.nsa.config import NSAConfig
+from sparse_attn.nsa.selector import CompressedSelector
+from sparse_attn.ops.modes import compute_dtype
+from sparse_attn.ops.nsa import gated_sum, selected_attention
+from sparse_attn.ops.rope import Rotation
+from sparse_attn.reference.nsa import compressed_windows
+
+BRANCHES = 3  # compressed, selected and window, which is the order of each head's gates
+
+
+class NativeSparseAttention(AttentionLayer):
+    """Attends each query to compressed rows, to the blocks that those favour, and to a window.
+
+    It is called like ``SparseGQA``, and learns from the model's loss alone.
+
+    Args:
+        config: Its dimensions.
+        backend: Handed to the ops.
+    """
+
+    cache_type = KVCache
+    kernel_dtypes = (torch.bfloat16, torch.float16)
+    selector: CompressedSelector
+
+    def __init__(self, config: NSAConfig, *, backend: str = "auto") -> None:
+        nn.Module.__init__(self)
+        if not isinstance(config, NSAConfig):
+            raise ValueError(f"config must be an NSAConfig, got {type(config).__name__}")
+        self.config, self.backend, self.selector = config, backend, CompressedSelector(config, backend)
+        # A branch's prefix names its projections and its buffers. The selected branch has none.
+        self._compress = "" if config.shared_kv else "compress_"
+        self._window = "" if config.shared_kv or config.window_size is None else "window_"
+        self._prefixes = list(dict.fromkeys([self._compress, "", self._window]))
+        hidden, heads, width = config.hidden_size, config.num_attention_heads, config.head_dim
+        self.q_proj = nn.Linear(hidden, heads * width, bias=config.attention_bias)
+        for name in (f"{prefix}{kind}_proj" for prefix in self._prefixes for kind in "kv"):
+            self.add_module(
+                name, nn.Linear(hidden, config.num_key_value_heads * width, config.attention_bias)
+            )
+        self.g_proj = nn.Linear(hidden, heads * BRANCHES, bias=False)
+        self.o_proj = nn.Linear(heads * width, hidden, bias=False)
+        self.k_pool = make_pooling(config, rotated=True)
+        self.v_pool = make_pooling(config, rotated=False)
+
+    def run(self, x: Tensor, batch: Batch, buffers: Buffers) -> Tensor:
+        """Project, attend and project out.
+
+        Args:
+            x: [T, hidden].
+            batch: Describes the T tokens.
+            buffers: Those of ``cache_spec``.
+
+        Returns:
+            [T, hidden].
+        """
+        self._check_tokens(x, batch)
+        rotation, dtype = Rotation.at(batch.positions, self.config), compute_dtype(x)
+
+        def project(name: str) -> Tensor:
+            return self.get_submodule(name)(x).unflatten(1, (-1, self.config.head_dim))
+
+        q = rotation.apply(project("q_proj"), interleaved=False)
+        keys = [rotation.apply(project(f"{prefix}k_proj"), interleaved=False) for prefix in self._prefixes]
+        values = [project(f"{prefix}v_proj").to(dtype) for prefix in self._prefixes]
+        logits = self.g_proj(x).unflatten(1, (-1, BRANCHES))
+        gates = logits.to(torch.promote_types(logits.dtype, torch.float32)).sigmoid()
+        return self.o_proj(self.attend(q, keys, values, gates, batch, buffers).flatten(1))
+
+    def attend(
+        self,
+        q: Tensor,
+        keys: Sequence[Tensor],
+        values: Sequence[Tensor],
+        gates: Tensor,
+        batch: Batch,
+        buffers: Buffers,
+    ) -> Tensor:
+        """The part between the projections: cache, compress, select, attend, and add the branches.
+
+        Args:
+            q: [T, heads, head_dim], after RoPE.
+            keys: [T, groups, head_dim] after RoPE, for the compressed, the selected and any window branch.
+                With ``shared_kv`` there is only one.
+            values: Like ``keys``.
+            gates: float32 [T, heads, 3], the weights of those three branches.
+            batch: Describes the T tokens.
+            buffers: Those of ``cache_spec``.
+
+        Returns:
+            [T, heads, head_dim], in the dtype of ``values``.
+        """
+        if not len(keys) == len(values) == len(self._prefixes):
+            raise ValueError(
+                f"keys and values must be lists of {len(self._prefixes)} tensors each for this config, "
+                f"got {len(keys)} and {len(values)}"
+            )
+        given = values[0].dtype
+        buffers.claim(self, given, q.device)
+        dtype = self._attention_dtype(given, q.device)
+        for prefix, own_keys, own_values in zip(self._prefixes, keys, values, strict=True):
+            heads = own_keys.to(dtype), own_values.to(dtype)
+            formats.write_heads(buffers, batch.slots, *heads, self.backend, prefix)
+        for group in batch.groups:
+            self._store_compressed(FinishedRows.of(batch, group, self.config), buffers, dtype)
+
+        def attend_group(group: Group, q: Tensor, gates: Tensor) -> Tensor:
+            branches = self._branches(q, batch, group, buffers)
+            return gated_sum(gates[..., : len(branches)], branches, self.backend)
+
+        q, groups = q.to(dtype), list(batch.groups)
+        parts = map(attend_group, groups, split(q, groups), split(gates, groups))
+        return buffers.guard(join(parts, q).to(given))
+
+    def _store_compressed(self, rows: FinishedRows, buffers: Buffers, dtype: torch.dtype) -> None:
+        for name, pool in (("key", self.k_pool), ("value", self.v_pool)):
+            tokens = formats.read_heads(buffers, self._compress + name, dtype, rows.token_slots.flatten())
+            pooled = pool(tokens.unflatten(0, rows.token_slots.shape), rows.positions)
+            buffers.write(f"pooled_{name}s", rows.slots, pooled, self.backend)
+
+    def _branches(self, q: Tensor, batch: Batch, group: Group, buffers: Buffers) -> list[Tensor]:
+        config, starts, ends = self.config, batch.starts[group.tokens], batch.ends[group.tokens]
+
+        def over(prefix: str, starts: Tensor, ends: Tensor) -> dict[str, Any]:
+            """The arguments of attention over these columns of some buffers."""
+            names = "keys", "values", "key_scale", "value_scale"
+            common = {"starts": starts, "ends": ends, "page_table": group.page_table, "backend": self.backend}
+            return {name: buffers.get(prefix + name) for name in names} | common
+
+        every_block: dict[str, Any] = {"blocks": None, "block_size": config.block_size}
+        rows = compressed_windows(starts, ends, config.compress_size, config.compress_stride)
+        compressed, lse = ops.block_sparse_attention(q, **every_block, **over("pooled_", *rows))
+
+        blocks, size, _, whole = self.selector.select(q, lse, batch, group, buffers)  # type: ignore[misc]
+        selected = selected_attention(
+            q, blocks=None if whole else blocks, block_size=size, **over("", starts, ends)
+        )
+        if config.window_size is None:
+            return [compressed, selected]
+
+        latest = starts.maximum(ends - config.window_size)
+        window, _ = ops.block_sparse_attention(q, **every_block, **over(self._window, latest, ends))
+        return [compressed, selected, window]
+
+    def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
+        specs = formats.heads_spec(kv_cache, self.config.num_key_value_heads, self.config.head_dim, dtype)
+        return {prefix + name: spec for prefix in self._prefixes for name, spec in specs.items()}

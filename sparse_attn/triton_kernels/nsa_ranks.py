@@ -1,0 +1,140 @@
+"""NSA's block ranks, from the compressed branch's attention: see ``reference.nsa.rank_by_compressed``.
+
+A program takes a tile of queries and one of compressed rows. It sums the softmax over a group's heads in
+registers, and a product with the rows' overlaps turns that into blocks. Only the ranks are written, up to
+each query's own block. Compiles once per shape of the layer, for decoding and for prompts.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+NO_DOCUMENT = tl.constexpr(2**31 - 1)
+MIN_DOT = 16  # the least size of any axis of a product
+QUERIES, ROWS, WARPS, STAGES = 64, 128, 4, 3
+
+
+@triton.jit(do_not_specialize=["per_sequence", "table_width", "blocks"])
+def rank_by_compressed_kernel(
+    q: tl.tensor,
+    keys: tl.tensor,
+    lse: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
+    table: tl.tensor,
+    ranks: tl.tensor,
+    scale: tl.tensor,
+    per_sequence: tl.tensor,
+    table_width: tl.tensor,
+    blocks: tl.tensor,
+    page_stride: tl.tensor,
+    row_stride: tl.tensor,
+    group_stride: tl.tensor,
+    GROUPS: tl.constexpr,
+    HEADS: tl.constexpr,  # in a group
+    WIDTH: tl.constexpr,
+    PAGE_ROWS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    SPAN: tl.constexpr,  # strides in a row
+    RATIO: tl.constexpr,  # strides in a block
+    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PLACES: tl.constexpr,
+) -> None:
+    TILE_BLOCKS: tl.constexpr = (ROWS - SPAN + 1) // RATIO  # those whose rows all fit a tile
+    block_tiles, query_tiles = tl.cdiv(blocks, TILE_BLOCKS), tl.cdiv(per_sequence, QUERIES)
+    first_block = tl.program_id(0) % block_tiles * TILE_BLOCKS
+    tile, group = tl.program_id(0) // block_tiles, tl.program_id(1)
+    sequence = (tile // query_tiles).to(tl.int64)
+    number = tile % query_tiles * QUERIES + tl.arange(0, QUERIES)
+    query = sequence * per_sequence + tl.minimum(number, per_sequence - 1)
+    start = tl.load(starts + query)
+    length = tl.where(number < per_sequence, tl.load(ends + query) - start, 0)
+    own_block = (length - 1) // (RATIO * STRIDE)
+    seen_rows = length // STRIDE - (SPAN - 1)
+
+    channel, place = tl.arange(0, CHANNELS), tl.arange(0, PLACES)
+    in_head = (channel < WIDTH)[None, :]
+    first_head = (query * GROUPS + group) * HEADS
+    row = first_block * RATIO - (SPAN - 1) + tl.arange(0, ROWS)
+    block = first_block + place
+
+    # Rows count from the start of a query's document, so each document in the tile takes a turn.
+    waiting = tl.where(length > first_block * RATIO * STRIDE, start, NO_DOCUMENT)
+    document = tl.min(waiting)
+    while document != NO_DOCUMENT:
+        member = waiting == document
+        column = (document + SPAN * STRIDE - 1) // STRIDE + row
+        exists = (row >= 0) & (row < tl.max(tl.where(member, seen_rows, 0)))
+        page = tl.load(table + sequence * table_width + column // PAGE_ROWS, exists, 0).to(tl.int64)
+        offset = page * page_stride + column % PAGE_ROWS * row_stride + group * group_stride
+        key_tile = tl.load(keys + offset[:, None] + channel[None, :], exists[:, None] & in_head, 0.0)
+
+        shares = tl.zeros((QUERIES, ROWS), tl.float32)
+        for head in range(HEADS):
+            heads = tl.load(q + (first_head + head)[:, None] * WIDTH + channel[None, :], in_head, 0.0)
+            own_lse = tl.load(lse + first_head + head) * LOG2_E
+            shares += tl.exp2(tl.dot(heads, key_tile.T) * (scale * LOG2_E) - own_lse[:, None])
+        shares = tl.where((row >= 0)[None, :] & (row[None, :] < seen_rows[:, None]), shares, 0.0)
+
+        if RATIO > 1:
+            begin = tl.maximum(row[:, None], block[None, :] * RATIO)
+            end = tl.minimum(row[:, None] + SPAN, (block[None, :] + 1) * RATIO)
+            shares = tl.dot(shares, tl.maximum(end - begin, 0).to(tl.float32))
+        forced = (block == 0)[None, :] | (block[None, :] >= own_block[:, None] - 1)
+        wanted = member[:, None] & (place < TILE_BLOCKS)[None, :] & (block[None, :] <= own_block[:, None])
+        targets = ranks + ((query * GROUPS + group) * blocks)[:, None] + block[None, :]
+        tl.store(targets, tl.where(forced, float("inf"), shares), wanted)
+
+        waiting = tl.where(member, NO_DOCUMENT, waiting)
+        document = tl.min(waiting)
+
+
+def rank_by_compressed(
+    q: Tensor,
+    keys: Tensor,
+    lse: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    page_table: Tensor,
+    scale: float,
+    size: int,
+    stride: int,
+    block_size: int,
+    ranks: Tensor,
+) -> None:
+    _, groups, blocks = ranks.shape
+    sequences, table_width = page_table.shape
+    per_sequence, channels = len(q) // sequences, triton.next_power_of_2(q.shape[2])
+    span, ratio = size // stride, block_size // stride
+    queries = MIN_DOT if per_sequence <= MIN_DOT else QUERIES
+    rows = ROWS if channels <= 128 else ROWS // 2
+    tiles = sequences * triton.cdiv(per_sequence, queries) * triton.cdiv(blocks, (rows - span + 1) // ratio)
+    rank_by_compressed_kernel[tiles, groups](
+        q.contiguous(),
+        keys,
+        *(tensor.contiguous() for tensor in (lse, starts, ends, page_table)),
+        ranks,
+        scale,
+        per_sequence,
+        table_width,
+        blocks,
+        *keys.stride()[:3],
+        GROUPS=groups,
+        HEADS=q.shape[1] // groups,
+        WIDTH=q.shape[2],
+        PAGE_ROWS=keys.shape[1],
+        STRIDE=stride,
+        SPAN=span,
+        RATIO=ratio,
+        QUERIES=queries,
+        ROWS=rows,
+        CHANNELS=channels,
+        PLACES=max(MIN_DOT, rows // ratio),
+        num_warps=WARPS,
+        num_stages=STAGES if channels <= 128 else 2,
+    )
