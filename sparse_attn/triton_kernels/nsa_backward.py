@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-COLUMN_BITS = tl.constexpr(24)  # the low bits of a bucket's number are its block's first column
+COLUMNS = tl.constexpr(1 << 24)  # a bucket's number, modulo this, is its block's first column
 CHUNK_ROWS = 32768  # (query, head) pairs in a chunk
 PROGRAM_ROWS = 1024  # and in a program's entries
 DELTA_ROWS = 32
@@ -78,7 +78,7 @@ def selected_backward_kernel(
     while done < count:
         bucket, owner = tl.load(buckets + done), tl.load(owners + done)
         run = tl.sum((own_buckets == bucket).to(tl.int32))
-        column = (bucket % (1 << COLUMN_BITS)).to(tl.int32) + tl.program_id(1) * KEYS + tl.arange(0, KEYS)
+        column = (bucket % COLUMNS).to(tl.int32) + tl.program_id(1) * KEYS + tl.arange(0, KEYS)
         exists = column < tl.max(tl.where(own_buckets == bucket, own_ends, 0))
         sequence = (owner // GROUPS // per_sequence).to(tl.int64)
         page = tl.load(table + sequence * table_width + column // PAGE_SIZE, exists, 0).to(tl.int64)
@@ -171,7 +171,7 @@ def _buckets(blocks: Tensor, block_size: int, starts: Tensor, per_sequence: int,
     query = torch.arange(tokens, device=blocks.device)
     chunk = query - query % per_sequence % max(1, CHUNK_ROWS // heads)  # by its first query
     chunk = chunk[:, None] + torch.arange(groups, device=blocks.device) * tokens
-    origins = (chunk << COLUMN_BITS.value) + starts[:, None]
+    origins = chunk * COLUMNS.value + starts[:, None]
     return torch.add(origins[..., None], blocks, alpha=block_size).masked_fill_(blocks < 0, -1)
 
 
