@@ -48,15 +48,16 @@ def against_dense(backend: str, *, keys: int, heads: int = 64, groups: int = 4, 
     job = _Job(config, backend, keys, backward)
 
     def cudnn() -> Run:
-        q, _, k, *_, v = job.inputs
-        *leaves, d_out = (heads_first(part[None]).requires_grad_() for part in (q, k, v, job.d_out))
+        heads = job.inputs[0], job.inputs[2], job.inputs[-1]
+        q, k, v = (heads_first(part[None]).requires_grad_() for part in heads)
+        d_out = heads_first(job.d_out[None])
 
         def run() -> tuple[Tensor, ...]:
             with torch.set_grad_enabled(job.backward), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                out = scaled_dot_product_attention(*leaves, is_causal=True, enable_gqa=True)  # type: ignore[call-overload]
-            return out.detach(), *(torch.autograd.grad(out, leaves, d_out) if job.backward else ())
+                out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            return out.detach(), *(torch.autograd.grad(out, (q, k, v), d_out) if job.backward else ())
 
-        expected = _weighted(_softmax(q[-1].float(), k.float()), v.float())
+        expected = _weighted(_softmax(heads[0][-1].float(), heads[1].float()), heads[2].float())
         check_error("gap", gap(run()[0][0, :, -1], expected), LIMITS["gap"])
         return run
 
