@@ -3,31 +3,70 @@
     python training/compare_nsa.py --tokenizer examples/tiny-dsa --data TEXTS --output_dir DIR --bf16
 
 Both read the same samples: the text, with facts planted in it. A fact is a run of random tokens that comes
-twice. It is found if the model, given the first half of the repeat, predicts all of the second half.
-The result is one line of JSON, and no file.
+twice. It is found if the model predicts the last tokens of the repeat. The result is one line of JSON.
+
+Three aids let so small a model learn to copy within minutes: its output layer starts as its embedding, it
+embeds the previous token too, and its first steps are on short rows full of repeats.
 """
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from finetune import read_samples
 from pretrain_nsa import TRAINING_DEFAULTS, Recipe
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import HfArgumentParser, Trainer, TrainingArguments, set_seed
 
 from sparse_attn.hf import load_tokenizer
 
-FACT = 12  # tokens
-TOKENS_PER_FACT = 64
+FACT = 24  # tokens
+ASKED = 3  # its last
+TOKENS_PER_FACT = 96
+SHORT_ROWS = {0.15: 256, 0.3: 2048}  # up to each share of the steps, their length
 HELD_OUT = 8  # samples
 DISTANCES = {"in the window": (0, 500), "up to 4K back": (500, 4096), "further": (4096, 1 << 24)}
 
 
 @dataclass
 class Comparison(Recipe):
+    layers: int = 2
     dense: bool = False
+
+
+class WithPrevious(nn.Module):
+    """Adds an embedding of the previous token to a model's own."""
+
+    def __init__(self, own: nn.Embedding) -> None:
+        super().__init__()
+        self.own, self.project = own, nn.Linear(own.embedding_dim, own.embedding_dim, bias=False)
+        nn.init.orthogonal_(self.project.weight)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.own(ids)
+        return x + self.project(nn.functional.pad(x, (0, 0, 1, -1)))
+
+
+class ShortFirst(Trainer):
+    """Begins on short rows, of which every other is a run of random tokens over and over."""
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Any:
+        ids, step = inputs["input_ids"], self.state.global_step
+        for until, length in SHORT_ROWS.items():
+            if step < until * self.state.max_steps:
+                ids = ids.view(-1, math.gcd(length, ids.shape[1])).clone()
+                ids[::2] = repeated_runs(*ids[::2].shape, self.model.config.vocab_size, seed=step)
+                break
+        return model(ids, labels=ids).loss
+
+
+def repeated_runs(rows: int, length: int, vocab_size: int, seed: int) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    tokens = torch.randint(vocab_size, (rows, length), generator=generator)
+    periods = torch.randint(1, length // 2 + 2, (rows, 1), generator=generator)
+    return tokens.gather(1, torch.arange(length) % periods)
 
 
 class Planted(torch.utils.data.Dataset[dict[str, Tensor]]):
@@ -71,7 +110,7 @@ def score(model: Any, texts: Tensor, planted: Planted) -> dict[str, Any]:
     found, distances = [], []
     for ids, pairs in map(planted.draw, range(len(planted))):
         guesses = model(ids[None].to(model.device)).logits[0].argmax(-1).cpu()
-        asked = pairs[:, 1:] + torch.arange(FACT // 2, FACT)
+        asked = pairs[:, 1:] + torch.arange(FACT - ASKED, FACT)
         found.append((guesses[asked - 1] == ids[asked]).all(1))
         distances.append(pairs.diff()[:, 0])
     right, distance = torch.cat(found), torch.cat(distances)
@@ -94,10 +133,11 @@ def compare(recipe: Comparison, arguments: TrainingArguments) -> dict[str, Any]:
     batch = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
     sizes, count = (recipe.length, len(tokenizer)), arguments.max_steps * batch
     set_seed(arguments.seed)
-    trainer = Trainer(
-        recipe.model(len(tokenizer), recipe.dense),
-        arguments,
-        train_dataset=Planted(texts[HELD_OUT:].flatten(), *sizes, count, seed=1),
+    model = recipe.model(len(tokenizer), recipe.dense)
+    model.lm_head.weight.data = model.embed_tokens.weight.data * model.lm_head.weight.data.std()
+    model.embed_tokens = WithPrevious(model.embed_tokens)  # type: ignore[assignment]
+    trainer = ShortFirst(
+        model, arguments, train_dataset=Planted(texts[HELD_OUT:].flatten(), *sizes, count, seed=1)
     )
     trainer.train()
     curve = {entry["step"]: round(entry["loss"], 4) for entry in trainer.state.log_history if "loss" in entry}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, initialization
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -61,6 +61,17 @@ class SmallModel(PreTrainedModel):
         self.lm_head = nn.Linear(attention.hidden_size, config.vocab_size, bias=False)
         self.gradient_checkpointing = False
         self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Activations start at unit size, from which a narrow model learns faster than from Llama's 0.02."""
+        if isinstance(module, nn.Embedding):
+            initialization.normal_(module.weight)
+        elif isinstance(module, nn.Linear):
+            initialization.normal_(module.weight, std=0.5 * module.in_features**-0.5)
+            if module.bias is not None:
+                initialization.zeros_(module.bias)
+        else:
+            super()._init_weights(module)
 
     def forward(
         self,

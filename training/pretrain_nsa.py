@@ -35,6 +35,7 @@ class Recipe:
     heads: int = 4
     kv_heads: int = 1
     head_dim: int = 128
+    rope_theta: float = 1e7
 
     def model(self, vocab_size: int, dense: bool = False) -> SmallModel:
         attention = {
@@ -42,6 +43,7 @@ class Recipe:
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads,
             "head_dim": self.head_dim,
+            "rope_parameters": {"rope_type": "default", "rope_theta": self.rope_theta},
         }
         return SmallModel(SmallConfig(vocab_size, check_count("--layers", self.layers), attention, dense))
 
@@ -49,7 +51,7 @@ class Recipe:
 def pretrain(recipe: Recipe, arguments: TrainingArguments) -> None:
     run = Resuming(arguments)
     with run.start():
-        run.require({name: size for name, size in asdict(recipe).items() if isinstance(size, int)})
+        run.require({name: size for name, size in asdict(recipe).items() if isinstance(size, int | float)})
         tokenizer = load_tokenizer(recipe.tokenizer)
         samples = read_samples(tokenizer, recipe.data, recipe.length)
         run.require({"data, by its tokens' digest": tokens_digest(samples)})

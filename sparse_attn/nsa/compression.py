@@ -64,8 +64,7 @@ class MLPPooling(nn.Module):
         if not self.rotated:
             return tokens.mean(1) + self._mlp(tokens)
         rotation = Rotation.at(positions, self.config)
-        exact = torch.promote_types(tokens.dtype, torch.float32)
-        cos, sin = rotation.cos.to(exact), rotation.sin.to(exact)
+        cos, sin = rotation.cos.to(tokens.dtype), rotation.sin.to(tokens.dtype)
         squared_gain = cos.square() + sin.square()  # 1, but for YaRN
         inverse = Rotation(cos / squared_gain, -sin / squared_gain)
         relative = inverse.apply(tokens.flatten(1, 2), interleaved=False).view(tokens.shape)

@@ -16,9 +16,9 @@ from torch import Tensor
 LOG2_E = tl.constexpr(math.log2(math.e))
 COLUMNS = tl.constexpr(1 << 24)  # a bucket's number, modulo this, is its block's first column
 CHUNK_ROWS = 32768  # (query, head) pairs in a chunk
-PROGRAM_ROWS = 1024  # and in a program's entries
+PROGRAM_ROWS = 2048  # and in a program's entries
 DELTA_ROWS = 32
-HOPPER_TILE = 128, 8, 2  # rows, warps and stages, for heads of up to 128 channels
+HOPPER_TILE = 128, 8, 3  # rows, warps and stages, for heads of up to 128 channels
 SMALL_TILE = 32, 4, 2
 
 
