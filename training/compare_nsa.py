@@ -25,7 +25,7 @@ from sparse_attn.hf import load_tokenizer
 FACT = 24  # tokens
 ASKED = 3  # its last
 TOKENS_PER_FACT = 96
-SHORT_ROWS = {0.15: 256, 0.3: 2048}  # up to each share of the steps, their length
+SHORT_ROWS = {0.15: 64, 0.25: 512, 0.35: 4096}  # up to each share of the steps, their length
 HELD_OUT = 8  # samples
 DISTANCES = {"in the window": (0, 500), "up to 4K back": (500, 4096), "further": (4096, 1 << 24)}
 

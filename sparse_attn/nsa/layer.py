@@ -66,7 +66,7 @@ class NativeSparseAttention(AttentionLayer):
         Returns:
             [T, hidden].
         """
-        self._check_tokens(x, batch)
+        batch.check_tokens(x)
         rotation, dtype = Rotation.at(batch.positions, self.config), compute_dtype(x)
 
         def project(name: str) -> Tensor:

@@ -6,14 +6,13 @@ many entries, however popular their blocks are. Sorting by chunk of queries firs
 their gradients in the L2 cache. Sums are in float32 and have no fixed order.
 """
 
-import math
-
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-LOG2_E = tl.constexpr(math.log2(math.e))
+from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, gpu_of, padded
+from sparse_attn.triton_kernels.softmax import LOG2_E
+
 COLUMNS = tl.constexpr(1 << 24)  # a bucket's number, modulo this, is its block's first column
 CHUNK_ROWS = 32768  # (query, head) pairs in a chunk
 PROGRAM_ROWS = 2048  # and in a program's entries
@@ -22,12 +21,12 @@ HOPPER_TILE = 128, 8, 3  # rows, warps and stages, for heads of up to 128 channe
 SMALL_TILE = 32, 4, 2
 
 
-@triton.jit(do_not_specialize=["rows"])
+@Kernel
 def delta_kernel(
     out: tl.tensor,
     d_out: tl.tensor,
     delta: tl.tensor,
-    rows: tl.tensor,
+    rows: tl.int32,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -38,7 +37,7 @@ def delta_kernel(
     tl.store(delta + row, tl.sum(products, 1), row < rows)
 
 
-@triton.jit(do_not_specialize=["entries", "per_sequence", "table_width"])
+@Kernel
 def selected_backward_kernel(
     q: tl.tensor,
     keys: tl.tensor,
@@ -46,17 +45,17 @@ def selected_backward_kernel(
     d_out: tl.tensor,
     lse: tl.tensor,
     delta: tl.tensor,
-    table: tl.tensor,
+    table: Unaligned,
     buckets: tl.tensor,  # of each entry, ascending; -1 for padding
     owners: tl.tensor,  # of each entry: query * GROUPS + group
     ends: tl.tensor,  # of each entry's query
     d_q: tl.tensor,
     d_keys: tl.tensor,
     d_values: tl.tensor,
-    scale: tl.tensor,
-    entries: tl.tensor,
-    per_sequence: tl.tensor,
-    table_width: tl.tensor,
+    scale: tl.float32,
+    entries: tl.int32,
+    per_sequence: tl.int32,
+    table_width: tl.int32,
     GROUPS: tl.constexpr,
     HEADS: tl.constexpr,  # in a group
     WIDTH: tl.constexpr,
@@ -129,18 +128,19 @@ def selected_attention_backward(
 ) -> None:
     tokens, groups, listed = blocks.shape
     heads, width, per_sequence = q.shape[1] // groups, q.shape[2], tokens // len(page_table)
-    channels, d_out = triton.next_power_of_2(width), d_out.contiguous()
+    channels, d_out = padded(width), d_out.contiguous()
     delta = lse.new_empty(lse.shape)
-    delta_kernel[(triton.cdiv(lse.numel(), DELTA_ROWS),)](
+    delta_kernel[(cdiv(lse.numel(), DELTA_ROWS),)](
         out.contiguous(), d_out, delta, lse.numel(), WIDTH=width, CHANNELS=channels, ROWS=DELTA_ROWS
     )
     buckets, order = _buckets(blocks, block_size, starts, per_sequence, heads).flatten().sort(stable=True)
     owners = (order // listed).int()
     sums = [torch.zeros_like(gradient, dtype=torch.float32) for gradient in (d_q, d_keys, d_values)]
-    rows, warps, stages = HOPPER_TILE if channels <= 128 and _has_room(q.device) else SMALL_TILE
+    gpu = gpu_of(q)
+    rows, warps, stages = HOPPER_TILE if gpu.is_hopper and channels <= 128 else SMALL_TILE
     tile_keys = min(block_size, 64 if channels <= 128 else 32)
-    own_entries = triton.next_power_of_2(triton.cdiv(PROGRAM_ROWS, heads))
-    selected_backward_kernel[triton.cdiv(len(buckets), own_entries), block_size // tile_keys](
+    own_entries = padded(cdiv(PROGRAM_ROWS, heads))
+    selected_backward_kernel[cdiv(len(buckets), own_entries), block_size // tile_keys](
         *(tensor.contiguous() for tensor in (q, keys, values, d_out, lse, delta, page_table)),
         buckets,
         owners,
@@ -159,7 +159,7 @@ def selected_attention_backward(
         KEYS=tile_keys,
         CHANNELS=channels,
         num_warps=warps,
-        num_stages=stages,
+        num_stages=gpu.stages(stages),
     )
     for gradient, total in zip((d_q, d_keys, d_values), sums, strict=True):
         gradient.copy_(total)
@@ -173,10 +173,3 @@ def _buckets(blocks: Tensor, block_size: int, starts: Tensor, per_sequence: int,
     chunk = chunk[:, None] + torch.arange(groups, device=blocks.device) * tokens
     origins = chunk * COLUMNS.value + starts[:, None]
     return torch.add(origins[..., None], blocks, alpha=block_size).masked_fill_(blocks < 0, -1)
-
-
-def _has_room(device: torch.device) -> bool:
-    """Whether the GPU has Hopper's shared memory."""
-    return (
-        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
-    )

@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 
-import triton
 import triton.language as tl
 from torch import Tensor
+
+from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, padded
 
 ROWS = 16  # (query, head) pairs in a program
 
 
-@triton.jit(do_not_specialize=["rows"])
+@Kernel
 def gated_sum_kernel(
-    gates: tl.tensor,
+    gates: Unaligned,
     branches: tl.tuple,
     out: tl.tensor,
-    rows: tl.tensor,
+    rows: tl.int32,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -28,14 +29,14 @@ def gated_sum_kernel(
     tl.store(out + at, total, inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@Kernel
 def gated_sum_backward_kernel(
-    gates: tl.tensor,
+    gates: Unaligned,
     branches: tl.tuple,
     d_out: tl.tensor,
     d_gates: tl.tensor,
     d_branches: tl.tuple,
-    rows: tl.tensor,
+    rows: tl.int32,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -61,14 +62,14 @@ def gated_sum_backward(
     _launch(gated_sum_backward_kernel, gates, branches, d_out.contiguous(), d_gates, d_branches.unbind())
 
 
-def _launch(kernel: triton.JITFunction, gates: Tensor, branches: Sequence[Tensor], *others: object) -> None:
+def _launch(kernel: Kernel, gates: Tensor, branches: Sequence[Tensor], *others: object) -> None:
     tokens, heads, width = branches[0].shape
-    kernel[(triton.cdiv(tokens * heads, ROWS),)](
+    kernel[(cdiv(tokens * heads, ROWS),)](
         gates.contiguous(),
         tuple(branch.contiguous() for branch in branches),
         *others,
         tokens * heads,
         WIDTH=width,
-        CHANNELS=triton.next_power_of_2(width),
+        CHANNELS=padded(width),
         ROWS=ROWS,
     )

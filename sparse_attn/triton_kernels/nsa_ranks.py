@@ -5,34 +5,32 @@ registers, and a product with the rows' overlaps turns that into blocks. Only th
 each query's own block. Compiles once per shape of the layer, for decoding and for prompts.
 """
 
-import math
-
-import triton
 import triton.language as tl
 from torch import Tensor
 
-LOG2_E = tl.constexpr(math.log2(math.e))
-NO_DOCUMENT = tl.constexpr(2**31 - 1)
-MIN_DOT = 16  # the least size of any axis of a product
-QUERIES, ROWS, WARPS, STAGES = 64, 128, 4, 3
+from sparse_attn.triton_kernels.runtime import MIN_DOT, Kernel, Unaligned, cdiv, gpu_of, padded
+from sparse_attn.triton_kernels.softmax import INF, LOG2_E
+from sparse_attn.triton_kernels.tiles import NO_START
+
+PROMPT_QUERIES = 64  # in a tile
 
 
-@triton.jit(do_not_specialize=["per_sequence", "table_width", "blocks"])
+@Kernel
 def rank_by_compressed_kernel(
     q: tl.tensor,
     keys: tl.tensor,
-    lse: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    table: tl.tensor,
+    lse: Unaligned,
+    starts: Unaligned,
+    ends: Unaligned,
+    table: Unaligned,
     ranks: tl.tensor,
-    scale: tl.tensor,
-    per_sequence: tl.tensor,
-    table_width: tl.tensor,
-    blocks: tl.tensor,
-    page_stride: tl.tensor,
-    row_stride: tl.tensor,
-    group_stride: tl.tensor,
+    scale: tl.float32,
+    per_sequence: tl.int32,
+    table_width: tl.int32,
+    blocks: tl.int32,
+    page_stride: tl.int64,
+    row_stride: tl.int64,
+    group_stride: tl.int64,
     GROUPS: tl.constexpr,
     HEADS: tl.constexpr,  # in a group
     WIDTH: tl.constexpr,
@@ -64,9 +62,9 @@ def rank_by_compressed_kernel(
     block = first_block + place
 
     # Rows count from the start of a query's document, so each document in the tile takes a turn.
-    waiting = tl.where(length > first_block * RATIO * STRIDE, start, NO_DOCUMENT)
+    waiting = tl.where(length > first_block * RATIO * STRIDE, start, NO_START)
     document = tl.min(waiting)
-    while document != NO_DOCUMENT:
+    while document != NO_START:
         member = waiting == document
         column = (document + SPAN * STRIDE - 1) // STRIDE + row
         exists = (row >= 0) & (row < tl.max(tl.where(member, seen_rows, 0)))
@@ -88,9 +86,9 @@ def rank_by_compressed_kernel(
         forced = (block == 0)[None, :] | (block[None, :] >= own_block[:, None] - 1)
         wanted = member[:, None] & (place < TILE_BLOCKS)[None, :] & (block[None, :] <= own_block[:, None])
         targets = ranks + ((query * GROUPS + group) * blocks)[:, None] + block[None, :]
-        tl.store(targets, tl.where(forced, float("inf"), shares), wanted)
+        tl.store(targets, tl.where(forced, INF, shares), wanted)
 
-        waiting = tl.where(member, NO_DOCUMENT, waiting)
+        waiting = tl.where(member, NO_START, waiting)
         document = tl.min(waiting)
 
 
@@ -109,11 +107,11 @@ def rank_by_compressed(
 ) -> None:
     _, groups, blocks = ranks.shape
     sequences, table_width = page_table.shape
-    per_sequence, channels = len(q) // sequences, triton.next_power_of_2(q.shape[2])
+    per_sequence, channels = len(q) // sequences, padded(q.shape[2])
     span, ratio = size // stride, block_size // stride
-    queries = MIN_DOT if per_sequence <= MIN_DOT else QUERIES
-    rows = ROWS if channels <= 128 else ROWS // 2
-    tiles = sequences * triton.cdiv(per_sequence, queries) * triton.cdiv(blocks, (rows - span + 1) // ratio)
+    queries, gpu = MIN_DOT if per_sequence <= MIN_DOT else PROMPT_QUERIES, gpu_of(q)
+    rows, stages = (128, 3) if gpu.is_hopper and channels <= 128 else (64, 2)
+    tiles = sequences * cdiv(per_sequence, queries) * cdiv(blocks, (rows - span + 1) // ratio)
     rank_by_compressed_kernel[tiles, groups](
         q.contiguous(),
         keys,
@@ -135,6 +133,6 @@ def rank_by_compressed(
         ROWS=rows,
         CHANNELS=channels,
         PLACES=max(MIN_DOT, rows // ratio),
-        num_warps=WARPS,
-        num_stages=STAGES if channels <= 128 else 2,
+        num_warps=4,
+        num_stages=gpu.stages(stages),
     )

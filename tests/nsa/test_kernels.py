@@ -10,8 +10,9 @@ from sparse_attn.ops.dispatch import KERNEL_OPS
 from sparse_attn.reference import nsa
 from sparse_attn.triton_kernels import nsa_backward
 
+pytestmark = pytest.mark.usefixtures("triton_device")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16  # the interpreter has no bfloat16
+DTYPE = torch.bfloat16
 GROUPS = 2
 
 
