@@ -52,17 +52,20 @@ class WithPrevious(nn.Module):
 class ShortFirst(Trainer):
     """Begins on short rows, of which every other is a run of random tokens over and over."""
 
+    train_dataset: "Planted"
+
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Any:
         ids, step = inputs["input_ids"], self.state.global_step
         for until, length in SHORT_ROWS.items():
             if step < until * self.state.max_steps:
                 ids = ids.view(-1, math.gcd(length, ids.shape[1])).clone()
-                ids[::2] = repeated_runs(*ids[::2].shape, self.model.config.vocab_size, seed=step)
+                ids[::2] = repeated_runs(ids[::2].shape, self.train_dataset.vocab_size, seed=step)
                 break
         return model(ids, labels=ids).loss
 
 
-def repeated_runs(rows: int, length: int, vocab_size: int, seed: int) -> Tensor:
+def repeated_runs(shape: torch.Size, vocab_size: int, seed: int) -> Tensor:
+    rows, length = shape
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.randint(vocab_size, (rows, length), generator=generator)
     periods = torch.randint(1, length // 2 + 2, (rows, 1), generator=generator)

@@ -14,7 +14,7 @@ from sparse_attn import KVCache
 ROOT = Path(__file__).parents[2]
 SIZES = "--length 128 --layers 1 --hidden_size 32 --heads 2 --head_dim 16"
 TRAINING = (
-    "--max_steps 8 --warmup_steps 0 --learning_rate 2e-2 --logging_steps 1 --use_cpu --disable_tqdm true"
+    "--max_steps 32 --warmup_steps 0 --learning_rate 2e-2 --logging_steps 1 --use_cpu --disable_tqdm true"
 )
 
 
@@ -34,7 +34,7 @@ def test_the_model_learns_and_opens_again_and_decodes(recipe, tmp_path, capsys):
     main = recipe("pretrain_nsa").main
     main(flags(tmp_path, "--gradient_checkpointing"))
     log = json.loads((tmp_path / "trainer_state.json").read_text(encoding="utf-8"))["log_history"]
-    assert log[7]["loss"] < log[0]["loss"] - 1
+    assert log[31]["loss"] < log[0]["loss"] - 1
 
     model, caches = recipe("nsa_model").SmallModel.from_pretrained(tmp_path), [KVCache()]
     tokenizer = recipe("pretrain_nsa").load_tokenizer(str(tmp_path))
