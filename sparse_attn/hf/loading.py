@@ -180,7 +180,8 @@ def _from_pretrained(source: str, config: Any, dtype: torch.dtype | None) -> tup
         MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if _is_multimodal(config) else MODEL_FOR_CAUSAL_LM_MAPPING
     )
     load = functools.partial(classes[type(config)].from_pretrained, config=config, output_loading_info=True)
-    if not _is_block_fp8(config):
+    # DeepSeek-V4 names its scales otherwise and may have FP4 experts, which only transformers reads.
+    if not _is_block_fp8(config) or config.model_type == "deepseek_v4":
         return load(source, dtype=dtype or "auto")
     quantization = config.quantization_config
     del config.quantization_config

@@ -6,10 +6,12 @@ Every other way to bring the same tokens must then give the logits of that one p
 
 import copy
 import itertools
+import warnings
 from contextlib import contextmanager
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 from transformers import (
     CONFIG_MAPPING,
@@ -493,6 +495,48 @@ def test_a_saved_model_loads_with_its_settings(tokens, tmp_path, name):
     assert (
         found - sparsify(model, budget=64 if name in UNTRAINED else 32, reuse=1)(ids).logits
     ).abs().max() > 0.01
+
+
+def test_deepseek_v4_loads_with_its_own_names_for_fp8_scales(tokens, tmp_path):
+    model, ids = make("deepseek_v4", index_topk=EVERYTHING), tokens(1, 9)
+    weight = model.model.layers[0].self_attn.kv_proj.weight
+    weight.copy_(weight.to(torch.float8_e4m3fn))
+    model.save_pretrained(tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    (key,) = (key for key, saved in state.items() if torch.equal(saved, weight))
+    state[key.replace("weight", "scale")] = torch.full((2, 4), 0.5)
+    state[key] = (2 * state[key]).to(torch.float8_e4m3fn)
+    save_file(state, tmp_path / "model.safetensors")
+    model.config.quantization_config = {
+        "quant_method": "fp8",
+        "weight_block_size": [16, 16],
+        "dequantize": True,
+    }
+    model.config.save_pretrained(tmp_path)
+    assert_near(sparsify(load_model(tmp_path, device="cpu"))(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "hy_v4", "qwen4_exp"])
+def test_adapters_act_as_in_the_stock_model(tokens, name):
+    peft = pytest.importorskip("peft")
+    stock, ids, found = make(name, **FULL), tokens(1, 40), []
+    linear = [
+        key for key, one in stock.named_modules() if type(one) is torch.nn.Linear and "self_attn" in key
+    ]
+    for model in (sparsify(copy.deepcopy(stock)), stock):
+        torch.manual_seed(0)  # a bias on the keys changes their weight against the sinks
+        config = peft.LoraConfig(r=2, target_modules=linear, init_lora_weights=False, lora_bias=True)
+        with warnings.catch_warnings(action="ignore"):
+            found.append(peft.get_peft_model(model, config)(input_ids=ids).logits)
+    assert_near(*found)
+
+
+@pytest.mark.parametrize("name", ["mistral_large4", "kolibri1_1"])
+def test_shared_keys_refuse_the_checkpointing_that_would_lose_their_gradient(tokens, name):
+    model, ids = sparsify(make(name)).requires_grad_().train(), tokens(1, 9)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        model(ids, labels=ids).loss.backward()
 
 
 @pytest.mark.parametrize(
