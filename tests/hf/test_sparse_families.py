@@ -178,7 +178,8 @@ VARIANTS = [
     ("qwen4_moe", QWEN_HYBRID | NGRAMS),
 ]
 EVERYTHING = 4096  # a budget that covers every context here
-FULL = dict.fromkeys(["index_topk", "indexer_budget", "index_pool_size", "index_topk_blocks"], EVERYTHING)
+FULL = dict.fromkeys(["index_topk", "indexer_budget", "index_topk_blocks"], EVERYTHING)
+FULL["index_pool_size"] = 2 * EVERYTHING
 UNTRAINED = ("minimax_m3_vl", "kolibri1_1")  # whose indexers have no loss, no gate and no reuse
 LENGTH = 150  # over two pages, and two of DeepSeek-V4's long groups
 GREEDY = {"max_new_tokens": 7, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
@@ -550,6 +551,7 @@ def test_shared_keys_refuse_the_checkpointing_that_would_lose_their_gradient(tok
         ("minimax_m3_vl", {}, {"reuse": 2}, "with reuse"),
         ("minimax_m3_vl", {"index_local_blocks": 0}, {}, "index_local_blocks"),
         ("kolibri1_1", {"index_compression": 4}, {}, "index_compression"),
+        ("kolibri1_1", {"index_pool_size": 32}, {}, "index_pool_size"),
         ("glm5_next", {"index_kpool": 3, "index_topk": 18}, {}, "a power of two"),
         ("glm5_next", {"index_kpool_always_select_tail": False}, {}, "always_select_tail"),
         ("deepseek_v4", {"layer_types": ["sliding_attention"] * 4}, {}, "no layer with an indexer"),

@@ -13,6 +13,7 @@ from sparse_attn import ops
 from sparse_attn.batch import Batch, Group, slots_of
 from sparse_attn.cache import Buffers, BufferSpec
 from sparse_attn.families.pooling import Tail, in_rows, page_rows
+from sparse_attn.families.selectors import in_whole_pages
 from sparse_attn.hf.models.base import FamilyConfig, no_latents
 from sparse_attn.hf.models.grouped import GroupedLayer, rotate_first
 from sparse_attn.hf.step import Step
@@ -52,6 +53,8 @@ class Shortlisted(Selector):
                 f"index_compression must be one of {RATIOS}, and at most index_num_local_tokens "
                 f"({self.latest}), got {self.ratio}"
             )
+        if self.shortlist < (least := self.first + config.index_topk + self.latest):
+            raise ValueError(f"index_pool_size must hold the {least} tokens of a query, got {self.shortlist}")
 
     def __repr__(self) -> str:
         return f"shortlist({self.shortlist}) -> indexer(budget={self.budget})"
@@ -90,11 +93,13 @@ class Shortlisted(Selector):
 
     @property
     def _listed(self) -> int:
-        """The tokens in a shortlist. It covers at least the budget, or short texts would lose tokens."""
+        """The tokens in a shortlist. It grows with a budget beyond the model's own."""
         return max(self.shortlist, -(-self.total // self.ratio) * self.ratio)
 
     def _blocks(self, state: Search, batch: Batch, group: Group, buffers: Buffers) -> Tensor:
         if self.makes_shortlist:
+            if not group.decoding:
+                buffers, group = in_whole_pages(buffers, ["summary_keys", "summary_scale"], group)
             windows = in_rows(batch, self.ratio).windows(group)
             rows = self._best("summary", self._listed // self.ratio, state, group, buffers, **windows)
             state.shortlists[group.tokens.start] = (rows - windows["starts"][:, None]).clamp(min=-1)
@@ -141,10 +146,8 @@ class Kolibri1_1Layer(GroupedLayer):
         if stock.is_kv_shared_layer:
             inputs = inputs._replace(buffers=self.shared_latents(step, stock.kv_source_layer).buffers)
         else:
-            keys, values = (
-                self._normed(self.k_norm, self.k_proj(x)),
-                self.by_head(self.v_proj(x)).flatten(0, 1),
-            )
+            keys = self._normed(self.k_norm, self.k_proj(x))
+            values = self.by_head(self.v_proj(x)).flatten(0, 1)
             if stock.is_sliding:
                 q, keys = rotate_first(q, inputs.rotation), rotate_first(keys, inputs.rotation)
             else:
