@@ -26,7 +26,8 @@ from sparse_attn.tilelang_kernels.runtime.launch import (
 )
 
 SPLIT_OVERHEAD = 0.25  # starting a thread block that scores, in rounds' worth of time
-CHOOSING_THREADS = (128, 512, 1024)
+CHOOSING_THREADS = (32, 128, 512, 1024)
+DECODE_THREADS = 512  # the fewest where there is no more than a row for each SM
 
 
 def score_variants(width: int, block_size: int, hopper: bool, *, four_bit: bool) -> Iterator[Variant]:
@@ -125,8 +126,8 @@ def threshold_blocks(
     blocks, lists = scores.shape[2], lists.flatten(0, 1)
     scores = _padded(scores).unflatten(1, (groups, -1)).flatten(0, 1)
     # A decode step has too few rows to fill the GPU, and is faster with more threads for each.
-    choices = CHOOSING_THREADS[len(lists) <= sm_count(scores.device) :]
-    threads = next((threads for threads in choices if threads * HELD >= blocks), choices[-1])
+    fewest = max(math.ceil(blocks / HELD), DECODE_THREADS if len(lists) <= sm_count(scores.device) else 0)
+    threads = next((threads for threads in CHOOSING_THREADS if threads >= fewest), CHOOSING_THREADS[-1])
     windows = optional(starts, 1, scores), ends.contiguous()
     sizes = groups, block_size.bit_length() - 1, blocks, min(at_least, blocks)
     choose_blocks_kernel(scores.dtype, threads)(scores, *windows, lists, *sizes, threshold)
