@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from sparse_attn.batch import Batch, Group
-from sparse_attn.hf.families import find_decoder
+from sparse_attn.families.selectors import PooledRows
+from sparse_attn.hf.families import find_decoder, indexed_layers
 from sparse_attn.selectors import (
     Blocks,
     GatedIndexerSelector,
     GateSelector,
-    IndexerSelector,
     Selector,
     SharedIndices,
     Sharing,
@@ -27,13 +27,17 @@ def counting_kept(model: Any, span: range) -> Iterator[Callable[[], float]]:
 
     The model must read each such query once. The mean is over the layers that select for themselves, dense
     ones included. Behind a gate, an indexer's candidates count, and not the tokens that it takes from them.
+    A pooled key counts for its tokens.
     """
     selectors = _selectors(model)
-    gates = [one.gate if isinstance(one, GatedIndexerSelector) else one for one in selectors]
+    ratio = max((one.ratio for one in selectors if isinstance(one, PooledRows)), default=1)
+    gates = [one.indexer if isinstance(one, PooledRows) else one for one in selectors]
+    gates = [one.gate if isinstance(one, GatedIndexerSelector) else one for one in gates]
     gates = [gate for gate in gates if isinstance(gate, GateSelector)]
     contexts = torch.arange(span.start, span.stop, dtype=torch.float64)
-    if not gates and selectors and isinstance(selectors[0], IndexerSelector):
-        contexts = contexts.clamp(max=selectors[0].budget)
+    if not gates and selectors and indexed_layers(find_decoder(model)):
+        budgets = torch.tensor([one.dense_up_to(None) for one in selectors])  # type: ignore[arg-type]
+        contexts = contexts.minimum(budgets[:, None]).mean(0)
     dropped: list[Tensor] = []
 
     def counted(choose: Callable[..., Any]) -> Callable[..., Blocks]:
@@ -41,7 +45,9 @@ def counting_kept(model: Any, span: range) -> Iterator[Callable[[], float]]:
             chosen = choose(q, state, batch, group, *more)
             lengths = batch.ends[group.tokens] - batch.starts[group.tokens]
             missing = -(-lengths // chosen.size) - (chosen.blocks >= 0).sum(2).double().mean(1)
-            dropped.append((missing * chosen.size * ((lengths >= span.start) & (lengths < span.stop))).sum())
+            lengths = lengths if ratio == 1 else batch.positions[group.tokens] + 1  # in tokens, not in rows
+            counts = (lengths >= span.start) & (lengths < span.stop)
+            dropped.append((missing * chosen.size * ratio * counts).sum())
             return chosen
 
         return choose_and_count
