@@ -42,7 +42,7 @@ LOCAL = {"union": 280}
 GATES = [{"block_size": 64}, {"block_size": 128}, *({"block_size": n, "untrained": 1} for n in (16, 64))]
 FAMILIES = (
     *("hy_v4", "axk2", "dots3_note", "dots3_note with a window", "mistral_large4", "glm5_next"),
-    *("deepseek_v4", "deepseek_v4 with heavy compression"),
+    *("deepseek_v4", "deepseek_v4 with heavy compression", "qwen4_exp", "minimax_m3_vl", "kolibri1_1"),
 )
 
 SUITES: dict[str, list[Case]] = {

@@ -16,7 +16,7 @@ from sparse_attn.gates.selection import Selection
 from sparse_attn.modules import layer
 from sparse_attn.modules.layer import Attention, AttentionLayer, make_selector
 from sparse_attn.ops.modes import compute_dtype
-from sparse_attn.ops.prompts import causal_attention
+from sparse_attn.ops.prompts import causal_attention, with_sinks
 from sparse_attn.ops.rope import Rotation
 from sparse_attn.selectors import Inputs, Selector
 
@@ -95,7 +95,7 @@ class GQAAttention(Attention):
                 own_values = formats.as_stored(buffers, "value", values[group.tokens], slots)
                 return causal_attention(q, own_keys, own_values, len(group.page_table), scale)
             blocks, block_size, starts, whole = selector.select(q, state, batch, group, buffers)  # type: ignore[misc]
-            out, lse = ops.block_sparse_attention(
+            results = ops.block_sparse_attention(
                 q,
                 buffers["keys"],
                 buffers["values"],
@@ -109,7 +109,7 @@ class GQAAttention(Attention):
                 trailing_padding=True,
                 backend=self.backend,
             )
-            return out if sinks is None else out * torch.sigmoid(lse - sinks)[..., None].to(q.dtype)
+            return results[0] if sinks is None else with_sinks(*results, sinks)
 
         q, chunks = q[inputs].to(keys.dtype), [chunk for group in batch.groups for chunk in chunks_of(group)]
         return buffers.guard(join(map(attend_chunk, chunks, split(q, chunks)), q)[outputs].to(given))

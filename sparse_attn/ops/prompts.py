@@ -1,4 +1,4 @@
-"""Dense causal attention over whole prompts, by PyTorch's own kernels."""
+"""Attention by PyTorch's own kernels: dense over whole prompts, and sinks."""
 
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
@@ -16,3 +16,8 @@ def causal_attention(
     q, keys, values = ((pad(row, (0, 0, 0, 0, 0, spare)) if spare else row).transpose(1, 2) for row in rows)
     out = scaled_dot_product_attention(q, keys, values, is_causal=True, scale=scale, enable_gqa=True)
     return out.transpose(1, 2)[:, :seq].flatten(0, 1)
+
+
+def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """Return ``out`` [T, H, D] as if each head's softmax also had its logit of ``sinks`` [H]."""
+    return out * (lse - sinks).sigmoid()[..., None].to(out.dtype)
