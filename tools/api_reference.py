@@ -9,7 +9,12 @@ import griffe
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "api.md"
-INTERNAL = ("sparse_attn.cache", "sparse_attn.modules", "sparse_attn.reference")  # despite their __all__
+INTERNAL = (  # despite their __all__
+    "sparse_attn.cache",
+    "sparse_attn.modules",
+    "sparse_attn.reference",
+    "sparse_attn.triton_kernels.launchers",
+)
 INTERNAL_MEMBERS = {  # of public classes: what only the package's own modules call
     "Attention": "identity stamp",
     "Batch": "check_tokens tiled",
