@@ -17,6 +17,7 @@ from sparse_attn.tilelang_kernels.runtime import precompile
 from sparse_attn.tilelang_kernels.runtime.jit import Factory
 from sparse_attn.tilelang_kernels.sparse_mla import dense
 from sparse_attn.tilelang_kernels.sparse_mla import launch as sparse_mla
+from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
 from sparse_attn.tilelang_kernels.sparse_mla.rotate_newest import rotate_newest_kernel
 
 # The sizes that take the most shared memory.
@@ -27,6 +28,7 @@ CODE_WIDTH = 64
 HIDDEN = 128
 BLOCK_SIZE = 16
 HEAD_WIDTH = {True: 96, False: 256}  # with Hopper's kernels, whose tiles 96 fills only in part, and without
+V4, NARROWEST, WIDEST = Rows(512, 0, packed=True), Rows(128, 32), Rows(1024, 64)
 
 
 def factories():
@@ -52,20 +54,29 @@ def inference(hopper):
 def training(hopper):
     sizes = HEAD_WIDTH[hopper], DTYPE, BLOCK_SIZE, hopper
     for capped in (False, True):
-        yield from sparse_mla.backward_variants(HEADS, hopper, capped=capped)
+        yield from sparse_mla.backward_variants(HEADS, hopper, Rows(), capped=capped)
         yield next(block_attention.variants(*sizes, fp8=False, capped=capped))  # the prefill kernel
         yield from block_attention.backward_variants(*sizes, capped=capped)
-    yield from loss.variants(HEADS, HEADS, INDEX_WIDTH, hopper)
+    yield from loss.variants(HEADS, HEADS, INDEX_WIDTH, hopper, Rows())
 
 
 def other_ops(hopper):
     """What only the ops' own callers and ``sparse_attn.compat`` reach."""
     for packed, capped in product((False, True), repeat=2):
-        yield from sparse_mla.variants(HEADS, hopper, packed=packed, capped=capped)
-        yield from dense.variants(HEADS, hopper, packed=packed, capped=capped)
-    yield from sparse_mla.variants(HEADS, hopper, packed=False, mark_empty=True)
+        yield from sparse_mla.variants(HEADS, hopper, Rows(packed=packed), capped=capped)
+        yield from dense.variants(HEADS, hopper, Rows(packed=packed), capped=capped)
+    yield from sparse_mla.variants(HEADS, hopper, Rows(), mark_empty=True)
     yield pack_kv_kernel(DTYPE, power_of_two=False)
     yield rotate_newest_kernel()
+
+
+def other_rows(hopper):
+    """DeepSeek-V4's FP8 pages with two sources and sinks, and the least and the greatest widths."""
+    yield from precompile.latent_attention(HEADS, hopper, V4, budget=None, extra=True, with_sinks=True)
+    yield from sparse_mla.backward_variants(HEADS, hopper, V4._replace(packed=False))
+    for rows in (NARROWEST, WIDEST):
+        yield from sparse_mla.backward_variants(HEADS, hopper, rows)
+        yield from loss.variants(HEADS, HEADS, INDEX_WIDTH, hopper, rows)
 
 
 def listed(hopper):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import chain
 
 import pytest
 
@@ -9,9 +10,11 @@ pytest.importorskip("tilelang")
 
 from sparse_attn.tilelang_kernels.gate.sum_codes import sum_codes_kernel
 from sparse_attn.tilelang_kernels.sparse_mla.list_slots import list_slots_kernel
-from tests.kernel_variants import factories, listed, samples
+from tests.kernel_variants import factories, listed, other_rows, samples
 
 SAMPLES = samples(hopper=False) | samples(hopper=True)
+# For each other format of rows, the first variant of each attention kernel.
+OTHER_ROWS = {(v.name, v.constants[0]): v for v in [*other_rows(hopper=True)][::-1] if "sparse_mla" in v.name}
 HOPPER_ONLY = ("wgmma", "tma_", "stmatrix_m8n8", "mbarrier", "warpgroup_")
 
 
@@ -25,7 +28,7 @@ def test_every_kernel_is_in_a_launchers_list():
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("variant", [variant for own in SAMPLES.values() for variant in own], ids=repr)
+@pytest.mark.parametrize("variant", [*chain(*SAMPLES.values()), *OTHER_ROWS.values()], ids=repr)
 def test_compiles_for_sm_90a(variant, monkeypatch):
     body = compiled_body(variant, "sm_90a", monkeypatch)
     assert body

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.config import check_count
-from sparse_attn.layout import KEY_DIM, LATENT_DIM
+from sparse_attn.ops.attention import VALUE_DIMS, WIDTHS
 from sparse_attn.ops.checks import BYTES, FLOATS, check_tensor
 
 
@@ -14,10 +14,11 @@ def check_queries(name: str, q: Tensor, leading: Sequence[str], value_name: str,
     """The ops' way out of what no kernel serves is ``backend=``, which an adapter does not take."""
     check_tensor(name, q, [*leading, "heads", "width"], FLOATS)
     check_count(value_name, value_dim, 1, q.shape[-1])
-    if q.is_cuda and (q.dtype, q.shape[-1], value_dim) != (torch.bfloat16, KEY_DIM, LATENT_DIM):
+    if q.is_cuda and (q.dtype != torch.bfloat16 or (q.shape[-1], value_dim) not in WIDTHS):
         raise ValueError(
-            f"on a GPU, {name} must be bfloat16 and {KEY_DIM} wide, and {value_name} {LATENT_DIM}, got "
-            f"{q.dtype}, {q.shape[-1]} and {value_dim}; cast the inputs, or keep the original function"
+            f"on a GPU, {name} must be bfloat16 and 0, 32 or 64 wider than {value_name}, one of "
+            f"{VALUE_DIMS}; got {q.dtype}, {q.shape[-1]} and {value_dim}; "
+            "cast the inputs, or keep the original function"
         )
 
 

@@ -9,10 +9,18 @@ from sparse_attn.config import check_count
 from sparse_attn.layout import FP8, fp8_format
 from sparse_attn.ops.checks import BYTES, MAX_ROWS, check_tensor
 
-__all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"]
+__all__ = [
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_num_sms",
+    "get_paged_mqa_logits_metadata",
+]
 
 SCALE_BYTES = 4
 SCORES_AT_ONCE = 1 << 26  # before ``max_seqlen_k`` narrows them
+H100_SMS = 132
 
 
 def fp8_mqa_logits(
@@ -127,6 +135,90 @@ def fp8_paged_mqa_logits(
     return ops.index_scores(q.flatten(0, 1), keys, scales, weights, ends=ends, page_table=block_table)[
         :, :max_context_len
     ]
+
+
+def fp8_fp4_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+    logits_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """``fp8_mqa_logits`` by its current name.
+
+    Args:
+        q: FP8 [T, H, D], and None in the place of the scales that FP4 would have.
+        kv: FP8 keys [N, D] and their float32 scales [N].
+        weights: Of each head, float32 [T, H].
+        cu_seq_len_k_start: The first key that each query sees, int32 [T].
+        cu_seq_len_k_end: One past the last, int32 [T].
+        clean_logits: Not used: columns outside a window are always -inf.
+        max_seqlen_k: If not 0, the result has this many columns, counted from each row's start.
+        logits_dtype: float32 or bfloat16. The sums are float32 either way.
+
+    Returns:
+        [T, N], or [T, max_seqlen_k].
+    """
+    _check_formats(q, logits_dtype)
+    windows = cu_seq_len_k_start, cu_seq_len_k_end
+    return fp8_mqa_logits(q[0], kv, weights, *windows, clean_logits, max_seqlen_k).to(logits_dtype)
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor,
+    max_context_len: int,
+    clean_logits: bool = False,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """``fp8_paged_mqa_logits`` by its current name.
+
+    Args:
+        q: FP8 [B, S, H, D], and None in the place of the scales that FP4 would have.
+        kv_cache: Bytes [pages, page_size, 1, D + 4]. A page holds its FP8 keys, then their float32 scales.
+        weights: Of each head, float32 [B * S, H].
+        context_lens: The keys that each query sees, int32 [B, S].
+        block_table: Each sequence's pages, int32 [B, pages].
+        schedule_meta: From ``get_paged_mqa_logits_metadata``.
+        max_context_len: The result's width.
+        clean_logits: Not used: columns outside a window are always -inf.
+        logits_dtype: float32 or bfloat16. The sums are float32 either way.
+        indices: Not served; must be None.
+
+    Returns:
+        [B * S, max_context_len].
+    """
+    _check_formats(q, logits_dtype)
+    pages = context_lens, block_table, schedule_meta, max_context_len
+    return fp8_paged_mqa_logits(q[0], kv_cache, weights, *pages, clean_logits, indices).to(logits_dtype)
+
+
+def get_num_sms() -> int:
+    """Count the current GPU's SMs, for ``get_paged_mqa_logits_metadata``.
+
+    Returns:
+        Their number. Without a GPU, an H100's.
+    """
+    if not torch.cuda.is_available():
+        return H100_SMS
+    return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+
+
+def _check_formats(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> None:
+    if not isinstance(q, tuple | list) or len(q) != 2:
+        raise ValueError(f"q must be a pair (FP8 queries, None), got {type(q).__name__}")
+    if q[1] is not None:
+        raise ValueError("the scales in q must be None, as FP4 is not served; keep DeepGEMM for this call")
+    if logits_dtype not in (torch.float32, torch.bfloat16):
+        raise ValueError(f"logits_dtype must be torch.float32 or torch.bfloat16, got {logits_dtype}")
 
 
 def _split_pages(kv_cache: Tensor, width: int) -> tuple[Tensor, Tensor]:

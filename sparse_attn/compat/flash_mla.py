@@ -1,5 +1,7 @@
 """FlashMLA's current interface. LSEs are natural logs, and +inf for a query without keys."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -8,13 +10,41 @@ from sparse_attn.compat._latents import check_queries, one_head, one_list
 from sparse_attn.compat._ragged import causal_ends, count_to
 from sparse_attn.ops.checks import BYTES, check_tensor
 from sparse_attn.ops.compat import marked_sparse_mla
-from sparse_attn.reference.attention import mark_empty_rows
+from sparse_attn.reference.attention import apply_sinks, mark_empty_rows
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
 
+@dataclass
 class FlashMLASchedMeta:
-    """Stands for FlashMLA's plan of the splits. Ours follows from the shapes of each call, so it is empty."""
+    """Stands for FlashMLA's plan of the splits. Ours follows from the shapes of each call, so none is kept.
+
+    Args:
+        have_initialized: Whether a call has used this object.
+        config: The sizes of the first such call. Later calls may differ.
+        tile_scheduler_metadata: Stays None.
+        num_splits: Stays None.
+    """
+
+    @dataclass
+    class Config:
+        """The sizes and flags of a call, by FlashMLA's names."""
+
+        b: int
+        s_q: int
+        h_q: int
+        page_block_size: int
+        h_k: int
+        causal: bool
+        is_fp8_kvcache: bool
+        topk: int | None
+        extra_page_block_size: int | None
+        extra_topk: int | None
+
+    have_initialized: bool = False
+    config: Config | None = None
+    tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
 
 
 def get_mla_metadata(
@@ -59,8 +89,8 @@ def flash_mla_sparse_fwd(
     """Attend each query to the rows of ``kv`` that it selected.
 
     Args:
-        q: [T, H, 576].
-        kv: [N, 1, 576].
+        q: [T, H, D], where D is 576 or 512.
+        kv: [N, 1, D].
         indices: Rows of ``kv``, int32 [T, 1, k]. Any outside it is skipped.
         sm_scale: Multiplies the logits.
         d_v: How many of a row's first channels are its value.
@@ -72,10 +102,11 @@ def flash_mla_sparse_fwd(
         The output [T, H, d_v], then the max logits and the LSE, both float32 [T, H].
     """
     check_queries("q", q, ["s_q"], "d_v", d_v)
-    keys, lists = one_head("kv", kv, ["s_kv"], q), _shortened(one_list(indices, q)[:, None], topk_length)
+    keys = one_head("kv", kv, ["s_kv"], q)
+    lists = _shortened(one_list(indices, q)[:, None], topk_length, "topk_length")
     _check_sink(attn_sink, q)
-    out, lse, peaks = marked_sparse_mla(q, keys, lists, sm_scale, d_v, with_max_logits=True)
-    return _drained(out, lse, attn_sink), peaks, lse
+    out, lse, peaks = marked_sparse_mla(q, keys, lists, sm_scale, d_v, with_max_logits=True, sinks=attn_sink)
+    return out, peaks, lse
 
 
 def flash_mla_with_kvcache(
@@ -102,8 +133,8 @@ def flash_mla_with_kvcache(
     """Decode over the slots in ``indices``, or else over whole sequences.
 
     Args:
-        q: [B, S, H, 576].
-        k_cache: [pages, page_size, 1, 576], or packed rows of 656 bytes.
+        q: [B, S, H, D], where D is 576 or 512.
+        k_cache: [pages, page_size, 1, D], or in FP8 with 656 or 584 bytes a token.
         block_table: Each sequence's pages, int32 [B, pages]. Not used with ``indices``.
         cache_seqlens: Each sequence's length, int32 [B]. Not used with ``indices``.
         head_dim_v: How many of a row's first channels are its value.
@@ -115,38 +146,36 @@ def flash_mla_with_kvcache(
         indices: Slots of ``k_cache``, int32 [B, S, k]. Any outside it is skipped.
         attn_sink: A logit for each head that takes weight and adds no value, float32 [H]. The LSE leaves it
             out.
-        extra_k_cache: Not served; must be None.
-        extra_indices_in_kvcache: Not served; must be None.
+        extra_k_cache: A second cache of that format, with any page size. One softmax covers both.
+        extra_indices_in_kvcache: Its slots, int32 [B, S, k'].
         topk_length: How many indices count for each query of a sequence, int32 [B].
-        extra_topk_length: Not served; must be None.
+        extra_topk_length: The same for ``extra_indices_in_kvcache``.
         descale_q: Not served; must be None.
         descale_k: Not served; must be None.
 
     Returns:
         The output [B, S, H, head_dim_v] and the float32 LSE [B, H, S].
     """
-    _refuse(
-        extra_k_cache=extra_k_cache,
-        extra_indices_in_kvcache=extra_indices_in_kvcache,
-        extra_topk_length=extra_topk_length,
-        descale_q=descale_q,
-        descale_k=descale_k,
-    )
+    _refuse(descale_q=descale_q, descale_k=descale_k)
     check_queries("q", q, ["batch", "s_q"], "head_dim_v", head_dim_v)
     pages = one_head("k_cache", k_cache, ["pages", "page_size"], q)
     _check_flags(pages, is_fp8_kvcache, tile_scheduler_metadata, num_splits)
     _check_sink(attn_sink, q)
     (batch, steps), queries = q.shape[:2], q.flatten(0, 1)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    extra = _extra_source(extra_k_cache, extra_indices_in_kvcache, extra_topk_length, q)
     if indices is not None:
         if causal:
             raise ValueError("causal must be False with indices, got True; leave later keys out of indices")
         check_tensor("indices", indices, [batch, steps, "topk"], [torch.int32], q.device)
-        lists = _shortened(indices, topk_length)
-        out, lse, _ = marked_sparse_mla(queries, pages, lists, scale, head_dim_v, with_max_logits=False)
+        lists = _shortened(indices, topk_length, "topk_length")
+        out, lse, _ = marked_sparse_mla(
+            queries, pages, lists, scale, head_dim_v, with_max_logits=False, sinks=attn_sink, **extra
+        )
     else:
-        if topk_length is not None:
-            raise ValueError("topk_length needs indices, got None; in dense decode pass cache_seqlens")
+        if topk_length is not None or extra:
+            name = "extra_k_cache" if extra else "topk_length"
+            raise ValueError(f"{name} needs indices, got None; in dense decode pass only cache_seqlens")
         if block_table is None or cache_seqlens is None:
             raise ValueError("without indices, block_table and cache_seqlens must both be tensors, got None")
         check_tensor("block_table", block_table, [batch, "pages"], [torch.int32], q.device)
@@ -159,17 +188,49 @@ def flash_mla_with_kvcache(
         out, lse = ops.dense_mla(
             queries, pages, scale, ends=ends, page_table=block_table, value_dim=head_dim_v
         )
-        mark_empty_rows(lse)
-    return _drained(out, lse, attn_sink).unflatten(0, (batch, steps)), lse.unflatten(0, (batch, steps)).mT
+        apply_sinks(out, mark_empty_rows(lse), attn_sink)
+    if (
+        isinstance(tile_scheduler_metadata, FlashMLASchedMeta)
+        and not tile_scheduler_metadata.have_initialized
+    ):
+        tile_scheduler_metadata.have_initialized = True
+        tile_scheduler_metadata.config = FlashMLASchedMeta.Config(
+            b=batch,
+            s_q=steps,
+            h_q=q.shape[2],
+            page_block_size=k_cache.shape[1],
+            h_k=k_cache.shape[2],
+            causal=causal,
+            is_fp8_kvcache=is_fp8_kvcache,
+            topk=None if indices is None else indices.shape[2],
+            extra_page_block_size=extra["extra_kv"].shape[1] if extra else None,
+            extra_topk=extra["extra_indices"].shape[1] if extra else None,
+        )
+    return out.unflatten(0, (batch, steps)), lse.unflatten(0, (batch, steps)).mT
 
 
 def _refuse(**options: Tensor | None) -> None:
     for name, value in options.items():
         if value is not None:
             raise ValueError(
-                f"{name} must be None, got {type(value).__name__}: a second cache and FP8 queries are not "
-                "served; keep FlashMLA for this call"
+                f"{name} must be None, got {type(value).__name__}: FP8 queries are not served; "
+                "keep FlashMLA for this call"
             )
+
+
+def _extra_source(
+    cache: Tensor | None, indices: Tensor | None, lengths: Tensor | None, q: Tensor
+) -> dict[str, Tensor]:
+    """Return a second cache and its indices, if any, as the op's keywords."""
+    if cache is None and indices is None and lengths is None:
+        return {}
+    if cache is None or indices is None:
+        raise ValueError("a second cache needs both extra_k_cache and extra_indices_in_kvcache, got None")
+    check_tensor("extra_indices_in_kvcache", indices, [*q.shape[:2], "extra_topk"], [torch.int32], q.device)
+    return {
+        "extra_kv": one_head("extra_k_cache", cache, ["pages", "page_size"], q),
+        "extra_indices": _shortened(indices, lengths, "extra_topk_length"),
+    }
 
 
 def _check_flags(pages: Tensor, is_fp8_kvcache: bool, plan: object, num_splits: Tensor | None) -> None:
@@ -194,16 +255,9 @@ def _check_sink(attn_sink: Tensor | None, q: Tensor) -> None:
         check_tensor("attn_sink", attn_sink, [q.shape[-2]], [torch.float32], q.device)
 
 
-def _shortened(indices: Tensor, topk_length: Tensor | None) -> Tensor:
-    """Return ``indices`` [B, S, k] as [B * S, k], with -1 after the first ``topk_length[b]``."""
-    if topk_length is not None:
-        check_tensor("topk_length", topk_length, [indices.shape[0]], [torch.int32], indices.device)
-        indices = indices.masked_fill(count_to(indices.shape[2], indices) >= topk_length[:, None, None], -1)
+def _shortened(indices: Tensor, lengths: Tensor | None, name: str) -> Tensor:
+    """Return ``indices`` [B, S, k] as [B * S, k], with -1 after the first ``lengths[b]``."""
+    if lengths is not None:
+        check_tensor(name, lengths, [indices.shape[0]], [torch.int32], indices.device)
+        indices = indices.where(count_to(indices.shape[2], indices) < lengths[:, None, None], -1)
     return indices.flatten(0, 1)
-
-
-def _drained(out: Tensor, lse: Tensor, attn_sink: Tensor | None) -> Tensor:
-    """Take from ``out`` the share of the weight that goes to the sink."""
-    if attn_sink is None:
-        return out
-    return out.mul_(torch.sigmoid(lse - attn_sink).masked_fill_(lse.isinf(), 0)[..., None])

@@ -1,18 +1,17 @@
 """Attention over selected latents, and the merge of partial attention results."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from sparse_attn import reference
 from sparse_attn.config import check_count
-from sparse_attn.layout import KEY_DIM, LATENT_DIM, PACKED_BYTES, fp8_format
+from sparse_attn.layout import FP8, FP8_FNUZ, KEY_DIM, LATENT_DIM, PACKED_BYTES, fp8_format
 from sparse_attn.ops.checks import (
     BYTES,
     FLOATS,
     MAX_ROWS,
     check_cache,
+    check_cache_heads,
     check_cache_rows,
     check_fp8_served,
     check_logit_cap,
@@ -22,8 +21,12 @@ from sparse_attn.ops.checks import (
 )
 from sparse_attn.ops.dispatch import kernel_for, kernel_op, resolve_backend
 from sparse_attn.ops.quantization import unpack_kv
+from sparse_attn.reference.v4_pages import V4_BYTES, is_v4, unpack_v4_pages
 
 MAX_SPLITS = 1024
+VALUE_DIMS = (128, 256, 512, 1024)
+# The widths of a key and of its value that the kernels serve.
+WIDTHS = tuple((value_dim + rope, value_dim) for value_dim in VALUE_DIMS for rope in (0, 32, 64))
 
 
 def sparse_mla(
@@ -43,11 +46,12 @@ def sparse_mla(
     """Attend each query to the latents that it lists.
 
     Args:
-        q: [T, H, 576], the absorbed queries and their RoPE part.
-        kv: [N, 576], or [N, 656] from ``pack_kv``, or either in pages.
+        q: [T, H, D], the absorbed queries and their RoPE part. On a GPU, D is ``value_dim`` plus 0, 32 or 64.
+        kv: [N, D], or [N, 656] from ``pack_kv``, or either in pages. Or for a D of 512, DeepSeek-V4's FP8
+            cache as FlashMLA has it, [pages, page_size, 584].
         indices: int32 [T, k], rows of ``kv``. One outside [0, N), such as -1, is skipped.
         scale: The factor on the logits.
-        value_dim: How many leading channels of a key are its value.
+        value_dim: How many leading channels of a key are its value. On a GPU: 128, 256, 512 or 1024.
         logit_cap: If positive, each scaled logit ``x`` becomes ``logit_cap * tanh(x / logit_cap)``.
         sinks: float32 [H]. Each head's softmax has one more logit, neither scaled nor capped, of value 0.
         extra_kv: A second cache of the same format, such as pooled rows beside a window of tokens.
@@ -76,16 +80,8 @@ def sparse_mla(
             extra_kv=extra_kv,
             extra_indices=extra_indices,
         )
-    options = float(scale), float(logit_cap), splits, backend == "hopper"
-    parts = [kernel_for(backend, _sparse_mla)(q, kv, indices, *options)]
-    if extra_kv is not None:
-        parts.append(kernel_for(backend, _sparse_mla)(q, extra_kv, extra_indices, *options))
-    if sinks is not None:
-        parts.append((torch.zeros_like(parts[0][0]), sinks.expand(q.shape[:2])))
-    if len(parts) == 1:
-        return parts[0]
-    outs, lses = map(torch.stack, zip(*parts, strict=True))
-    return merge_attention(outs, lses, backend=backend)
+    options = float(scale), int(value_dim), float(logit_cap), splits, backend == "hopper"
+    return kernel_for(backend, _sparse_mla)(q, kv, indices, sinks, extra_kv, extra_indices, *options)
 
 
 def merge_attention(outs: Tensor, lses: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
@@ -122,9 +118,9 @@ def check_mla(q: Tensor, kv: Tensor, scale: float, value_dim: int, logit_cap: fl
     backend = resolve_backend(q.device, backend)
     if backend != "reference":
         check_served("q of dtype", q.dtype, [torch.bfloat16])
-        check_served("key and value widths", (q.shape[2], value_dim), [(KEY_DIM, LATENT_DIM)])
+        check_served("key and value widths", (q.shape[2], value_dim), WIDTHS)
         check_fp8_served("kv", kv.dtype, backend)
-        check_cache_rows("kv", kv)
+        _check_strides("kv", kv)
     return backend
 
 
@@ -153,20 +149,35 @@ def check_extra(
         raise ValueError("extra_kv and extra_indices go together; pass both or neither, got one")
     alike = [dtype for dtype in BYTES if fp8_format(dtype) == fp8_format(kv.dtype)]
     check_cache("extra_kv", extra_kv, [kv.shape[-1]], alike if kv.dtype in BYTES else [kv.dtype], None, q)
+    _check_v4_pages("extra_kv", extra_kv)
     check_indices(extra_indices, q, "extra_indices")
     if backend != "reference":
-        check_cache_rows("extra_kv", extra_kv)
+        _check_strides("extra_kv", extra_kv)
+
+
+def _check_strides(name: str, kv: Tensor) -> None:
+    """Rows may lie any multiple of 16 bytes apart, but a page of DeepSeek-V4's is all of a piece."""
+    (check_cache_rows if is_v4(kv) else check_cache_heads)(name, kv)
+
+
+def _check_v4_pages(name: str, kv: Tensor) -> None:
+    if is_v4(kv) and (kv.ndim != 3 or kv.dtype == FP8_FNUZ):
+        raise ValueError(
+            f"with {V4_BYTES} bytes a token, {name} must be [pages, page_size, {V4_BYTES}] of {FP8} or "
+            f"plain bytes, as a page keeps its scales at its end; got {list(kv.shape)} of {kv.dtype}"
+        )
 
 
 def _check_kv(kv: Tensor, q: Tensor) -> None:
     check_cache("kv", kv, ["width"], [q.dtype, *BYTES], None, q)
     packed = kv.dtype in BYTES
-    if packed and kv.shape[-1] != PACKED_BYTES:
+    if packed and kv.shape[-1] not in (PACKED_BYTES, V4_BYTES):
         raise ValueError(
             f"a packed kv must have {PACKED_BYTES} bytes a token, got {kv.shape[-1]}; "
             f"make it with pack_kv, or pass {q.dtype} latents"
         )
-    width = KEY_DIM if packed else kv.shape[-1]
+    _check_v4_pages("kv", kv)
+    width = LATENT_DIM if is_v4(kv) else KEY_DIM if packed else kv.shape[-1]
     if q.shape[2] != width:
         raise ValueError(f"q must be as wide as the keys in kv ({width}), got {list(q.shape)}")
 
@@ -183,31 +194,67 @@ def _sparse_mla_backward(
     lse: Tensor,
     d_out: Tensor,
     d_lse: Tensor,
-) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), kv.new_zeros(kv.shape)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The third result is each row's ``out . d_out - d_lse``, which its logits' gradients subtract."""
+    return q.new_empty(q.shape), kv.new_zeros(kv.shape), lse.new_empty(lse.shape)
 
 
 def _sparse_mla_gradients(
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
+    sinks: Tensor | None,
+    extra_kv: Tensor | None,
+    extra_indices: Tensor | None,
     scale: float,
+    value_dim: int,
     logit_cap: float,
     splits: int | None,
-    *rest: Any,
+    hopper: bool,
+    out: Tensor,
+    lse: Tensor,
+    *upstream: Tensor,
     backend: str = "portable",
-) -> tuple[Tensor, Tensor | None]:
-    packed = kv.dtype in BYTES
-    rows = unpack_kv(kv, backend=backend) if packed else kv
-    d_q, d_kv = kernel_for(backend, _sparse_mla_backward)(q, rows, indices, scale, logit_cap, *rest)
-    return d_q, None if packed else d_kv
+) -> tuple[Tensor | None, ...]:
+    """Two sources are joined into one. The sinks are in ``lse``, so the kernel need not know of them."""
+    rows = _unpacked(kv, backend)
+    first = len(rows)
+    if extra_kv is not None and extra_indices is not None:
+        rows = torch.cat([rows, _unpacked(extra_kv, backend)])
+        moved = (extra_indices.clamp(max=len(rows) - first) + first).where(extra_indices >= 0, -1)
+        indices = torch.cat([indices.where(indices < first, -1), moved], dim=1)
+    d_q, d_rows, delta = kernel_for(backend, _sparse_mla_backward)(
+        q, rows, indices, scale, logit_cap, hopper, out, lse, *upstream
+    )
+    d_sinks = None if sinks is None else -((sinks - lse).exp() * delta).where(lse.isfinite(), 0).sum(0)
+    if kv.dtype in BYTES:
+        return d_q, None, None, d_sinks
+    d_extra = None if extra_kv is None else d_rows[first:].view(extra_kv.shape)
+    return d_q, d_rows[:first].view(kv.shape), None, d_sinks, d_extra
+
+
+def _unpacked(kv: Tensor, backend: str) -> Tensor:
+    """Return a cache of any format as bfloat16 [N, D]."""
+    if kv.dtype in BYTES:
+        kv = unpack_v4_pages(kv) if is_v4(kv) else unpack_kv(kv, backend=backend)
+    return kv.flatten(0, -2)
 
 
 @kernel_op("tilelang_kernels.sparse_mla.launch", backward=_sparse_mla_gradients)
 def _sparse_mla(
-    q: Tensor, kv: Tensor, indices: Tensor, scale: float, logit_cap: float, splits: int | None, hopper: bool
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sinks: Tensor | None,
+    extra_kv: Tensor | None,
+    extra_indices: Tensor | None,
+    scale: float,
+    value_dim: int,
+    logit_cap: float,
+    splits: int | None,
+    hopper: bool,
 ) -> tuple[Tensor, Tensor]:
-    return q.new_empty(*q.shape[:2], LATENT_DIM), q.new_empty(q.shape[:2], dtype=torch.float32)
+    return q.new_empty(*q.shape[:2], value_dim), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
 @kernel_op("tilelang_kernels.sparse_mla.merge")

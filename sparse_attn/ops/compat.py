@@ -8,28 +8,42 @@ from torch import Tensor
 
 from sparse_attn import reference
 from sparse_attn.config import check_count
-from sparse_attn.layout import LATENT_DIM
-from sparse_attn.ops.attention import check_indices, check_mla
+from sparse_attn.ops.attention import check_extra, check_indices, check_mla
 from sparse_attn.ops.checks import MAX_COLUMNS
 from sparse_attn.ops.dispatch import kernel_for, kernel_op, resolve_backend
-from sparse_attn.reference.attention import mark_empty_rows, max_logits
+from sparse_attn.reference.attention import apply_sinks, mark_empty_rows, max_logits
 
 
 def marked_sparse_mla(
-    q: Tensor, kv: Tensor, indices: Tensor, scale: float, value_dim: int, *, with_max_logits: bool
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    value_dim: int,
+    *,
+    with_max_logits: bool,
+    sinks: Tensor | None = None,
+    extra_kv: Tensor | None = None,
+    extra_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """``sparse_mla``, but a query without keys has LSE +inf. The third result is the highest logits [T, H].
+    """``sparse_mla`` with FlashMLA's LSE, which leaves the sinks out and is +inf for a query without keys.
 
-    It is empty unless ``with_max_logits``, which keeps a query's keys from being split over thread blocks.
+    The third result is the highest logits [T, H] in ``kv``, the only source then. It is empty unless
+    ``with_max_logits``, which keeps a query's keys from being split over thread blocks.
     """
     backend = check_mla(q, kv, scale, value_dim, 0.0, "auto")
     check_indices(indices, q)
+    check_extra(extra_kv, extra_indices, q, kv, backend)
     if backend != "reference":
+        options = float(scale), int(value_dim), with_max_logits, backend == "hopper"
         return kernel_for(backend, _marked_sparse_mla)(
-            q, kv, indices, float(scale), with_max_logits, backend == "hopper"
+            q, kv, indices, sinks, extra_kv, extra_indices, *options
         )
-    out, lse = reference.sparse_mla(q, kv, indices, scale, value_dim=value_dim)
-    return out, mark_empty_rows(lse), max_logits(q, kv, indices, scale) if with_max_logits else lse[:0]
+    out, lse = reference.sparse_mla(
+        q, kv, indices, scale, value_dim=value_dim, extra_kv=extra_kv, extra_indices=extra_indices
+    )
+    peaks = max_logits(q, kv, indices, scale) if with_max_logits else lse[:0]
+    return apply_sinks(out, lse, sinks), mark_empty_rows(lse), peaks
 
 
 def mapped_topk(
@@ -56,11 +70,20 @@ def mapped_topk(
 
 @kernel_op("tilelang_kernels.sparse_mla.launch")
 def _marked_sparse_mla(
-    q: Tensor, kv: Tensor, indices: Tensor, scale: float, with_max_logits: bool, hopper: bool
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sinks: Tensor | None,
+    extra_kv: Tensor | None,
+    extra_indices: Tensor | None,
+    scale: float,
+    value_dim: int,
+    with_max_logits: bool,
+    hopper: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     return (
-        q.new_empty(*q.shape[:2], LATENT_DIM),
+        q.new_empty(*q.shape[:2], value_dim),
         lse,
         lse.new_empty(q.shape[0] if with_max_logits else 0, q.shape[1]),
     )

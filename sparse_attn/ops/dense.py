@@ -5,10 +5,18 @@ from torch import Tensor
 
 from sparse_attn import reference
 from sparse_attn.config import check_count
-from sparse_attn.layout import LATENT_DIM
+from sparse_attn.layout import KEY_DIM
 from sparse_attn.ops.attention import check_mla, check_splits
-from sparse_attn.ops.checks import MAX_ROWS, check_cache, check_tensor, check_windows
+from sparse_attn.ops.checks import (
+    MAX_ROWS,
+    check_cache,
+    check_cache_rows,
+    check_served,
+    check_tensor,
+    check_windows,
+)
 from sparse_attn.ops.dispatch import kernel_for, kernel_op
+from sparse_attn.reference.v4_pages import is_v4
 
 
 def dense_mla(
@@ -29,8 +37,8 @@ def dense_mla(
     """Attend each query to all the latents in its window.
 
     Args:
-        q: [T, H, 576], the absorbed queries and their RoPE part.
-        kv: [N, 576], or [N, 656] from ``pack_kv``, or either in pages.
+        q: [T, H, D], the absorbed queries and their RoPE part, of the widths that ``sparse_mla`` serves.
+        kv: [N, D], or [N, 656] from ``pack_kv``, or either in pages.
         scale: The factor on the logits.
         starts: int32 [T], the first column that each query sees. The default is 0.
         ends: int32 [T], one past the last column that each query sees. The default is all columns.
@@ -50,6 +58,8 @@ def dense_mla(
         The output [T, H, value_dim] and the natural-log LSE [T, H]: 0 and -inf for a query without keys.
     """
     backend = check_mla(q, kv, scale, value_dim, logit_cap, backend)
+    if is_v4(kv):
+        raise ValueError("kv must not be DeepSeek-V4's FP8 pages; list their rows for sparse_mla")
     splits = check_splits(splits)
     leading = check_cache("kv", kv, ["width"], [kv.dtype], page_table, q)
     if page_table is not None:
@@ -73,9 +83,20 @@ def dense_mla(
     if rope is not None:
         if torch.is_grad_enabled() and (q.requires_grad or kv.requires_grad):
             raise ValueError("with rope, q and kv must need no gradient; call it under torch.no_grad()")
+        check_served("rope for keys of width", q.shape[2], [KEY_DIM])
+        check_cache_rows("kv", kv)
         q = kernel_for(backend, _rotate_newest)(q, kv, *rope, bool(interleaved), starts, ends, page_table)
     return kernel_for(backend, _dense_mla)(
-        q, kv, float(scale), starts, ends, page_table, float(logit_cap), splits, backend == "hopper"
+        q,
+        kv,
+        float(scale),
+        starts,
+        ends,
+        page_table,
+        int(value_dim),
+        float(logit_cap),
+        splits,
+        backend == "hopper",
     )
 
 
@@ -113,8 +134,9 @@ def _dense_mla(
     starts: Tensor | None,
     ends: Tensor | None,
     page_table: Tensor | None,
+    value_dim: int,
     logit_cap: float,
     splits: int | None,
     hopper: bool,
 ) -> tuple[Tensor, Tensor]:
-    return q.new_empty(*q.shape[:2], LATENT_DIM), q.new_empty(q.shape[:2], dtype=torch.float32)
+    return q.new_empty(*q.shape[:2], value_dim), q.new_empty(q.shape[:2], dtype=torch.float32)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparse_attn import reference
 from sparse_attn.config import check_count
-from sparse_attn.layout import KEY_DIM
+from sparse_attn.ops.attention import WIDTHS
 from sparse_attn.ops.checks import (
     FLOATS,
     check_cache,
@@ -46,14 +46,14 @@ def indexer_loss(
         index_q: Unquantised [T, I, D].
         index_keys: Unquantised [N, D], or in pages like ``kv``.
         weights: [T, I].
-        q: [T, H, 576], the absorbed queries and their RoPE part.
-        kv: [N, 576], or in pages.
+        q: [T, H, W], the absorbed queries and their RoPE part, of a width that ``sparse_mla`` serves.
+        kv: [N, W], or in pages.
         scale: The factor on the attention's logits.
         indices: int32 [T, k], rows of ``kv``, in the place of a window and a table.
         starts: int32 [T], the first column that each query sees. The default is 0.
         ends: int32 [T], one past the last column that each query sees. The default is all columns.
         page_table: int32 [B, P] or [P], for a cache in pages. Each run of T / B queries reads one row.
-        lse: [T, H] from the attention over the same keys, which saves a pass.
+        lse: [T, H] from the attention over the same keys without sinks, which saves a pass.
         backend: See ``resolve_backend``.
 
     Returns:
@@ -82,7 +82,7 @@ def indexer_loss(
     if backend == "reference":
         return reference.indexer_loss(index_q, index_keys, weights, q, kv, scale, **seen)
     check_served("q and index_q of dtypes", (q.dtype, index_q.dtype), [(torch.bfloat16, torch.bfloat16)])
-    check_served("keys of width", q.shape[2], [KEY_DIM])
+    check_served("keys of width", q.shape[2], [width for width, _ in WIDTHS])
     check_served("index heads of width", index_q.shape[2], _INDEX_WIDTHS)
     learners = index_q, index_keys, weights.float()
     learning = torch.is_grad_enabled() and any(part.requires_grad for part in learners)

@@ -7,6 +7,7 @@ from torch import Tensor
 from sparse_attn.reference.chunks import fill_rows, row_chunks
 from sparse_attn.reference.paging import gather
 from sparse_attn.reference.quantization import unpack_kv
+from sparse_attn.reference.v4_pages import is_v4, unpack_v4_pages
 
 
 def sparse_mla(
@@ -33,6 +34,7 @@ def sparse_mla(
     sources = []  # each cache, then its indices
     for cache, listed in ((kv, indices), (extra_kv, extra_indices)):
         if cache is not None and listed is not None and cache.numel() and listed.numel():
+            cache = unpack_v4_pages(cache) if is_v4(cache) else cache
             # Once, and not for each query that lists a row.
             unpack = cache.element_size() == 1 and cache.shape[:-1].numel() <= listed.numel()
             sources += [unpack_kv(cache).to(exact) if unpack else cache, listed]
@@ -73,11 +75,19 @@ def max_logits(q: Tensor, kv: Tensor, indices: Tensor, scale: float) -> Tensor:
     """Return float32 [T, H]: the highest scaled logit among each query's listed keys, or -inf."""
     highest = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
     if kv.numel() and indices.numel():
+        kv = unpack_v4_pages(kv) if is_v4(kv) else kv
         for rows in row_chunks(0, len(q), indices.shape[1] * q.shape[2]):
             keys, valid = gather(kv, indices[rows].long())
             logits = einsum(q[rows].float(), keys.float(), "t h d, t k d -> t h k") * scale
             highest[rows] = logits.masked_fill(~valid[:, None], -torch.inf).amax(-1)
     return highest
+
+
+def apply_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
+    """Take from ``out``, in place, the share that goes to ``sinks``, which ``lse`` leaves out."""
+    if sinks is None:
+        return out
+    return out.mul_(torch.sigmoid(lse - sinks).masked_fill_(lse.isinf(), 0)[..., None])
 
 
 def mark_empty_rows(lse: Tensor) -> Tensor:

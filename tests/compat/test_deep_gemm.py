@@ -29,6 +29,9 @@ def test_ragged_logits(on, monkeypatch, max_seqlen_k):
         at = 0 if max_seqlen_k else start
         expected[t, at : at + end - start] = scores(q[t], keys, scales, weights[t])[start:end]
     assert torch.equal(found, expected)
+    inputs = (q.to(FP8), None), (keys.to(FP8), scales), weights, starts, ends, True, max_seqlen_k
+    assert torch.equal(deep_gemm.fp8_fp4_mqa_logits(*inputs), expected)
+    assert torch.equal(deep_gemm.fp8_fp4_mqa_logits(*inputs, torch.bfloat16), expected.bfloat16())
 
 
 @pytest.mark.parametrize("columns", [100, 192, 300])  # fewer than the table has, as many, and more
@@ -46,6 +49,9 @@ def test_paged_logits(on, lengths, columns):
         own = keys[table[t // 2]].flatten(0, 1), scales[table[t // 2]].flatten()
         expected[t, :length] = scores(q.flatten(0, 1)[t], *own, weights[t])[:length]
     assert torch.equal(found, expected)
+    plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, 64, deep_gemm.get_num_sms())
+    inputs = (q.to(FP8), None), cache, weights, lengths, table, plan, columns, False
+    assert torch.equal(deep_gemm.fp8_fp4_paged_mqa_logits(*inputs, torch.bfloat16), expected.bfloat16())
 
 
 def test_what_is_not_served_is_refused():
@@ -57,5 +63,9 @@ def test_what_is_not_served_is_refused():
         deep_gemm.fp8_paged_mqa_logits(q, cache[..., :132].clone(), *rest, indices=ones)
     with pytest.raises(ValueError, match="kv_cache must have contiguous"):
         deep_gemm.fp8_paged_mqa_logits(q, cache[..., :132], *rest)
+    with pytest.raises(ValueError, match="FP4 is not served"):
+        deep_gemm.fp8_fp4_paged_mqa_logits((q, ones), cache[..., :132].clone(), *rest)
+    with pytest.raises(ValueError, match="logits_dtype must be"):
+        deep_gemm.fp8_fp4_paged_mqa_logits((q, None), cache[..., :132].clone(), *rest, False, torch.float16)
     with pytest.raises(ValueError, match="kv must be a pair"):
         deep_gemm.fp8_mqa_logits(q[0], q[0, 0], small(1, 2), ones[0], ones[0])

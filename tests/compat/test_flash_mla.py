@@ -5,6 +5,7 @@ import torch
 
 from sparse_attn import ops
 from sparse_attn.compat import flash_mla
+from tests.v4_pages import v4_pages
 
 SCALE = 192**-0.5
 SINKS = [-math.inf, 5.0, math.inf]
@@ -58,6 +59,26 @@ def test_sparse_decode(on, exact, topk):
             assert_query(out[b, s], lse[b, :, s], exact(q[b, s], keys[picks[picks >= 0]], 576**-0.5), sinks)
 
 
+@pytest.mark.parametrize("heads", [3, 66])
+def test_sparse_decode_over_deepseek_v4s_two_caches(on, exact, heads):
+    q, sinks = halves(3, 2, heads, 512), torch.tensor(SINKS).repeat(heads // 3)
+    caches, rows = zip(v4_pages(5, 17), v4_pages(40, 2), strict=True)
+    lists = torch.randint(-1, 80, (3, 2, 20)).int(), torch.randint(-1, 80, (3, 2, 200)).int()
+    lengths = torch.tensor([20, 0, 0]).int(), torch.tensor([200, 0, 70]).int()
+    plan, _ = flash_mla.get_mla_metadata()
+    out, lse = flash_mla.flash_mla_with_kvcache(
+        *(q, caches[0][:, :, None], None, None, 512, plan, None, SCALE, False, True, lists[0], sinks),
+        *(caches[1][:, :, None], lists[1], *lengths),
+    )
+    for b in range(3):
+        for s in range(2):
+            picks = [listed[b, s, : length[b]] for listed, length in zip(lists, lengths, strict=True)]
+            keys = [held.flatten(0, 1)[own[own >= 0]] for held, own in zip(rows, picks, strict=True)]
+            assert_query(out[b, s], lse[b, :, s], exact(q[b, s], torch.cat(keys), SCALE), sinks)
+    assert plan.have_initialized
+    assert plan.config == flash_mla.FlashMLASchedMeta.Config(3, 2, heads, 17, 1, False, True, 20, 2, 200)
+
+
 @pytest.mark.parametrize(("steps", "causal"), [(1, True), (3, True), (3, False)])
 def test_dense_decode(on, exact, steps, causal):
     q, cache = halves(4, steps, 3, 576), halves(12, 64, 1, 576)
@@ -78,16 +99,9 @@ INDICES = torch.zeros(2, 1, 4, dtype=torch.int32)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        *(
-            ({name: ONE}, f"{name} must be None")
-            for name in (
-                "extra_k_cache",
-                "extra_indices_in_kvcache",
-                "extra_topk_length",
-                "descale_q",
-                "descale_k",
-            )
-        ),
+        *(({name: ONE}, f"{name} must be None") for name in ("descale_q", "descale_k")),
+        ({"indices": INDICES, "extra_topk_length": ONE}, "needs both extra_k_cache and"),
+        ({"extra_k_cache": halves(2, 64, 1, 576), "extra_indices_in_kvcache": INDICES}, "needs indices"),
         ({"k_cache": halves(2, 64, 2, 576)}, "k_cache must have one KV head"),
         ({"is_fp8_kvcache": True}, "is_fp8_kvcache must be False"),
         ({"is_fp8_kvcache": None}, "by keyword"),

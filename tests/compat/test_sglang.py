@@ -64,7 +64,11 @@ def test_the_fp8_cache_has_flashmlas_bytes(on):
     latents = (cache[..., :512].float() * scales.repeat_interleave(128, -1)).bfloat16()
     torch.testing.assert_close(latents, kv[..., :512], rtol=2**-4 + 2**-8, atol=1e-4)
     assert torch.equal(cache[..., 528:].view(torch.bfloat16), kv[..., 512:])
-    assert torch.equal(sglang.dequantize_k_cache(cache), torch.cat([latents, kv[..., 512:]], -1))
+    assert torch.equal(sglang.dequantize_k_cache(cache, 512), torch.cat([latents, kv[..., 512:]], -1))
+    rounded = sglang.quantize_k_cache(kv, dv=512, scale_ue8m0=True)[..., 512:528].view(torch.float32)
+    assert torch.equal(rounded.log2(), scales.log2().ceil())
+    with pytest.raises(ValueError, match="dv must be 512 or None, got 256"):
+        sglang.quantize_k_cache(kv, dv=256)
 
 
 @pytest.mark.parametrize("starts", [None, [0, 700, 5, 9, 2999]])
@@ -80,11 +84,14 @@ def test_top_k_counts_from_each_start_and_looks_up_each_request(on, starts, rows
     slots = sglang.fast_topk_transform_fused(
         score, row_lengths, table, bounds(rows_of_each), 2048, row_starts
     )
+    offsets = torch.tensor([0, 9, 100_000, 7, 3]).int()
+    ragged = sglang.fast_topk_transform_ragged_fused(score, row_lengths, offsets, 2048, row_starts)
     requests = [request for request, rows in enumerate(rows_of_each) for _ in range(rows)]
     for row, (start, length) in enumerate(zip(starts or [0] * 5, lengths, strict=True)):
         best = score[row, start : start + length].topk(min(2048, length)).indices.sort().values
         padding = [-1] * (2048 - len(best))
         assert picks[row].tolist() == best.tolist() + padding
+        assert ragged[row].tolist() == (best + offsets[row]).tolist() + padding
         assert slots[row].tolist() == table[requests[row], best].tolist() + padding
 
 

@@ -1,11 +1,13 @@
-"""``sparse_mla`` with sinks and a second source of rows."""
+"""``sparse_mla`` with sinks, a second source of rows, and other widths, formats and strides."""
 
 import pytest
 import torch
 
 from sparse_attn import ops
+from tests.v4_pages import v4_pages
 
 SCALE = 0.07
+WIDTHS = [(512, 512), (160, 128), (1088, 1024), (320, 256)]
 
 
 def make(tokens, heads, width, ks, device):
@@ -26,6 +28,7 @@ def attend(q, sinks, kv, indices, extra_kv=None, extra_indices=None, **options):
 
 def oracle(q, sinks, *sources, value_dim=512):
     """Dense attention in float64, in which a key weighs as often as it is listed."""
+    sources = [part.flatten(0, -2) for part in sources]
     keys = torch.cat(sources[::2]).double()
     pairs = zip(sources[::2], sources[1::2], strict=True)
     counts = [(listed[..., None] == torch.arange(len(kv), device=q.device)).sum(1) for kv, listed in pairs]
@@ -44,7 +47,7 @@ def assert_near(found, expected):
 @pytest.mark.parametrize("heads", [5, 70])
 @pytest.mark.parametrize("ks", [(130,), (70, 200), (0, 65), (65, 0), (0, 0)], ids=str)
 def test_one_softmax_covers_both_sources_and_the_sink(target, heads, ks):
-    q, sinks, *sources = make(4, heads, 576, ks, target.device)
+    q, sinks, *sources = make(4, heads, 512, ks, target.device)
     for own in (sinks, None):
         for splits in (1, 2, 3):
             found = attend(q, own, *sources, splits=splits, backend=target.backend)
@@ -52,14 +55,66 @@ def test_one_softmax_covers_both_sources_and_the_sink(target, heads, ks):
 
 
 @pytest.mark.parametrize("heads", [5, 70])
-def test_gradients_reach_both_sources_and_the_sinks(target, heads):
-    inputs = make(4, heads, 576, (70, 200), target.device)
+@pytest.mark.parametrize(("width", "value_dim"), WIDTHS[1:])
+def test_other_widths(target, heads, width, value_dim):
+    inputs = make(4, heads, width, (330,), target.device)
+    for splits in (1, 2, 3):
+        found = attend(*inputs, value_dim=value_dim, splits=splits, backend=target.backend)
+        assert_near(found, oracle(*inputs, value_dim=value_dim))
+
+
+@pytest.mark.parametrize("heads", [5, 70])
+def test_deepseek_v4s_fp8_pages_are_read_in_place(target, heads):
+    q, sinks, _, indices, _, extra_indices = make(4, heads, 512, (130, 200), target.device)
+    (kv, rows), (extra_kv, extra_rows) = v4_pages(5, 61, target.device), v4_pages(45, 2, target.device)
+    for splits in (1, 2, 3):
+        found = attend(q, sinks, kv, indices, extra_kv, extra_indices, splits=splits, backend=target.backend)
+        assert_near(found, oracle(q, sinks, rows, indices, extra_rows, extra_indices))
+
+
+@pytest.mark.parametrize("heads", [5, 70])
+def test_strided_rows_are_read_in_place(target, heads):
+    q, sinks, kv, indices, extra_kv, extra_indices = make(4, heads, 512, (70, 200), target.device)
+    spaced = kv.new_full((300, 2, 520), torch.nan)[:, 1, 8:].copy_(kv)
+    pages = kv.new_full((6, 17, 528), torch.nan)[:, 1:16, :512].copy_(extra_kv.view(6, 15, 512))
+    found = attend(q, sinks, spaced, indices, pages, extra_indices, splits=1, backend=target.backend)
+    assert_near(found, oracle(q, sinks, kv, indices, extra_kv, extra_indices))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ks", [(1, 1), (128, 64), (100, 300), (5000, 70)], ids=str)
+def test_many_queries_with_two_sources(kernel, ks):
+    q, sinks, *sources = make(300, 70, 512, ks, "cuda")
+    sources[1][1::2, 200:] = -1
+    found = attend(q, sinks, *sources, splits=1, backend=kernel)
+    assert_near(found, oracle(q, sinks, *sources))
+    assert torch.equal(attend(q, sinks, *sources, splits=1, backend=kernel)[0], found[0])
+
+
+@pytest.mark.parametrize("heads", [5, 70])
+@pytest.mark.parametrize(("width", "value_dim"), WIDTHS)
+def test_gradients_reach_both_sources_and_the_sinks(target, heads, width, value_dim):
+    inputs = make(4, heads, width, (70, 200), target.device)
+    inputs[4] = inputs[4].view(6, 15, width).clone()
     learners = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
-    found, expected = attend(*inputs, backend=target.backend), oracle(*inputs)
+    found = attend(*inputs, value_dim=value_dim, splits=1, backend=target.backend)
+    expected = oracle(*inputs, value_dim=value_dim)
     upstream = [torch.randn_like(result) for result in found]
     exact = torch.autograd.grad(expected, learners, [gradient.double() for gradient in upstream])
     for ours, theirs in zip(torch.autograd.grad(found, learners, upstream), exact, strict=True):
         assert (ours - theirs).float().norm() <= 2**-6 * theirs.float().norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "value_dim"), WIDTHS)
+def test_the_indexer_learns_from_keys_of_other_widths(kernel, width, value_dim):
+    q, _, kv, indices = make(4, 70, width, (200,), "cuda")
+    index = [torch.randn(shape, device="cuda").bfloat16() / 4 for shape in [(4, 8, 128), (300, 128), (4, 8)]]
+    found, expected = (
+        ops.indexer_loss(*index, q, kv, SCALE, indices=indices, backend=backend)
+        for backend in (kernel, "reference")
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
 
 
 def test_bad_sinks_and_second_sources_are_refused():

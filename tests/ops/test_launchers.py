@@ -34,7 +34,7 @@ from sparse_attn.tilelang_kernels.runtime.jit import Variant
 from tests import kernel_variants
 from tests.kernel_variants import BLOCK_SIZE, CODE_WIDTH, DTYPE, HEAD_WIDTH, HEADS, HIDDEN, INDEX_WIDTH
 
-H100 = SimpleNamespace(multi_processor_count=132)
+H100 = SimpleNamespace(multi_processor_count=132, shared_memory_per_block_optin=227 << 10)
 PAGE = 64
 TILELANG_OPS = [name for name, op in KERNEL_OPS.items() if op.module.startswith("tilelang_kernels")]
 
@@ -253,6 +253,27 @@ def call_other_ops():
     ops.pack_kv(empty(5, KEY_DIM))
 
 
+def call_other_rows():
+    sinks, pages = floats(HEADS).requires_grad_(), empty(9, PAGE, 584, dtype=torch.uint8)
+    for tokens, splits in [(1, None), (4, 2), (4, 4), (4, 3), (600, None)]:
+        torch.use_deterministic_algorithms(splits == 2)
+        for k in (2048, 8192):
+            options = {
+                "sinks": sinks,
+                "extra_kv": pages[:5],
+                "extra_indices": ints(tokens, k),
+                "splits": splits,
+            }
+            out, _ = ops.sparse_mla(empty(tokens, HEADS, 512), pages, ints(tokens, 100), 0.1, **options)
+            out.sum().backward()
+        for rows in (kernel_variants.NARROWEST, kernel_variants.WIDEST):
+            q, kv = empty(tokens, HEADS, rows.width).requires_grad_(), empty(99, 2, rows.width)[:, 0]
+            indices = ints(tokens, 2048)
+            ops.sparse_mla(q, kv, indices, 0.1, value_dim=rows.latent, splits=splits)[0].sum().backward()
+            indexer = empty(tokens, HEADS, INDEX_WIDTH).requires_grad_(), empty(99, INDEX_WIDTH)
+            ops.indexer_loss(*indexer, empty(tokens, HEADS), q, kv, 0.1, indices=indices)
+
+
 @pytest.mark.parametrize("name", TILELANG_OPS)
 def test_a_launcher_takes_its_ops_arguments_and_then_its_results(name):
     schema = getattr(torch.ops.sparse_attn, name).default._schema
@@ -273,6 +294,18 @@ def test_every_op_launches_just_the_listed_variants_with_the_arguments_that_they
     assert gpu.variants == set(kernel_variants.listed(gpu.hopper))
     ops.merge_attention(empty(3, 5, 8, 96), floats(3, 5, 8))
     assert gpu.ops == set(TILELANG_OPS)
+
+
+@pytest.mark.slow
+def test_other_rows_launch_just_their_listed_variants(gpu):
+    call_other_rows()
+    assert gpu.variants == set(kernel_variants.other_rows(gpu.hopper))
+
+
+def test_the_widest_values_are_refused_where_shared_memory_is_short(gpu, monkeypatch):
+    monkeypatch.setattr(H100, "shared_memory_per_block_optin", 99 << 10)
+    with pytest.raises(ValueError, match="1024 channels need 144 KB of shared memory, and this GPU has 99"):
+        ops.sparse_mla(empty(1, 8, 1088), empty(9, 1088), ints(1, 4), 0.1, value_dim=1024)
 
 
 @pytest.mark.parametrize("width", [72, 272])

@@ -12,7 +12,11 @@ from sparse_attn.compat.sglang._sparse import (
     quantize_k_cache,
     tilelang_sparse_fwd,
 )
-from sparse_attn.compat.sglang._topk import fast_topk_transform_fused, fast_topk_v2
+from sparse_attn.compat.sglang._topk import (
+    fast_topk_transform_fused,
+    fast_topk_transform_ragged_fused,
+    fast_topk_v2,
+)
 
 __all__ = [
     "act_quant",
@@ -21,6 +25,7 @@ __all__ = [
     "dequantize_k_cache",
     "extend_attention_fwd",
     "fast_topk_transform_fused",
+    "fast_topk_transform_ragged_fused",
     "fast_topk_v2",
     "fp8_index",
     "quantize_k_cache",

@@ -6,7 +6,7 @@ from torch import Tensor
 from sparse_attn import ops
 from sparse_attn.compat._latents import check_queries, one_head, one_list
 from sparse_attn.compat._ragged import count_to
-from sparse_attn.layout import FP8, KEY_DIM, PACKED_BYTES
+from sparse_attn.layout import FP8, KEY_DIM, LATENT_DIM, PACKED_BYTES
 from sparse_attn.ops.checks import BYTES, FLOATS, check_tensor
 
 
@@ -63,30 +63,40 @@ def tilelang_sparse_fwd(q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float,
     ][None]
 
 
-def quantize_k_cache(cache_k: Tensor) -> Tensor:
+def quantize_k_cache(cache_k: Tensor, dv: int | None = None, scale_ue8m0: bool = False) -> Tensor:
     """Pack a cache of latents into FP8 rows.
 
     Args:
         cache_k: Floats [pages, page_size, 1, 576].
+        dv: How many channels are quantized: 512 or None.
+        scale_ue8m0: Whether to round the scales up to powers of two.
 
     Returns:
         [pages, page_size, 1, 656] bytes, whose dtype is FP8.
     """
     check_tensor("cache_k", cache_k, ["...", 1, KEY_DIM], FLOATS)
-    return ops.pack_kv(cache_k).view(FP8)
+    _check_dv(dv)
+    return ops.pack_kv(cache_k, scale_fmt="ue8m0" if scale_ue8m0 else None).view(FP8)
 
 
-def dequantize_k_cache(quant_k_cache: Tensor) -> Tensor:
+def dequantize_k_cache(quant_k_cache: Tensor, dv: int | None = None) -> Tensor:
     """Unpack what ``quantize_k_cache`` made.
 
     Args:
         quant_k_cache: Bytes [pages, page_size, 1, 656].
+        dv: How many channels are quantized: 512 or None.
 
     Returns:
         bfloat16 [pages, page_size, 1, 576].
     """
     check_tensor("quant_k_cache", quant_k_cache, ["...", 1, PACKED_BYTES], BYTES)
+    _check_dv(dv)
     return ops.unpack_kv(quant_k_cache)
+
+
+def _check_dv(dv: int | None) -> None:
+    if dv not in (None, LATENT_DIM):
+        raise ValueError(f"dv must be {LATENT_DIM} or None, got {dv}; keep SGLang's function for this cache")
 
 
 def _scales(name: str, scales: Tensor, values: Tensor) -> Tensor:

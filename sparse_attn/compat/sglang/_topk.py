@@ -67,6 +67,26 @@ def fast_topk_transform_fused(
     )
 
 
+def fast_topk_transform_ragged_fused(
+    score: Tensor, lengths: Tensor, topk_indices_offset: Tensor, topk: int, row_starts: Tensor | None = None
+) -> Tensor:
+    """Return the rows of a ragged KV tensor that hold each query's highest scores.
+
+    Args:
+        score: float32 [rows, columns].
+        lengths: How many scores of each row take part, int32 [rows].
+        topk_indices_offset: Where each row's request starts in the KV tensor, int32 [rows].
+        topk: How many to select.
+        row_starts: The first column that takes part, int32 [rows]; by default 0.
+
+    Returns:
+        int32 [rows, topk]: the positions from ``fast_topk_v2`` plus their row's offset, then -1.
+    """
+    positions = fast_topk_v2(score, lengths, topk, row_starts)
+    check_tensor("topk_indices_offset", topk_indices_offset, score.shape[:1], [torch.int32], score.device)
+    return (positions + topk_indices_offset[:, None]).where(positions >= 0, -1)
+
+
 def _ends(score: Tensor, lengths: Tensor, row_starts: Tensor | None) -> Tensor:
     check_tensor("score", score, ["rows", "columns"], [torch.float32])
     check_tensor("lengths", lengths, score.shape[:1], [torch.int32], score.device)

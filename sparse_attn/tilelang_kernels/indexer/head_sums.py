@@ -23,12 +23,14 @@ class Shape(NamedTuple):
 
 
 WIDE, NARROW = Shape(64, 64, 128), Shape(16, 32, 64)
+LINE = 64  # channels in 128 bytes
 
 
 @hopper_jit
 def head_sums_kernel(width: int, wide: bool, attention: bool) -> T.PrimFunc:
     """``per_head`` holds the LSEs of ``attention``, or else the indexer's weights."""
     block_heads, tile_keys, threads = WIDE if wide else NARROW
+    tile_width = width if width <= LINE else width + -width % LINE  # zeros fill a row's last line
     warps = Warps(threads, wide)
     tokens, rows, k, slot_count, head_blocks = T.dynamic("tokens, rows, k, slot_count, head_blocks")
 
@@ -46,8 +48,8 @@ def head_sums_kernel(width: int, wide: bool, attention: bool) -> T.PrimFunc:
     ) -> None:
         with T.Kernel(tokens, head_blocks, splits, threads=threads, prelude=PRELUDE) as at:
             token, head_block, split = at
-            queries = T.alloc_shared((block_heads, width), T.bfloat16)
-            key_tile = T.alloc_shared((tile_keys, width), T.bfloat16)
+            queries = T.alloc_shared((block_heads, tile_width), T.bfloat16)
+            key_tile = T.alloc_shared((tile_keys, tile_width), T.bfloat16)
             T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (queries, key_tile)})
             slots = T.alloc_shared((tile_keys,), T.int32)
             dots = T.alloc_fragment((tile_keys, block_heads), T.float32)

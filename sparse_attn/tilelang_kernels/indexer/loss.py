@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_attn.layout import KEY_DIM, LATENT_DIM
 from sparse_attn.reference.paging import window_slots
 from sparse_attn.reference.training import divergence
 from sparse_attn.tilelang_kernels.backward import atomic_scatter as scatter
@@ -16,6 +15,7 @@ from sparse_attn.tilelang_kernels.indexer.head_sums import NARROW, WIDE, head_su
 from sparse_attn.tilelang_kernels.indexer.scores_bwd import index_scores_backward_kernel
 from sparse_attn.tilelang_kernels.runtime.jit import Variant
 from sparse_attn.tilelang_kernels.runtime.launch import aligned, as_rows, row_chunks, sm_count
+from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
 from sparse_attn.tilelang_kernels.sparse_mla.launch import is_wide, sparse_mla
 from sparse_attn.tilelang_kernels.sparse_mla.launch import variants as mla_variants
 
@@ -35,8 +35,13 @@ class Side(NamedTuple):
     hopper: bool
 
     @property
+    def latent(self) -> int:
+        """The channels of a key before its RoPE part: a power of two."""
+        return 1 << self.q.shape[2].bit_length() - 1
+
+    @property
     def wide(self) -> bool:
-        return is_wide(self.q.shape[1], self.hopper)
+        return is_wide(self.q.shape[1], self.hopper, self.latent)
 
     @property
     def arguments(self) -> tuple[Tensor, ...]:
@@ -58,9 +63,23 @@ class Side(NamedTuple):
 
     def target(self, scale: float, lse: Tensor | None) -> Tensor:
         if lse is None:
-            out = self.q.new_empty(*self.q.shape[:2], LATENT_DIM)
+            out = self.q.new_empty(*self.q.shape[:2], self.latent)
             lse = out.new_empty(out.shape[:2], dtype=torch.float32)
-            sparse_mla(self.q, self.keys, self.indices, scale, 0.0, None, self.hopper, out, lse)
+            sparse_mla(
+                self.q,
+                self.keys,
+                self.indices,
+                None,
+                None,
+                None,
+                scale,
+                self.latent,
+                0.0,
+                None,
+                self.hopper,
+                out,
+                lse,
+            )
         return torch.nn.functional.normalize(self.head_sums(lse.float(), scale), p=1)
 
     def key_sums(self, weights: Tensor, d_scores: Tensor, sums: Tensor, grid: Tensor) -> Tensor:
@@ -73,15 +92,15 @@ class Side(NamedTuple):
         return key_sums.sum(0).view_as(self.q)
 
 
-def variants(heads: int, index_heads: int, index_width: int, hopper: bool) -> Iterator[Variant]:
+def variants(heads: int, index_heads: int, index_width: int, hopper: bool, rows: Rows) -> Iterator[Variant]:
     """Yield what ``indexer_loss`` can launch."""
     wide_index = is_wide(index_heads, hopper)
-    yield head_sums_kernel(KEY_DIM, is_wide(heads, hopper), attention=True)
+    yield head_sums_kernel(rows.width, is_wide(heads, hopper, rows.latent), attention=True)
     yield head_sums_kernel(index_width, wide_index, attention=False)
     for repeatable in (False, True):
         yield index_scores_backward_kernel(index_width, wide_index, repeatable)
     yield sort_indices_kernel()
-    yield from mla_variants(heads, hopper, packed=False)
+    yield from mla_variants(heads, hopper, rows)
 
 
 def indexer_loss(

@@ -27,6 +27,7 @@ from sparse_attn.tilelang_kernels.indexer.candidates import candidates_kernel
 from sparse_attn.tilelang_kernels.runtime.jit import BUILDING_THREADS, Variant
 from sparse_attn.tilelang_kernels.sparse_mla import launch as sparse_mla
 from sparse_attn.tilelang_kernels.sparse_mla.block_slots import block_slots_kernel
+from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
 from sparse_attn.tilelang_kernels.topk import launch as topk
 from sparse_attn.tilelang_kernels.topk import select_tokens
 
@@ -56,13 +57,20 @@ def build(variants: Collection[Variant], device: torch.device | None = None) -> 
         progress.close()
 
 
+def latent_attention(
+    heads: int, hopper: bool, rows: Rows, *, budget: int | None, extra: bool = False, with_sinks: bool = False
+) -> Iterator[Variant]:
+    """Yield the kernels of ``ops.sparse_mla`` over lists of at most ``budget`` entries, or any."""
+    yield from sparse_mla.variants(heads, hopper, rows, extra=extra, with_sinks=with_sinks)
+    if budget is None or budget > sparse_mla.LONG_LIST:
+        yield from sparse_mla.long_list_variants(heads, hopper, rows, extra=extra, with_sinks=with_sinks)
+
+
 def mla(
     heads: int, dtype: torch.dtype, hopper: bool, *, packed: bool, budget: int | None
 ) -> Iterator[Variant]:
     """Yield the kernels of MLA over at most ``budget`` selected tokens, or any, with its cache writes."""
-    yield from sparse_mla.variants(heads, hopper, packed=packed)
-    if budget is None or budget > sparse_mla.LONG_LIST:
-        yield from sparse_mla.long_list_variants(heads, hopper, packed=packed)
+    yield from latent_attention(heads, hopper, Rows(packed=packed), budget=budget)
     yield block_slots_kernel()
     yield store_latents_kernel(dtype, packed)
     yield advance_kernel()

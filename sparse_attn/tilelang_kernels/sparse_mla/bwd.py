@@ -1,7 +1,7 @@
 """The gradients of sparse MLA: a thread block takes one query and a block of its heads.
 
 Its warps split the work as ``pipeline`` says. The queries' gradient stays in registers, over half of
-Hopper's. Compiles once per tile shape, for any head count and k.
+Hopper's. Compiles once per width and tile shape, for any head count and k.
 """
 
 from typing import NamedTuple
@@ -9,10 +9,11 @@ from typing import NamedTuple
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
-from sparse_attn.layout import KEY_DIM, LATENT_DIM, ROPE_DIM
+from sparse_attn.layout import ROPE_DIM
 from sparse_attn.tilelang_kernels.backward import atomic_scatter as scatter
 from sparse_attn.tilelang_kernels.backward.gather import (
     BY_COLUMN,
+    RowOf,
     Warps,
     gather,
     head_rows,
@@ -31,6 +32,7 @@ from sparse_attn.tilelang_kernels.backward.pipeline import (
 from sparse_attn.tilelang_kernels.primitives.online_softmax import LOG2_E, remaining_scale
 from sparse_attn.tilelang_kernels.primitives.ptx import exp2, once
 from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit
+from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
 
 SPAN = 128  # channels of a GEMM. Longer ones keep more of the keys' addresses than the registers hold
 PRODUCTS = {"transpose_B": True, "policy": BY_COLUMN}
@@ -45,24 +47,32 @@ class Shape(NamedTuple):
 WIDE, NARROW = Shape(64, 64, 256), Shape(16, 32, 128)
 
 
+@T.macro
+def _gather_keys(latent: T.Buffer, rope: T.Buffer, kv: T.Buffer, row_of: RowOf, warps: Warps) -> None:
+    gather(latent, kv, row_of, warps)
+    if int(kv.shape[1]) > int(latent.shape[1]):
+        gather(rope, kv, row_of, warps, int(latent.shape[1]))
+
+
 @hopper_jit
-def sparse_mla_backward_kernel(wide: bool, capped: bool, repeatable: bool) -> T.PrimFunc:
+def sparse_mla_backward_kernel(cache: Rows, wide: bool, capped: bool, repeatable: bool) -> T.PrimFunc:
     block_heads, keys, threads = WIDE if wide else NARROW
+    width, has_rope = cache.latent, cache.rope > 0
     warps = Warps(threads, wide)
     pipeline = Pipeline(warps, keys)
     tokens, rows, k, slot_count = T.dynamic("tokens, rows, k, slot_count")
-    Sums, Grid = scatter.annotations(slot_count, KEY_DIM, repeatable)
+    Sums, Grid = scatter.annotations(slot_count, cache.width, repeatable)
 
     @T.prim_func
     def sparse_mla_backward(
-        q: T.Tensor((rows, KEY_DIM), T.bfloat16),
-        kv: T.Tensor((slot_count, KEY_DIM), T.bfloat16),
+        q: T.Tensor((rows, cache.width), T.bfloat16),
+        kv: T.Tensor((slot_count, cache.width), T.bfloat16),
         indices: T.Tensor((tokens, k), T.int32),
         counts: T.Tensor((tokens,), T.int32),
-        d_out: T.Tensor((rows, LATENT_DIM), T.bfloat16),
+        d_out: T.Tensor((rows, width), T.bfloat16),
         lse: T.Tensor((rows,), T.float32),
         delta: T.Tensor((rows,), T.float32),
-        d_q: T.Tensor((rows, KEY_DIM), T.bfloat16),
+        d_q: T.Tensor((rows, cache.width), T.bfloat16),
         d_kv: Sums,
         grid: Grid,
         scale: T.float32,
@@ -71,10 +81,10 @@ def sparse_mla_backward_kernel(wide: bool, capped: bool, repeatable: bool) -> T.
     ) -> None:
         head_blocks = T.ceildiv(heads, block_heads)
         with T.Kernel(tokens * head_blocks, threads=pipeline.threads, prelude=scatter.PRELUDE) as block:
-            q_latent = T.alloc_shared((block_heads, LATENT_DIM), T.bfloat16)
+            q_latent = T.alloc_shared((block_heads, width), T.bfloat16)
             q_rope = T.alloc_shared((block_heads, ROPE_DIM), T.bfloat16)
-            d_mixed = T.alloc_shared((block_heads, LATENT_DIM), T.bfloat16)
-            latent = T.alloc_shared((keys, LATENT_DIM), T.bfloat16)
+            d_mixed = T.alloc_shared((block_heads, width), T.bfloat16)
+            latent = T.alloc_shared((keys, width), T.bfloat16)
             rope = T.alloc_shared((keys, ROPE_DIM), T.bfloat16)
             weights = T.alloc_shared((block_heads, keys), T.bfloat16)
             d_logits = T.alloc_shared((block_heads, keys), T.bfloat16)
@@ -89,8 +99,8 @@ def sparse_mla_backward_kernel(wide: bool, capped: bool, repeatable: bool) -> T.
             scheduler = scatter.join(sums, T.ceildiv(count, keys), pipeline.threads)
 
             if thread >= threads:
-                of_latent = pieces(0, LATENT_DIM, (d_logits, q_latent), (weights, d_mixed))
-                of_rope = pieces(LATENT_DIM, ROPE_DIM, (d_logits, q_rope))
+                of_latent = pieces(0, width, (d_logits, q_latent), (weights, d_mixed))
+                of_rope = pieces(width, cache.rope, (d_logits, q_rope))
                 consume(pipeline, sums, scheduler, slots, of_latent + of_rope, ROPE_DIM)
             else:
                 take_registers(pipeline)
@@ -98,30 +108,34 @@ def sparse_mla_backward_kernel(wide: bool, capped: bool, repeatable: bool) -> T.
                 d_dots = T.alloc_fragment((block_heads, keys), T.float32)
                 own_lse = T.alloc_fragment((block_heads,), T.float32)
                 own_delta = T.alloc_fragment((block_heads,), T.float32)
-                d_q_latent = T.alloc_fragment((block_heads, LATENT_DIM), T.float32)
+                d_q_latent = T.alloc_fragment((block_heads, width), T.float32)
                 d_q_rope = T.alloc_fragment((block_heads, ROPE_DIM), T.float32)
                 slots[0, thread % keys] = listed(
                     indices, token, scheduler.tile(0) * keys + thread % keys, count
                 )
                 gather(q_latent, q, row_of, warps)
-                gather(q_rope, q, row_of, warps, LATENT_DIM)
+                if has_rope:
+                    gather(q_rope, q, row_of, warps, width)
                 gather(d_mixed, d_out, row_of, warps)
                 warps.sync()
-                gather(latent, kv, staged(slots, 0), warps)
-                gather(rope, kv, staged(slots, 0), warps, LATENT_DIM)
+                _gather_keys(latent, rope, kv, staged(slots, 0), warps)
                 for h in T.Parallel(block_heads):
                     own_lse[h] = T.if_then_else(row_of(h) >= 0, lse[row_of(h)] * LOG2_E, 0)
                     own_delta[h] = T.if_then_else(row_of(h) >= 0, delta[row_of(h)], 0)
                 T.clear(d_q_latent)
-                T.clear(d_q_rope)
+                if has_rope:
+                    T.clear(d_q_rope)
 
                 for step in T.serial(scheduler.tiles):
                     ahead = listed(indices, token, scheduler.tile(step + 1) * keys + thread % keys, count)
                     left = once(count - scheduler.tile(step) * keys)
                     warps.settle()
                     T.clear(d_dots)
-                    warps.start(q_rope, rope, dots, clear_accum=True, **PRODUCTS)
-                    for at in T.serial(0, LATENT_DIM, SPAN):
+                    if has_rope:
+                        warps.start(q_rope, rope, dots, clear_accum=True, **PRODUCTS)
+                    else:
+                        T.clear(dots)
+                    for at in T.serial(0, width, SPAN):
                         warps.start(q_latent[:, at : at + SPAN], latent[:, at : at + SPAN], dots, **PRODUCTS)
                         warps.start(d_mixed[:, at : at + SPAN], latent[:, at : at + SPAN], d_dots, **PRODUCTS)
                     warps.wait(dots, d_dots)
@@ -137,16 +151,17 @@ def sparse_mla_backward_kernel(wide: bool, capped: bool, repeatable: bool) -> T.
                     if thread < keys:
                         slots[(step + 1) % 2, thread] = ahead
                     hand_over(pipeline)
-                    warps.start(d_logits, rope, d_q_rope, policy=BY_COLUMN)
+                    if has_rope:
+                        warps.start(d_logits, rope, d_q_rope, policy=BY_COLUMN)
                     warps.start(d_logits, latent, d_q_latent, policy=BY_COLUMN)
-                    warps.wait(d_q_rope, d_q_latent)
+                    warps.wait(*([d_q_rope] if has_rope else []), d_q_latent)
                     warps.sync()
-                    gather(latent, kv, staged(slots, (step + 1) % 2), warps)
-                    gather(rope, kv, staged(slots, (step + 1) % 2), warps, LATENT_DIM)
+                    _gather_keys(latent, rope, kv, staged(slots, (step + 1) % 2), warps)
 
                 warps.settle()
                 await_room(pipeline)
                 store(d_q_latent, q_latent, d_q, row_of, warps)
-                store(d_q_rope, q_rope, d_q, row_of, warps, LATENT_DIM)
+                if has_rope:
+                    store(d_q_rope, q_rope, d_q, row_of, warps, width)
 
     return sparse_mla_backward

@@ -9,14 +9,15 @@ from torch import Tensor
 from sparse_attn.tilelang_kernels.indexer.columns import Columns
 from sparse_attn.tilelang_kernels.runtime import launch
 from sparse_attn.tilelang_kernels.runtime.jit import Variant
-from sparse_attn.tilelang_kernels.sparse_mla.launch import attend
+from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
+from sparse_attn.tilelang_kernels.sparse_mla.launch import attend, sources_of
 from sparse_attn.tilelang_kernels.sparse_mla.launch import variants as sparse_variants
 from sparse_attn.tilelang_kernels.sparse_mla.list_slots import list_slots, list_slots_kernel
 
 
-def variants(heads: int, hopper: bool, *, packed: bool, capped: bool = False) -> Iterator[Variant]:
+def variants(heads: int, hopper: bool, rows: Rows, *, capped: bool = False) -> Iterator[Variant]:
     """Yield what ``dense_mla`` can launch."""
-    yield from sparse_variants(heads, hopper, packed=packed, capped=capped, windowed=True)
+    yield from sparse_variants(heads, hopper, rows, capped=capped, windowed=True)
     yield list_slots_kernel()
 
 
@@ -27,6 +28,7 @@ def dense_mla(
     starts: Tensor | None,
     ends: Tensor | None,
     page_table: Tensor | None,
+    value_dim: int,
     logit_cap: float,
     splits: int | None,
     hopper: bool,
@@ -46,4 +48,4 @@ def dense_mla(
                 list_slots(own.table, own.starts, own.ends, group, *kv.shape[:2]) if spelled else own.table
             )
         results, windows = (out[rows], lse[rows]), (own.starts, own.ends)
-        attend(q[rows], kv, slots, scale, logit_cap, splits, hopper, *results, windows=windows)
+        attend(q[rows], sources_of(kv, slots), scale, logit_cap, splits, hopper, *results, windows=windows)

@@ -4,14 +4,14 @@ Three warpgroups pass 64-key tiles round a ring of three stages:
 
 - The scorer keeps the queries' latents in registers, which halves its shared-memory reads and frees the
   room for the third stage. It writes a tile's weights over that tile's RoPE part, dead by then.
-- Two accumulators own 256 output channels each. When they have applied a tile's weights they refill its
+- Two accumulators own half the output channels each. When they have applied a tile's weights they refill its
   stage. If the cache is packed, they dequantize a later tile while their GEMM runs.
 
 The ring does not drain between queries. The turn after a query's last tile brings the next query in, and
 takes this one's output out, while the next one's first tiles are on their way.
 
 The splits of a decode step can form a cluster, and then merge themselves (``split_kv``).
-Compiles once per cache format and cluster size, for any head count and k.
+Compiles once per cache format and cluster size, for any head count and k, and values of up to 512 channels.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from typing import NamedTuple
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
-from sparse_attn.layout import LATENT_DIM, ROPE_DIM
+from sparse_attn.layout import ROPE_DIM
 from sparse_attn.tilelang_kernels.primitives import online_softmax as softmax
 from sparse_attn.tilelang_kernels.primitives import wgmma
 from sparse_attn.tilelang_kernels.primitives.mma import load_matrices
@@ -28,15 +28,15 @@ from sparse_attn.tilelang_kernels.primitives.ptx import once, store_matrices, wh
 from sparse_attn.tilelang_kernels.primitives.warp import ballot
 from sparse_attn.tilelang_kernels.primitives.windows import Windows
 from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit
-from sparse_attn.tilelang_kernels.sparse_mla import common, split_kv
-from sparse_attn.tilelang_kernels.sparse_mla.common import CHUNK
-from sparse_attn.tilelang_kernels.sparse_mla.split_kv import PRELUDE
+from sparse_attn.tilelang_kernels.sparse_mla import common, sinks, split_kv
+from sparse_attn.tilelang_kernels.sparse_mla.common import CHUNK, Rows
 
+PRELUDE = split_kv.PRELUDE + common.HEADER
+MAX_LATENT = 512  # the output then takes half of an SM's registers
 HEADS = 64
 KEYS = 64
 STAGES = 3
 STEP = 16  # channels in a GEMM step
-HELD = LATENT_DIM // STEP - 1  # steps of the queries kept in registers: the last would not fit
 SCORERS, ACCUMULATORS = 128, 256  # threads
 THREADS = SCORERS + ACCUMULATORS
 SCORER_BARRIER, ACCUMULATOR_BARRIER = 15, 14
@@ -87,18 +87,25 @@ def _first_head(thread: T.PrimExpr) -> T.PrimExpr:
     return thread % 128 // 32 * 16 + thread % 32 // 4
 
 
+def _held_steps(rows: Rows) -> int:
+    """How many steps of the queries are kept in registers: at the greatest width, the last would not fit."""
+    return rows.latent // STEP - 1
+
+
 @T.macro
 def _hold_queries(
     loop: common.Mainloop, stage: T.PrimExpr, q_held: T.Buffer, q_tail: T.Buffer, q_rope: T.Buffer
 ) -> None:
     """Move a warp's heads out of their stage: into registers, but for the last step and the RoPE part."""
     head, channel = _matrix_row(loop.thread)
+    held = _held_steps(loop.rows)
     for i in T.vectorized(CHUNK):
-        q_tail[head, channel + i] = loop.latent[stage, head, HELD * STEP + channel + i]
-    for at in T.unroll(0, ROPE_DIM, STEP):
-        for i in T.vectorized(CHUNK):
-            q_rope[head, at + channel + i] = loop.rope[stage, head, at + channel + i]
-    for step in T.unroll(HELD):
+        q_tail[head, channel + i] = loop.latent[stage, head, held * STEP + channel + i]
+    if loop.rows.rope:
+        for at in T.unroll(0, loop.rows.rope, STEP):
+            for i in T.vectorized(CHUNK):
+                q_rope[head, at + channel + i] = loop.rope[stage, head, at + channel + i]
+    for step in T.unroll(held):
         load_matrices(q_held[step * 8], loop.latent[stage, head, step * STEP + channel])
     T.sync_threads(SCORER_BARRIER, SCORERS)
 
@@ -109,16 +116,19 @@ def _describe(loop: common.Mainloop, q_tail: T.Buffer, q_rope: T.Buffer) -> list
 
 
 @T.macro
-def _start_dots(stage: T.PrimExpr, logits: T.Buffer, q_held: T.Buffer, descriptors: list[T.Buffer]) -> None:
+def _start_dots(
+    rows: Rows, stage: T.PrimExpr, logits: T.Buffer, q_held: T.Buffer, descriptors: list[T.Buffer]
+) -> None:
     tail, q_rotated, latents, rotated = descriptors
-    latents_at, rotated_at = stage * (KEYS * LATENT_DIM * 2), stage * (KEYS * ROPE_DIM * 2)
+    latents_at, rotated_at = stage * (KEYS * rows.latent * 2), stage * (KEYS * ROPE_DIM * 2)
     wgmma.begin(logits)
-    for at in T.unroll(0, ROPE_DIM * 2, wgmma.STEP_BYTES):
-        wgmma.step_from_shared(logits, KEYS, "bfloat16", q_rotated, at, rotated, rotated_at + at, at > 0)
-    for step in T.unroll(HELD):
+    if rows.rope:
+        for at in T.unroll(0, rows.rope * 2, wgmma.STEP_BYTES):
+            wgmma.step_from_shared(logits, KEYS, "bfloat16", q_rotated, at, rotated, rotated_at + at, at > 0)
+    for step in T.unroll(_held_steps(rows)):
         at = latents_at + wgmma.step_bytes(step, KEYS)
-        wgmma.step_from_registers(logits, KEYS, q_held, step * 8, latents, at)
-    at = latents_at + wgmma.step_bytes(HELD, KEYS)
+        wgmma.step_from_registers(logits, KEYS, q_held, step * 8, latents, at, add=rows.rope > 0 or step > 0)
+    at = latents_at + wgmma.step_bytes(_held_steps(rows), KEYS)
     wgmma.step_from_shared(logits, KEYS, "bfloat16", tail, 0, latents, at, True)
     T.warpgroup_commit_batch()
 
@@ -127,7 +137,8 @@ def _start_dots(stage: T.PrimExpr, logits: T.Buffer, q_held: T.Buffer, descripto
 def _share_weights(loop: common.Mainloop, stage: T.PrimExpr, weights: T.Buffer) -> None:
     head, key = _matrix_row(loop.thread)
     narrow = T.alloc_local((8,), T.bfloat16)
-    T.sync_threads(SCORER_BARRIER, SCORERS)  # every warp has read the RoPE part
+    if loop.rows.rope:
+        T.sync_threads(SCORER_BARRIER, SCORERS)  # every warp has read the RoPE part
     for step in T.unroll(KEYS // STEP):
         for i in T.vectorized(8):
             narrow[i] = weights[step * 8 + i]
@@ -147,21 +158,21 @@ def _refill(loop: common.Mainloop, ring: Ring, turn: T.PrimExpr) -> None:
     stage = once(ring.stage(turn))
     with when(ring.has_keys(loop, turn)):
         common.gather_keys(loop, stage)
-        if not loop.packed:
+        if not loop.rows.packed:
             T.cp_async_barrier_noinc(ring.loaded[stage])
     with when(turn == loop.tiles):
         if ring.stride is not None:
             with when(ring.has_next(loop)):
                 common.gather_queries(loop, ring.q, loop.token + ring.stride, ring.first_head, stage)
         T.cp_async_barrier_noinc(ring.loaded[stage])
-    if loop.packed:
+    if loop.rows.packed:
         T.ptx_commit_group()
     common.fetch_slots(*ring.tile_of(loop, turn + 1))
 
 
 @T.macro
 def _dequantize(loop: common.Mainloop, ring: Ring, turn: T.PrimExpr, later_gathers: int) -> None:
-    if loop.packed:
+    if loop.rows.packed:
         with when(ring.has_keys(loop, turn)):
             T.ptx_wait_group(later_gathers)
             common.dequantize_keys(loop, ring.stage(turn))
@@ -175,7 +186,7 @@ def _store(
     """Write the real heads. They pass through ``stage``, so as to fill whole lines."""
     T.copy(result, loop.latent[stage, :, :])
     T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
-    lanes = LATENT_DIM // CHUNK
+    lanes = loop.rows.latent // CHUNK
     column = loop.thread % lanes * CHUNK
     for turn in T.unroll(HEADS * lanes // ACCUMULATORS, unroll_factor=4):
         h = turn * (ACCUMULATORS // lanes) + loop.thread // lanes
@@ -187,7 +198,8 @@ def _store(
 
 @hopper_jit
 def sparse_mla_hopper_kernel(
-    packed: bool,
+    rows: Rows,
+    extra: bool,
     partial: bool,
     capped: bool,
     cluster: int,
@@ -197,9 +209,13 @@ def sparse_mla_hopper_kernel(
     """Splits are merged here if they form a ``cluster``, or else written out as ``partial`` results.
 
     The grid covers ``at_once`` queries, which must be all of them if they are split or ``windowed``.
-    ``with_max_logits``, which allows no splits, also writes each head's highest logit.
+    ``with_max_logits``, which allows no splits, also writes each head's highest logit. With ``extra`` there
+    is a second source of rows.
     """
-    args = common.signature(packed, partial, windowed, with_max_logits)
+    args = common.signature(
+        rows, extra=extra, partial=partial, windowed=windowed, with_max_logits=with_max_logits
+    )
+    packed, width = rows.packed, rows.latent
     parts, tokens, heads = args.lse.shape
     splits = parts if cluster == 1 else cluster
     whole = cluster == 1 and not partial
@@ -210,19 +226,23 @@ def sparse_mla_hopper_kernel(
         q: args.q,
         kv: args.kv,
         indices: args.indices,
+        extra_kv: args.extra_kv,
+        extra_indices: args.extra_indices,
         out: args.out,
         lse: args.lse,
+        sink_logits: args.sinks,
+        mark_empty: T.int32,
         scale: T.float32,
         cap: T.float32,
-        at_once: T.int32,
         starts: args.starts,
         ends: args.ends,
         max_logits: args.max_logits,
+        at_once: T.int32,
     ) -> None:
         blocks = at_once * T.ceildiv(heads, HEADS), splits
         with T.ClusterKernel(*blocks, cluster_dims=(1, cluster, 1), threads=THREADS, prelude=PRELUDE) as at:
             block, split = at
-            latent = T.alloc_shared((STAGES, KEYS, LATENT_DIM), T.bfloat16)
+            latent = T.alloc_shared((STAGES, KEYS, width), T.bfloat16)
             rope = T.alloc_shared((STAGES, KEYS, ROPE_DIM), T.bfloat16)
             q_rope = T.alloc_shared((HEADS, ROPE_DIM), T.bfloat16)
             q_tail = T.alloc_shared((HEADS, STEP), T.bfloat16)
@@ -230,30 +250,33 @@ def sparse_mla_hopper_kernel(
             loaded = T.alloc_barrier([ACCUMULATORS] * STAGES)
             scored = T.alloc_barrier([SCORERS] * STAGES)
             T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (latent, rope, q_rope, q_tail)})
-            slots = T.alloc_local((2,), T.int32)
+            slots = common.allocate_slots(KEYS, ACCUMULATORS)
+            lists = common.lists_of(kv, indices, extra_kv, extra_indices, extra)
+            own_sinks = sinks.Sinks(None if partial else sink_logits, mark_empty)
             part = split_kv.Part(latent, q_tail)
 
             thread = T.get_thread_binding()
             pdl_wait()
-            windows = Windows(starts, ends, indices.shape[1]) if windowed else None
+            windows = Windows(starts, ends, lists.length) if windowed else None
             first_token, first_head, first_key, own_tiles, window = common.locate(
-                args, block, split, splits, HEADS, KEYS, windows
+                args, lists, block, split, splits, HEADS, KEYS, windows
             )
             # A refill looks that far ahead, and must not pass the next query.
-            tiles = T.max(T.ceildiv(indices.shape[1], KEYS), STAGES) if persistent else own_tiles
+            tiles = T.max(T.ceildiv(lists.length, KEYS), STAGES) if persistent else own_tiles
             token, start = T.alloc_var(T.int32, init=first_token), T.alloc_var(T.int32, init=1)
             loop = common.Mainloop(
-                kv, indices, latent, rope, slots, token, 0 if persistent else first_key, tiles, thread, window
+                rows, lists, latent, rope, slots, token, 0 if persistent else first_key, tiles, thread, window
             )
             ring = Ring(q, loaded, scored, first_head, start, at_once if persistent else None)
             queries = T.truncdiv(tokens - first_token + at_once - 1, at_once) if persistent else 1
 
             if thread >= ACCUMULATORS:
                 T.inc_max_nreg(184)
-                q_held = T.alloc_local((HELD * 8,), T.bfloat16)
+                q_held = T.alloc_local((_held_steps(rows) * 8,), T.bfloat16)
                 logits = T.alloc_local((KEYS // 2,), T.float32)
                 state = softmax.allocate()
                 descriptors = _describe(loop, q_tail, q_rope)
+                sinks.prefetch(own_sinks, first_head + thread % HEADS)
                 ring.wait(loaded, -1)
                 for _ in T.serial(queries):
                     _hold_queries(loop, ring.stage(-1), q_held, q_tail, q_rope)
@@ -266,13 +289,13 @@ def sparse_mla_hopper_kernel(
                         T.fence_proxy_async()
                         for word in T.unroll(2):
                             slots[word] = loop.slot(tile, word * 32 + thread % 32)
-                        _start_dots(stage, logits, q_held, descriptors)
+                        _start_dots(rows, stage, logits, q_held, descriptors)
                         # Handed over only now, the last tile's GEMM runs under this tile's softmax. A packed
                         # cache is bound by its loads instead, and wants the stage back early.
                         if tile > 0 and not packed:
                             T.barrier_arrive(scored[ring.stage(tile - 1)])
-                        low = ballot(loop.in_cache(slots[0]))
-                        high = ballot(loop.in_cache(slots[1]))
+                        low = ballot(loop.in_cache(tile, slots[0]))
+                        high = ballot(loop.in_cache(tile, slots[1]))
                         wgmma.wait(logits)
                         softmax.apply_cap(logits, scale, cap, capped)
                         if once(~(low & high) != 0):
@@ -286,6 +309,8 @@ def sparse_mla_hopper_kernel(
                             T.barrier_arrive(scored[stage])
 
                     softmax.finish(state)
+                    if whole:
+                        sinks.apply_to_rows(own_sinks, state, first_head + _first_head(thread))
                     if with_max_logits:
                         softmax.write_highest(highest, max_logits, token, first_head + _first_head(thread))
                     for r in T.unroll(2):
@@ -301,7 +326,7 @@ def sparse_mla_hopper_kernel(
                 T.barrier_arrive(scored[ring.stage(-1)])
             else:
                 T.dec_max_nreg(160)
-                result = T.alloc_fragment((HEADS, LATENT_DIM), T.float32)
+                result = T.alloc_fragment((HEADS, width), T.float32)
                 common.fetch_slots(loop, 0)
                 common.gather_queries(loop, q, token, first_head, ring.stage(-1))
                 T.cp_async_barrier_noinc(loaded[ring.stage(-1)])
@@ -320,22 +345,22 @@ def sparse_mla_hopper_kernel(
                         if softmax.any_rescaled(
                             factors[stage, _first_head(thread)], factors[stage, _first_head(thread) + 8]
                         ):
-                            for h, d in T.Parallel(HEADS, LATENT_DIM):
+                            for h, d in T.Parallel(HEADS, width):
                                 result[h, d] *= factors[stage, h]
                         T.wgmma_gemm(rope[stage, :, :], latent[stage, :, :], result, policy=BY_COLUMN)
                         _dequantize(loop, ring, tile + STAGES - 1, 0)
                         T.wait_wgmma(0)
-                        T.warpgroup_fence_operand(result, num_regs=HEADS * LATENT_DIM // ACCUMULATORS)
+                        T.warpgroup_fence_operand(result, num_regs=HEADS * width // ACCUMULATORS)
                         T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
                         _refill(loop, ring, tile + STAGES)
 
                     ring.wait(scored, tiles)
-                    for h, d in T.Parallel(HEADS, LATENT_DIM):
+                    for h, d in T.Parallel(HEADS, width):
                         result[h, d] *= factors[ring.stage(tiles), h]
                     if whole:
                         _store(loop, ring.stage(tiles), result, out, first_head)
                     else:
-                        for h, d in T.Parallel(HEADS, LATENT_DIM):
+                        for h, d in T.Parallel(HEADS, width):
                             part.put(h, d, result[h, d])
                     if persistent:
                         _dequantize(loop, ring, tiles + STAGES - 1, 0)
@@ -347,6 +372,6 @@ def sparse_mla_hopper_kernel(
                     T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
                     split_kv.write_out(part, out, split, token, first_head, ACCUMULATORS)
                 elif cluster > 1:
-                    split_kv.merge(part, out, lse, token, first_head, cluster, ACCUMULATORS)
+                    split_kv.merge(part, own_sinks, out, lse, token, first_head, cluster, ACCUMULATORS)
 
     return sparse_mla_hopper

@@ -25,6 +25,7 @@ from sparse_attn.tilelang_kernels.runtime.launch import (
 )
 from sparse_attn.tilelang_kernels.sparse_mla import fwd_sm80, fwd_sm90, merge
 from sparse_attn.tilelang_kernels.sparse_mla.bwd import sparse_mla_backward_kernel
+from sparse_attn.tilelang_kernels.sparse_mla.common import LIST_ALIGNMENT, Rows
 from sparse_attn.tilelang_kernels.sparse_mla.list_ends import list_ends, list_ends_kernel
 
 # In tiles' worth of time:
@@ -44,38 +45,47 @@ class Launch(NamedTuple):
     cluster: int = 1  # splits that merge themselves
 
 
+class Source(NamedTuple):
+    """A cache, and each query's list of its rows."""
+
+    kv: Tensor
+    indices: Tensor
+
+
 def variants(
     heads: int,
     hopper: bool,
+    rows: Rows,
     *,
-    packed: bool,
+    extra: bool = False,
+    with_sinks: bool = False,
     capped: bool = False,
     windowed: bool = False,
     mark_empty: bool = False,
 ) -> Iterator[Variant]:
     """Yield what ``attend`` can launch, at any batch and length. ``mark_empty`` allows max logits too."""
-    wide = is_wide(heads, hopper)
+    wide = is_wide(heads, hopper, rows.latent)
     whole, split = Launch(wide, parts=1), Launch(wide, parts=2)
     clusters = [Launch(wide, parts=1, cluster=size) for size in CLUSTERS if wide]
-    options = {"packed": packed, "capped": capped, "windowed": windowed}
+    options = {"extra": extra, "capped": capped, "windowed": windowed}
     for launch in (whole, split, *clusters):
-        yield _forward_variant(launch, **options, with_max_logits=False)
+        yield _forward_variant(launch, rows, **options, with_max_logits=False)
     if mark_empty:
-        yield _forward_variant(whole, **options, with_max_logits=True)
-    yield from merge.variants(LATENT_DIM, torch.bfloat16, mark_empty=mark_empty)
+        yield _forward_variant(whole, rows, **options, with_max_logits=True)
+    yield from merge.variants(rows.latent, torch.bfloat16, mark_empty=mark_empty, with_sinks=with_sinks)
 
 
-def long_list_variants(heads: int, hopper: bool, *, packed: bool) -> Iterator[Variant]:
+def long_list_variants(heads: int, hopper: bool, rows: Rows, **options: bool) -> Iterator[Variant]:
     """Yield what ``sparse_mla`` launches for lists of more than ``LONG_LIST`` entries."""
-    yield from variants(heads, hopper, packed=packed, windowed=True)
+    yield from variants(heads, hopper, rows, **options, windowed=True)
     yield list_ends_kernel()
 
 
-def backward_variants(heads: int, hopper: bool, *, capped: bool = False) -> Iterator[Variant]:
+def backward_variants(heads: int, hopper: bool, rows: Rows, *, capped: bool = False) -> Iterator[Variant]:
     """Yield what ``sparse_mla_backward`` can launch."""
     for repeatable in (False, True):
-        yield sparse_mla_backward_kernel(is_wide(heads, hopper), capped, repeatable)
-    yield softmax_delta_kernel(LATENT_DIM, torch.bfloat16)
+        yield sparse_mla_backward_kernel(rows, is_wide(heads, hopper, rows.latent), capped, repeatable)
+    yield softmax_delta_kernel(rows.latent, torch.bfloat16)
     yield sort_indices_kernel()
 
 
@@ -83,36 +93,59 @@ def sparse_mla(
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
+    sinks: Tensor | None,
+    extra_kv: Tensor | None,
+    extra_indices: Tensor | None,
     scale: float,
+    value_dim: int,
     logit_cap: float,
     splits: int | None,
     hopper: bool,
     out: Tensor,
     lse: Tensor,
 ) -> None:
-    windows = (indices.new_empty(0), list_ends(indices)) if indices.shape[1] > LONG_LIST else None
-    attend(q, kv, indices, scale, logit_cap, splits, hopper, out, lse, windows=windows)
+    sources, windows = sources_of(kv, indices, extra_kv, extra_indices), None
+    if sources and sources[-1].indices.shape[1] > LONG_LIST:
+        ends = list_ends(sources[-1].indices)
+        windows = indices.new_empty(0), ends + _last_list_start(sources) if len(sources) > 1 else ends
+    attend(q, sources, scale, logit_cap, splits, hopper, out, lse, sinks=sinks, windows=windows)
 
 
 def marked_sparse_mla(
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
+    sinks: Tensor | None,
+    extra_kv: Tensor | None,
+    extra_indices: Tensor | None,
     scale: float,
+    value_dim: int,
     with_max_logits: bool,
     hopper: bool,
     out: Tensor,
     lse: Tensor,
     max_logits: Tensor,
 ) -> None:
+    sources = sources_of(kv, indices, extra_kv, extra_indices)
     splits, wanted = (1, max_logits) if with_max_logits else (None, None)
-    attend(q, kv, indices, scale, 0.0, splits, hopper, out, lse, max_logits=wanted, mark_empty=True)
+    attend(q, sources, scale, 0.0, splits, hopper, out, lse, sinks=sinks, max_logits=wanted, mark_empty=True)
+
+
+def sources_of(
+    kv: Tensor, indices: Tensor, extra_kv: Tensor | None = None, extra_indices: Tensor | None = None
+) -> list[Source]:
+    """Return those that can hold a key, with the longest lists last: only those can be cut short."""
+    sources = []
+    for name, cache, lists in (("kv", kv, indices), ("extra_kv", extra_kv, extra_indices)):
+        if cache is not None and lists is not None and cache.numel() and lists.numel():
+            require_aligned(name, cache)
+            sources.append(Source(cache, lists))
+    return sorted(sources, key=lambda source: source.indices.shape[1])
 
 
 def attend(
     q: Tensor,
-    kv: Tensor,
-    indices: Tensor,
+    sources: list[Source],
     scale: float,
     logit_cap: float,
     splits: int | None,
@@ -120,40 +153,44 @@ def attend(
     out: Tensor,
     lse: Tensor,
     *,
+    sinks: Tensor | None = None,
     windows: tuple[Tensor, Tensor] | None = None,
     max_logits: Tensor | None = None,
     mark_empty: bool = False,
 ) -> None:
-    """With ``windows``, runs of queries share the rows of ``indices``. ``max_logits`` needs one split."""
-    if not kv.numel() or not indices.numel():
+    """With ``windows``, runs of queries share the rows of the indices. ``max_logits`` needs one split."""
+    if not sources:
         out.zero_()
-        lse.fill_(math.inf if mark_empty else -math.inf)
+        lse[:] = math.inf if mark_empty else -math.inf if sinks is None else sinks
         if max_logits is not None:
             max_logits.fill_(-math.inf)
         return
-    require_aligned("kv", kv)
-    (tokens, heads), sms = q.shape[:2], sm_count(q.device)
-    k = indices.shape[1] if windows is None else min(indices.shape[1], PLANNED_WINDOW)
-    launch = plan(tokens, heads, k, splits, hopper, sms)
+    (tokens, heads, width), sms = q.shape, sm_count(q.device)
+    rows = Rows(out.shape[2], width - out.shape[2], packed=sources[0].kv.element_size() == 1)
+    _require_room(rows, q.device)
+    k = _last_list_start(sources) + sources[-1].indices.shape[1]
+    launch = plan(tokens, heads, k if windows is None else min(k, PLANNED_WINDOW), splits, hopper, sms, rows)
     kernel = _forward_variant(
         launch,
-        packed=kv.element_size() == 1,
+        rows,
+        extra=len(sources) > 1,
         capped=logit_cap > 0,
         windowed=windows is not None,
         with_max_logits=max_logits is not None,
     )
     q, scale = with_positive_scale(q, scale)
-    inputs = as_loadable(q), _as_pages(kv), indices.contiguous()
-    extras = *(windows or (0, 0)), 0 if max_logits is None else max_logits
-    with merge.split_results(out, lse, launch.parts, mark_empty) as results:
-        if launch.wide:
-            resident = max(1, sms // math.ceil(heads / fwd_sm90.HEADS))
-            persistent = launch.parts * launch.cluster == 1 and windows is None
-            kernel(
-                *inputs, *results, scale, logit_cap, min(tokens, resident) if persistent else tokens, *extras
-            )
-        else:
-            kernel(*inputs, *results, scale, logit_cap, *extras)
+    lists = [part for kv, indices in sources for part in (_as_pages(kv, rows), indices.contiguous())]
+    inputs = as_loadable(q), *lists, *([0, 0] if len(sources) == 1 else [])
+    sinks = None if sinks is None else sinks.contiguous()
+    own_sinks = 0 if launch.parts > 1 else lse.new_empty(0) if sinks is None else sinks
+    options = [own_sinks, int(mark_empty), scale, logit_cap, *(windows or (0, 0))]
+    options.append(0 if max_logits is None else max_logits)
+    if launch.wide:
+        resident = max(1, sms // math.ceil(heads / fwd_sm90.HEADS))
+        persistent = launch.parts * launch.cluster == 1 and windows is None
+        options.append(min(tokens, resident) if persistent else tokens)
+    with merge.split_results(out, lse, launch.parts, mark_empty, sinks) as results:
+        kernel(*inputs, *results, *options)
 
 
 def sparse_mla_backward(
@@ -169,26 +206,31 @@ def sparse_mla_backward(
     d_lse: Tensor,
     d_q: Tensor,
     d_kv: Tensor,
+    delta: Tensor,
 ) -> None:
+    d_out = aligned(d_out)
+    delta.copy_(softmax_delta(out, d_out, lse, d_lse))
     if not kv.numel() or not indices.numel():
         d_q.zero_()
         return
-    kv, d_out, heads = as_rows(kv), aligned(d_out), q.shape[1]
-    per_row = aligned(lse).flatten(), softmax_delta(out, d_out, lse, d_lse).flatten()
+    kv, (_, heads, latent) = as_rows(kv), out.shape
+    per_row = aligned(lse).flatten(), delta.flatten()
     inputs = as_rows(q), kv, *sort_indices(indices, len(kv)), as_rows(d_out), *per_row, as_rows(d_q)
-    kernel = sparse_mla_backward_kernel(is_wide(heads, hopper), logit_cap > 0, scatter.repeatable())
+    rows, wide = Rows(latent, q.shape[2] - latent), is_wide(heads, hopper, latent)
+    kernel = sparse_mla_backward_kernel(rows, wide, logit_cap > 0, scatter.repeatable())
     scatter.summed(lambda *sums: kernel(*inputs, *sums, scale, logit_cap, heads), d_kv)
 
 
-def is_wide(heads: int, hopper: bool) -> bool:
-    return hopper and heads > fwd_sm80.HEADS
+def is_wide(heads: int, hopper: bool, latent: int = LATENT_DIM) -> bool:
+    return hopper and heads > fwd_sm80.HEADS and latent <= fwd_sm90.MAX_LATENT
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(tokens: int, heads: int, k: int, splits: int | None, hopper: bool, sms: int) -> Launch:
+def plan(tokens: int, heads: int, k: int, splits: int | None, hopper: bool, sms: int, rows: Rows) -> Launch:
     """Return the launch that finishes soonest, or that has the ``splits`` asked for."""
-    wide = is_wide(heads, hopper)
-    kernel, resident = (fwd_sm90, sms) if wide else (fwd_sm80, 2 * sms)
+    wide = is_wide(heads, hopper, rows.latent)
+    kernel = fwd_sm90 if wide else fwd_sm80
+    resident = sms if wide or rows.latent > LATENT_DIM else 2 * sms
     blocks, tiles = tokens * math.ceil(heads / kernel.HEADS), math.ceil(k / kernel.KEYS)
     if splits is not None:
         return Launch(wide, 1, splits) if wide and splits in CLUSTERS else Launch(wide, splits)
@@ -208,18 +250,39 @@ def plan(tokens: int, heads: int, k: int, splits: int | None, hopper: bool, sms:
 
 
 def _forward_variant(
-    launch: Launch, *, packed: bool, capped: bool, windowed: bool, with_max_logits: bool
+    launch: Launch, rows: Rows, *, extra: bool, capped: bool, windowed: bool, with_max_logits: bool
 ) -> Variant:
     partial = launch.parts > 1
     if launch.wide:
         return fwd_sm90.sparse_mla_hopper_kernel(
-            packed, partial, capped, launch.cluster, windowed, with_max_logits
+            rows, extra, partial, capped, launch.cluster, windowed, with_max_logits
         )
-    return fwd_sm80.sparse_mla_portable_kernel(packed, partial, capped, windowed, with_max_logits)
+    return fwd_sm80.sparse_mla_portable_kernel(rows, extra, partial, capped, windowed, with_max_logits)
 
 
-def _as_pages(kv: Tensor) -> Tensor:
+def _last_list_start(sources: list[Source]) -> int:
+    """Return the position that the kernels give to the last source's first index."""
+    return sum(
+        math.ceil(source.indices.shape[1] / LIST_ALIGNMENT) * LIST_ALIGNMENT for source in sources[:-1]
+    )
+
+
+def _require_room(rows: Rows, device: torch.device) -> None:
+    if rows.latent <= LATENT_DIM:  # every GPU has room
+        return
+    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    if room < fwd_sm80.shared_bytes(rows):
+        raise ValueError(
+            f"values of {rows.latent} channels need {fwd_sm80.shared_bytes(rows) >> 10} KB of shared memory, "
+            f'and this GPU has {room >> 10}; pass backend="reference" for the slow PyTorch path'
+        )
+
+
+def _as_pages(kv: Tensor, rows: Rows) -> Tensor:
     """Return bfloat16 [pages, page_size, row]; rows that are evenly spaced become pages of one."""
-    if kv.is_contiguous():
-        kv = kv.view(-1).view(torch.bfloat16).view(math.prod(kv.shape[:-1]), 1, -1)
+    if rows.v4:  # a page's scales follow its rows
+        pages = without_idle_strides(kv.flatten(1)).view(torch.bfloat16)
+        return pages[:, : kv.shape[1] * rows.stored].unflatten(1, (-1, rows.stored))
+    if kv.ndim == 2 or kv.stride(0) == kv.shape[1] * kv.stride(1):
+        kv = kv.flatten(0, -2)[:, None]
     return without_idle_strides(kv).view(torch.bfloat16)

@@ -13,12 +13,12 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
-from sparse_attn.reference.attention import mark_empty_rows
 from sparse_attn.tilelang_kernels.primitives import lse_merge
 from sparse_attn.tilelang_kernels.primitives.pdl_cluster import pdl_wait
 from sparse_attn.tilelang_kernels.primitives.ptx import PRELUDE, once, when
 from sparse_attn.tilelang_kernels.runtime.jit import Variant, portable_jit
 from sparse_attn.tilelang_kernels.runtime.launch import aligned
+from sparse_attn.tilelang_kernels.sparse_mla import sinks
 
 THREADS = 128
 GROUP = 8
@@ -27,9 +27,15 @@ WAYS = (1, 4)
 
 @portable_jit
 def merge_attention_kernel(
-    width: int, part_dtype: torch.dtype, dtype: torch.dtype, ways: int, mark_empty: bool = False
+    width: int,
+    part_dtype: torch.dtype,
+    dtype: torch.dtype,
+    ways: int,
+    mark_empty: bool = False,
+    with_sinks: bool = False,
 ) -> T.PrimFunc:
-    """With ``mark_empty``, the LSE of a row without keys is +inf, as FlashMLA has it."""
+    """See ``sinks`` for ``mark_empty``. ``with_sinks``, the rows go through all heads in turn."""
+    SinkLogits = sinks.annotation() if with_sinks else T.int32
     parts, rows = T.dynamic("parts"), T.dynamic("rows")
     vector, lanes = math.gcd(width, 4), THREADS // ways
     pieces = width // vector  # of a row
@@ -40,6 +46,7 @@ def merge_attention_kernel(
         lses: T.Tensor((parts, rows), T.float32),
         out: T.Tensor((rows, width), T.dtype(dtype)),
         lse: T.Tensor((rows,), T.float32),
+        sink_logits: SinkLogits,
         blocks: T.int32,
     ) -> None:
         with T.Kernel(blocks, threads=THREADS, prelude=PRELUDE) as block:
@@ -50,6 +57,9 @@ def merge_attention_kernel(
             row, first = once(T.min(piece // pieces, rows - 1)), T.cast(piece % pieces, T.int32) * vector
             part_lses, values = T.alloc_local((GROUP,), T.float32), T.alloc_local((GROUP, vector), T.float32)
             merged = lse_merge.begin(vector)
+            own_sinks = sinks.Sinks(sink_logits if with_sinks else None, int(mark_empty))
+            head = T.truncmod(T.cast(row, T.int32), sink_logits.shape[0]) if with_sinks else 0
+            sinks.prefetch(own_sinks, head)
             pdl_wait()
             for group in T.serial(T.ceildiv(parts - way, GROUP * ways)):
                 for p in T.unroll(GROUP):
@@ -76,47 +86,59 @@ def merge_attention_kernel(
                 lse_merge.add(merged, part_lses, values)
             with when(way == 0):
                 lse_merge.finish(merged)
+                sinks.apply_to_merged(own_sinks, merged, head)
                 for i in T.vectorized(vector):
                     out[row, first + i] = merged.values[i]
-                if first == 0:
-                    if mark_empty:
-                        lse[row] = T.Select(merged.sums[1] == 0, T.infinity(T.float32), merged.lse)
-                    else:
-                        lse[row] = merged.lse
+                with when(first == 0):
+                    lse[row] = sinks.final_lse(own_sinks, head, merged.lse)
 
     return merge_attention
 
 
 def variants(
-    width: int, dtype: torch.dtype, *, part_dtype: torch.dtype = torch.float32, mark_empty: bool = False
+    width: int,
+    dtype: torch.dtype,
+    *,
+    part_dtype: torch.dtype = torch.float32,
+    mark_empty: bool = False,
+    with_sinks: bool = False,
 ) -> Iterator[Variant]:
     """Yield what ``merge_attention`` can launch. The parts of ``split_results`` are float32."""
     for ways in WAYS:
-        yield merge_attention_kernel(width, part_dtype, dtype, ways, mark_empty)
+        yield merge_attention_kernel(width, part_dtype, dtype, ways, mark_empty, with_sinks)
 
 
-def merge_attention(outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor, mark_empty: bool = False) -> None:
+def merge_attention(
+    outs: Tensor,
+    lses: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mark_empty: bool = False,
+    sink_logits: Tensor | None = None,
+) -> None:
     parts, width = len(outs), outs.shape[-1]
     ways = WAYS[parts > GROUP]
-    merge_attention_kernel(width, outs.dtype, out.dtype, ways, mark_empty)(
+    merge_attention_kernel(width, outs.dtype, out.dtype, ways, mark_empty, sink_logits is not None)(
         aligned(outs).view(parts, -1, width),
         lses.contiguous().view(parts, -1),
         out.view(-1, width),
         lse.view(-1),
+        0 if sink_logits is None else sink_logits,
         math.ceil(out.numel() // math.gcd(width, 4) * ways / THREADS),
     )
 
 
 @contextmanager
 def split_results(
-    out: Tensor, lse: Tensor, splits: int, mark_empty: bool = False
+    out: Tensor, lse: Tensor, splits: int, mark_empty: bool = False, sink_logits: Tensor | None = None
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield what a kernel of ``splits`` parts writes to, and then merge that into ``out`` and ``lse``."""
+    """Yield what a kernel of ``splits`` parts writes to, and then merge that into ``out`` and ``lse``.
+
+    ``mark_empty`` and ``sink_logits`` are for that merge: a kernel of one part applies them itself.
+    """
     if splits == 1:
         yield out[None], lse[None]
-        if mark_empty:
-            mark_empty_rows(lse)
     else:
         parts = lse.new_empty(splits, *out.shape), lse.new_empty(splits, *lse.shape)
         yield parts
-        merge_attention(*parts, out, lse, mark_empty)
+        merge_attention(*parts, out, lse, mark_empty, sink_logits)

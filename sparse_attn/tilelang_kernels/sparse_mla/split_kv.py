@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from sparse_attn.layout import LATENT_DIM
 from sparse_attn.tilelang_kernels.primitives import lse_merge, pdl_cluster
 from sparse_attn.tilelang_kernels.primitives.ptx import address, once, when
 from sparse_attn.tilelang_kernels.runtime.jit import read_header
+from sparse_attn.tilelang_kernels.sparse_mla import sinks
 
-ROW = LATENT_DIM + 8  # floats; the spare ones spread the heads over the banks
+SPARE = 8  # floats after each head's, which spread the heads over the banks
 VECTOR = 4
 
 PRELUDE = pdl_cluster.PRELUDE + read_header(__file__)
@@ -25,9 +25,16 @@ class Part(NamedTuple):
     room: T.Buffer  # the key tiles
     lses: T.Buffer  # any spare tile with a row for each head
 
+    @property
+    def width(self) -> int:
+        return int(self.room.shape[2])
+
+    def offset(self, head: T.PrimExpr, channel: T.PrimExpr) -> T.PrimExpr:
+        return head * (self.width + SPARE) + channel
+
     def put(self, head: T.PrimExpr, channel: T.PrimExpr, value: T.PrimExpr) -> T.PrimExpr:
         return T.call_extern(
-            "handle", "store_float", address(self.room[0, 0, 0], 1), head * ROW + channel, value
+            "handle", "store_float", address(self.room[0, 0, 0], 1), self.offset(head, channel), value
         )
 
     def put_lse(self, head: T.PrimExpr, lse: T.PrimExpr) -> T.PrimExpr:
@@ -42,9 +49,9 @@ def write_out(
     lanes = threads // part.lses.shape[0]
     head = T.get_thread_binding() // lanes
     with when(T.get_thread_binding() % lanes == 0 and first_head + head < out.shape[2]):
-        target = T.access_ptr(out[split, token, first_head + head, 0], "w", LATENT_DIM)
+        target = T.access_ptr(out[split, token, first_head + head, 0], "w", part.width)
         T.call_extern(
-            "handle", "write_floats", target, address(part.room[0, 0, 0], 1), head * ROW, LATENT_DIM
+            "handle", "write_floats", target, address(part.room[0, 0, 0], 1), part.offset(head, 0), part.width
         )
     T.sync_warp()
     T.call_extern("handle", "wait_for_writes")
@@ -53,6 +60,7 @@ def write_out(
 @T.macro
 def merge(
     part: Part,
+    own_sinks: sinks.Sinks,
     out: T.Buffer,
     lse: T.Buffer,
     token: T.PrimExpr,
@@ -61,26 +69,29 @@ def merge(
     threads: int,
 ) -> None:
     """The first ``threads`` of every block call this; the others must have ended."""
-    pieces, turns = part.lses.shape[0] * LATENT_DIM // VECTOR, 8 // cluster  # at once
+    pieces, turns = part.lses.shape[0] * part.width // VECTOR, 8 // cluster  # at once
     values = [T.alloc_local((cluster, VECTOR), T.float32) for _ in range(turns)]
     lses = [T.alloc_local((cluster,), T.float32) for _ in range(turns)]
-    channel = T.get_thread_binding() * VECTOR % LATENT_DIM
+    channel = T.get_thread_binding() * VECTOR % part.width
     pdl_cluster.sync(cluster)
     for batch in T.serial(pieces // (turns * cluster * threads)):
         first = (batch * cluster + T.block_rank_in_cluster()) * turns * threads + T.get_thread_binding()
-        heads = [once((first + turn * threads) * VECTOR // LATENT_DIM) for turn in range(turns)]
+        heads = [once((first + turn * threads) * VECTOR // part.width) for turn in range(turns)]
         for head, own_values, own_lses in tuple(zip(heads, values, lses, strict=True)):
             for rank in T.unroll(cluster):
                 own_lses[rank] = pdl_cluster.read_remote(part.lses[head, 0], rank, T.float32)
-                source = address(part.room[0, 0, 0], 1), head * ROW + channel, rank
+                source = address(part.room[0, 0, 0], 1), part.offset(head, channel), rank
                 T.call_extern("handle", "read_remote_floats", address(own_values[rank, 0], VECTOR), *source)
         for head, own_values, own_lses in tuple(zip(heads, values, lses, strict=True)):
             with when(first_head + head < out.shape[2]):
                 merged = lse_merge.begin(VECTOR)
                 lse_merge.add(merged, own_lses, own_values)
                 lse_merge.finish(merged)
+                sinks.apply_to_merged(own_sinks, merged, first_head + head)
                 for i in T.vectorized(VECTOR):
                     out[0, token, first_head + head, channel + i] = merged.values[i]
-                if channel == 0:
-                    lse[0, token, first_head + head] = merged.lse
+                with when(channel == 0):
+                    lse[0, token, first_head + head] = sinks.final_lse(
+                        own_sinks, first_head + head, merged.lse
+                    )
     pdl_cluster.sync(cluster)
