@@ -4,7 +4,18 @@ import pkgutil
 from collections.abc import Callable
 from functools import partial
 
-from bench import adapters, backward, blocks, ceilings, kernels, pipelines, prompts, serving, step
+from bench import (
+    adapters,
+    backward,
+    blocks,
+    ceilings,
+    deepseek_v4,
+    kernels,
+    pipelines,
+    prompts,
+    serving,
+    step,
+)
 from bench.case import Case, K, Options, Results
 from bench.contest import Contest, race
 
@@ -36,6 +47,7 @@ def _import_and_call(function: str, options: Options, **params: int | str) -> Re
 
 
 LENGTHS = (4 * K, 8 * K, 32 * K, 128 * K, K * K)
+V4_SIZES = ({"heads": 64, "topk": 512}, {"heads": 128, "topk": 1024})
 GATED = {"candidates": 8 * K}
 # SmolLM2-135M's own logits give 284 in blocks of 16 and 257 in 64s, 8K into a novel with a budget of 512.
 LOCAL = {"union": 280}
@@ -72,6 +84,10 @@ SUITES: dict[str, list[Case]] = {
         {"batch": 128, "tokens": 2, "heads": 128},
         *({"batch": batch, "heads": 16} for batch in (1, 64)),
     ),
+    "v4_prefill": [_contest(deepseek_v4.prefill, keys=128 * K, **sizes) for sizes in V4_SIZES],
+    "v4_decode": [
+        _contest(deepseek_v4.decode, batch=batch, **sizes) for sizes in V4_SIZES for batch in (1, 64)
+    ],
     "scores": _both(kernels.scores, {"keys": 32 * K}, {"keys": 128 * K}),
     "paged_scores": _both(kernels.paged_scores, *({"batch": batch, "keys": 128 * K} for batch in (1, 8, 64))),
     "topk": _both(

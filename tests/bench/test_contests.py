@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import adapters, backward, blocks, kernels, pipelines, prompts, serving
+from bench import adapters, backward, blocks, deepseek_v4, kernels, pipelines, prompts, serving
 from bench import contest as contests
 from bench.accuracy import gap, wrong_picks
 from bench.case import OURS, Case, Options
@@ -22,6 +22,8 @@ CPU = Options(torch.device("cpu"))
 SMALL = [
     (kernels.prefill, {"keys": 2100, "heads": 3, "queries": 5}),
     (kernels.decode, {"batch": 2, "tokens": 2, "heads": 3, "keys": 2112}),
+    (deepseek_v4.prefill, {"keys": 512, "heads": 3, "topk": 64, "queries": 5}),
+    (deepseek_v4.decode, {"batch": 2, "heads": 3, "topk": 64, "keys": 512}),
     (backward.sparse_mla, {"keys": 2100, "heads": 3, "queries": 5}),
     (backward.block_sparse, {"keys": 384, "blocks": 2}),
     (kernels.scores, {"keys": 300, "queries": 20}),

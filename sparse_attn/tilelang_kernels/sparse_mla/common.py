@@ -148,8 +148,9 @@ class Lists(NamedTuple):
         if self.second is None:
             return T.if_then_else(position < end, indices[row, position], -1)
         in_second = T.And(position >= self.boundary, position < end)
-        later = T.if_then_else(in_second, self.second.indices[row, position - self.boundary], -1)
-        return T.if_then_else(position < indices.shape[1], indices[row, position], later)
+        entries = indices[row, position], self.second.indices[row, position - self.boundary]
+        addresses = (address(entry, 1) for entry in entries)
+        return T.call_extern(T.int32, "read_either", *addresses, position < indices.shape[1], in_second)
 
 
 def lists_of(
