@@ -7,8 +7,6 @@ or its packed rows seen as bfloat16. Eight threads share a row, so that they rea
 A packed row needs no staging buffer: each block of 128 FP8 values lands in the first half of the room
 that it will fill as bfloat16, and the scales in the room that is written last.
 
-With a second source of rows, a query's two lists count as one, in which the second starts on a new tile.
-
 A ``windowed`` kernel serves dense attention, and long lists. Each run of queries shares a row of ``indices``,
 and a query reads only its own window of that row, so the work follows lengths that the host never sees.
 """
@@ -30,6 +28,7 @@ from sparse_attn.tilelang_kernels.primitives.ptx import (
 from sparse_attn.tilelang_kernels.primitives.windows import Windows, bounds, split_of
 from sparse_attn.tilelang_kernels.runtime.jit import read_header
 from sparse_attn.tilelang_kernels.sparse_mla import sinks
+from sparse_attn.tilelang_kernels.sparse_mla.lists import Lists, Source
 
 HEADER = read_header(__file__)  # follows ``ptx.PRELUDE``
 CHUNK = 8  # bfloat16 values in a 16-byte copy
@@ -38,7 +37,6 @@ LINE = LANES * CHUNK
 BLOCKS = LATENT_DIM // SCALE_BLOCK
 SCALES_COLUMN = LATENT_DIM - LINE
 V4_SCALES_COLUMN = V4_FP8_CHANNELS - LINE // 2
-LIST_ALIGNMENT = 64  # where a second list starts: a multiple of every kernel's tile
 
 
 class Rows(NamedTuple):
@@ -79,17 +77,6 @@ class Signature(NamedTuple):
     max_logits: T.Buffer
 
 
-class Source(NamedTuple):
-    """A cache, and each query's list of its rows."""
-
-    kv: T.Buffer
-    indices: T.Buffer
-
-    @property
-    def slot_count(self) -> T.PrimExpr:
-        return self.kv.shape[0] * self.kv.shape[1]
-
-
 def signature(rows: Rows, *, extra: bool, partial: bool, windowed: bool, with_max_logits: bool) -> Signature:
     """With ``partial``, each split's output stays float32 for the merge.
 
@@ -123,40 +110,6 @@ def _source(rows: Rows, lists: T.PrimExpr, prefix: str) -> Source:
         T.StridedTensor((pages, page_size, rows.stored), (page_stride, row_stride, 1), T.bfloat16),
         T.Tensor((lists, k), T.int32),
     )
-
-
-class Lists(NamedTuple):
-    """One source of rows, or two."""
-
-    first: Source
-    second: Source | None
-
-    @property
-    def boundary(self) -> T.PrimExpr:
-        """The position of the second list's first entry."""
-        return T.ceildiv(self.first.indices.shape[1], LIST_ALIGNMENT) * LIST_ALIGNMENT
-
-    @property
-    def length(self) -> T.PrimExpr:
-        if self.second is None:
-            return self.first.indices.shape[1]
-        return self.boundary + self.second.indices.shape[1]
-
-    def read(self, row: T.PrimExpr, position: T.PrimExpr, end: T.PrimExpr) -> T.PrimExpr:
-        """An ``end`` can cut only the last list short."""
-        indices = self.first.indices
-        if self.second is None:
-            return T.if_then_else(position < end, indices[row, position], -1)
-        in_second = T.And(position >= self.boundary, position < end)
-        entries = indices[row, position], self.second.indices[row, position - self.boundary]
-        addresses = (address(entry, 1) for entry in entries)
-        return T.call_extern(T.int32, "read_either", *addresses, position < indices.shape[1], in_second)
-
-
-def lists_of(
-    kv: T.Buffer, indices: T.Buffer, extra_kv: T.Buffer, extra_indices: T.Buffer, extra: bool
-) -> Lists:
-    return Lists(Source(kv, indices), Source(extra_kv, extra_indices) if extra else None)
 
 
 class Window(NamedTuple):

@@ -24,6 +24,8 @@ from sparse_attn.tilelang_kernels.primitives.windows import Windows
 from sparse_attn.tilelang_kernels.runtime.jit import portable_jit
 from sparse_attn.tilelang_kernels.sparse_mla import common, sinks
 from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
+from sparse_attn.tilelang_kernels.sparse_mla.lists import HEADER as LISTS_HEADER
+from sparse_attn.tilelang_kernels.sparse_mla.lists import lists_of
 
 PRELUDE = ptx.PRELUDE + common.HEADER
 HEADS = 16
@@ -111,6 +113,7 @@ def sparse_mla_portable_kernel(
     warps = warp_count(rows)
     channels = rows.latent // warps  # of the output, that a warp owns
     splits, tokens, heads = args.lse.shape
+    prelude = PRELUDE + LISTS_HEADER if extra else PRELUDE
 
     @T.prim_func
     def sparse_mla_portable(
@@ -129,7 +132,7 @@ def sparse_mla_portable_kernel(
         ends: args.ends,
         max_logits: args.max_logits,
     ) -> None:
-        with T.Kernel(tokens * T.ceildiv(heads, HEADS), splits, threads=32 * warps, prelude=PRELUDE) as (
+        with T.Kernel(tokens * T.ceildiv(heads, HEADS), splits, threads=32 * warps, prelude=prelude) as (
             block,
             split,
         ):
@@ -141,7 +144,7 @@ def sparse_mla_portable_kernel(
             logits = T.alloc_local((KEYS // 2,), T.float32)
             result = T.alloc_local((channels // 2,), T.float32)
             slots = common.allocate_slots(KEYS, 32 * warps)
-            lists = common.lists_of(kv, indices, extra_kv, extra_indices, extra)
+            lists = lists_of(kv, indices, extra_kv, extra_indices, extra)
             own_sinks = sinks.Sinks(None if partial else sink_logits, mark_empty)
             state = softmax.allocate()
 

@@ -30,6 +30,8 @@ from sparse_attn.tilelang_kernels.primitives.windows import Windows
 from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit
 from sparse_attn.tilelang_kernels.sparse_mla import common, sinks, split_kv
 from sparse_attn.tilelang_kernels.sparse_mla.common import CHUNK, Rows
+from sparse_attn.tilelang_kernels.sparse_mla.lists import HEADER as LISTS_HEADER
+from sparse_attn.tilelang_kernels.sparse_mla.lists import lists_of
 
 PRELUDE = split_kv.PRELUDE + common.HEADER
 MAX_LATENT = 512  # the output then takes half of an SM's registers
@@ -220,6 +222,7 @@ def sparse_mla_hopper_kernel(
     splits = parts if cluster == 1 else cluster
     whole = cluster == 1 and not partial
     persistent = whole and not windowed
+    prelude = PRELUDE + LISTS_HEADER if extra else PRELUDE
 
     @T.prim_func
     def sparse_mla_hopper(
@@ -240,7 +243,7 @@ def sparse_mla_hopper_kernel(
         at_once: T.int32,
     ) -> None:
         blocks = at_once * T.ceildiv(heads, HEADS), splits
-        with T.ClusterKernel(*blocks, cluster_dims=(1, cluster, 1), threads=THREADS, prelude=PRELUDE) as at:
+        with T.ClusterKernel(*blocks, cluster_dims=(1, cluster, 1), threads=THREADS, prelude=prelude) as at:
             block, split = at
             latent = T.alloc_shared((STAGES, KEYS, width), T.bfloat16)
             rope = T.alloc_shared((STAGES, KEYS, ROPE_DIM), T.bfloat16)
@@ -251,7 +254,7 @@ def sparse_mla_hopper_kernel(
             scored = T.alloc_barrier([SCORERS] * STAGES)
             T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (latent, rope, q_rope, q_tail)})
             slots = common.allocate_slots(KEYS, ACCUMULATORS)
-            lists = common.lists_of(kv, indices, extra_kv, extra_indices, extra)
+            lists = lists_of(kv, indices, extra_kv, extra_indices, extra)
             own_sinks = sinks.Sinks(None if partial else sink_logits, mark_empty)
             part = split_kv.Part(latent, q_tail)
 

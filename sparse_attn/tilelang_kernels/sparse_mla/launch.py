@@ -25,8 +25,9 @@ from sparse_attn.tilelang_kernels.runtime.launch import (
 )
 from sparse_attn.tilelang_kernels.sparse_mla import fwd_sm80, fwd_sm90, merge
 from sparse_attn.tilelang_kernels.sparse_mla.bwd import sparse_mla_backward_kernel
-from sparse_attn.tilelang_kernels.sparse_mla.common import LIST_ALIGNMENT, Rows
+from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
 from sparse_attn.tilelang_kernels.sparse_mla.list_ends import list_ends, list_ends_kernel
+from sparse_attn.tilelang_kernels.sparse_mla.lists import LIST_ALIGNMENT
 
 # In tiles' worth of time:
 SPLIT_OVERHEAD = 4  # loading the queries, and writing a part
