@@ -271,7 +271,7 @@ def _last_list_start(sources: list[Source]) -> int:
 def _require_room(rows: Rows, device: torch.device) -> None:
     if rows.latent <= LATENT_DIM:  # every GPU has room
         return
-    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
     if room < fwd_sm80.shared_bytes(rows):
         raise ValueError(
             f"values of {rows.latent} channels need {fwd_sm80.shared_bytes(rows) >> 10} KB of shared memory, "

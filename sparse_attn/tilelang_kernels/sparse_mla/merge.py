@@ -58,7 +58,7 @@ def merge_attention_kernel(
             part_lses, values = T.alloc_local((GROUP,), T.float32), T.alloc_local((GROUP, vector), T.float32)
             merged = lse_merge.begin(vector)
             own_sinks = sinks.Sinks(sink_logits if with_sinks else None, int(mark_empty))
-            head = T.truncmod(T.cast(row, T.int32), sink_logits.shape[0]) if with_sinks else 0
+            head = T.truncmod(T.cast(row, T.int32), SinkLogits.shape[0]) if with_sinks else 0
             sinks.prefetch(own_sinks, head)
             pdl_wait()
             for group in T.serial(T.ceildiv(parts - way, GROUP * ways)):
