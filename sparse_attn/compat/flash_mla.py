@@ -28,7 +28,20 @@ class FlashMLASchedMeta:
 
     @dataclass
     class Config:
-        """The sizes and flags of a call, by FlashMLA's names."""
+        """The sizes and flags of a call, by FlashMLA's names.
+
+        Args:
+            b: Sequences.
+            s_q: Queries of each.
+            h_q: Query heads.
+            page_block_size: Tokens in a page.
+            h_k: KV heads.
+            causal: As passed.
+            is_fp8_kvcache: As passed.
+            topk: Indices of a query, or None in dense decode.
+            extra_page_block_size: Tokens in a page of the second cache, if any.
+            extra_topk: Indices of a query into it.
+        """
 
         b: int
         s_q: int

@@ -139,7 +139,7 @@ def test_what_no_kernel_serves_names_the_way_out(op, change):
 @pytest.mark.gpu
 def test_a_cache_is_never_copied_to_suit_a_kernel():
     arguments, storage = on_gpu(GOOD["sparse_mla"]), halves(9 * 1152).cuda()
-    with pytest.raises(ValueError, match="contiguous rows"):
+    with pytest.raises(ValueError, match="contiguous channels"):
         ops.sparse_mla(**arguments | {"kv": storage.view(9, -1)[:, ::2]})
     with pytest.raises(ValueError, match="multiple of 16 bytes"):
         ops.sparse_mla(**arguments | {"kv": storage[1 : 1 + 9 * 576].view(9, 576)})

@@ -128,3 +128,12 @@ def test_bad_sinks_and_second_sources_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             attend(q, *arguments)
+
+
+def test_deepseek_v4s_pages_are_refused_as_rows_and_for_dense_attention():
+    q, _, _, indices = make(2, 3, 512, (4,), "cpu")
+    pages, _ = v4_pages(2, 8)
+    with pytest.raises(ValueError, match=r"kv must be \[pages, page_size, 584\]"):
+        attend(q, None, pages[0], indices)
+    with pytest.raises(ValueError, match="list their rows for sparse_mla"):
+        ops.dense_mla(q, pages, SCALE)
