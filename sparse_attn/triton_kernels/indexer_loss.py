@@ -11,11 +11,18 @@ from torch import Tensor
 
 from sparse_attn.reference.paging import window_slots
 from sparse_attn.reference.training import divergence
-from sparse_attn.triton_kernels.paging import Windows, find_slots, load_rows, store_rows
+from sparse_attn.triton_kernels.paging import find_slots, load_rows, store_rows
 from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, gpu_of, row_chunks, split_count
 from sparse_attn.triton_kernels.scatter import Sums, add_rows, summed
 from sparse_attn.triton_kernels.softmax import INF
-from sparse_attn.triton_kernels.sparse_mla import Widths, attend, choose_tiles, load_split, scaled_dots
+from sparse_attn.triton_kernels.sparse_mla import (
+    Widths,
+    attend,
+    choose_tiles,
+    listed,
+    load_split,
+    scaled_dots,
+)
 
 CHUNK_PAIRS = 1 << 24  # of a query and a key
 CHUNK_QUERIES = 4096
@@ -118,7 +125,7 @@ def _head_sums(q: Tensor, keys: Tensor, per_head: Tensor, indices: Tensor, scale
 def _target(q: Tensor, latents: Tensor, indices: Tensor, scale: float, lse: Tensor | None) -> Tensor:
     if lse is None:
         out, lse = q.new_empty(*q.shape[:2], _tile_width(q)), q.new_empty(q.shape[:2], dtype=torch.float32)
-        attend(q, latents, Windows.of_lists(indices, len(latents)), scale, 0.0, None, out, lse)
+        attend(q, listed(latents, indices), scale, out, lse)
     return torch.nn.functional.normalize(
         _head_sums(q, latents, lse.float().contiguous(), indices, scale), p=1
     )

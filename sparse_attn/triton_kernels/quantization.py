@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn import layout
+from sparse_attn.reference import v4_pages
 from sparse_attn.triton_kernels import fp8
 from sparse_attn.triton_kernels.paging import load_rows, store_rows
 from sparse_attn.triton_kernels.runtime import Kernel, cdiv, padded
@@ -22,6 +23,9 @@ SCALES = tl.constexpr(layout.LATENT_DIM // layout.SCALE_BLOCK)
 SCALES_AT = tl.constexpr(layout.SCALES_AT)
 ROPE_AT = tl.constexpr(layout.ROPE_AT)
 PACKED_BYTES = tl.constexpr(layout.PACKED_BYTES)
+V4_FP8_CHANNELS = tl.constexpr(v4_pages.V4_FP8_CHANNELS)
+V4_ROW_BYTES = tl.constexpr(v4_pages.V4_ROW_BYTES)
+V4_SCALE_BYTES = tl.constexpr(v4_pages.V4_SCALE_BYTES)
 MANTISSA = tl.constexpr((1 << 23) - 1)
 
 
@@ -49,6 +53,20 @@ def unpack(rows: tl.tensor, wanted: tl.tensor) -> tl.tuple:
     latents = values.reshape(rows.shape[0], SCALES, SCALE_BLOCK).to(tl.float32) * scales[:, :, None]
     rope = load_rows((rows + ROPE_AT).to(tl.pointer_type(tl.bfloat16)), wanted, ROPE_DIM, ROPE_DIM)
     return latents.to(tl.bfloat16).reshape(rows.shape[0], LATENT_DIM), rope
+
+
+@triton.jit
+def unpack_v4(rows: tl.tensor, within: tl.tensor, wanted: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """Return in bfloat16 the rows of DeepSeek-V4's pages at the ``wanted`` addresses, ``within`` a page."""
+    block = tl.arange(0, V4_SCALE_BYTES)[None, :]  # of 64 channels. The last is the RoPE part
+    scales_at = rows + (PAGE_SIZE - within) * V4_ROW_BYTES + within * V4_SCALE_BYTES
+    exponents = tl.load(scales_at.to(tl.pointer_type(tl.uint8))[:, None] + block, wanted[:, None], 0)
+    scales = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    values = fp8.decode(load_rows(rows, wanted, V4_FP8_CHANNELS, LATENT_DIM))
+    values = values.reshape(rows.shape[0], V4_SCALE_BYTES, ROPE_DIM).to(tl.float32) * scales[:, :, None]
+    rope = load_rows((rows + V4_FP8_CHANNELS).to(tl.pointer_type(tl.bfloat16)), wanted, ROPE_DIM, ROPE_DIM)
+    joined = tl.where(block[:, :, None] == V4_SCALE_BYTES - 1, rope[:, None, :], values.to(tl.bfloat16))
+    return joined.reshape(rows.shape[0], LATENT_DIM)
 
 
 @Kernel

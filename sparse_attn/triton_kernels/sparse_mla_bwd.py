@@ -4,6 +4,8 @@ A program takes one query and a tile of its heads. It rebuilds their weights fro
 gradient, and scatters the keys'.
 """
 
+import math
+
 import triton.language as tl
 from torch import Tensor
 
@@ -28,6 +30,7 @@ def sparse_mla_backward_kernel(
     d_out: tl.tensor,
     d_lse: Unaligned,
     d_q: tl.tensor,
+    deltas: Unaligned,
     sums: Sums,
     scale: tl.float32,
     cap: tl.float32,
@@ -48,6 +51,7 @@ def sparse_mla_backward_kernel(
     _, end = window(None, ends, query, k)
     q_value, q_rest = load_split(q + row * WIDTH, real, widths)
     gradient, own_lse, delta = row_terms(out, lse, d_out, d_lse, row, real, widths.value, widths.value_tile)
+    tl.store(deltas + row, delta, real)
 
     d_value = tl.zeros((HEADS, widths.value_tile), tl.float32)
     d_rest = tl.zeros((HEADS, widths.rest_tile), tl.float32)
@@ -85,17 +89,19 @@ def sparse_mla_backward(
     d_lse: Tensor,
     d_q: Tensor,
     d_kv: Tensor,
+    delta: Tensor,
 ) -> None:
     if not kv.numel() or not indices.numel():
         d_q.zero_()
+        delta.copy_((-d_lse).where(lse != -math.inf, 0))  # the output is 0
         return
     (tokens, heads, width), value_dim = q.shape, out.shape[2]
-    tiles, lists = choose_tiles(gpu_of(q), heads, value_dim), listed(indices, kv)
+    tiles, lists = choose_tiles(gpu_of(q), heads, value_dim), listed(kv, indices)[0].windows
     q, per_row = q.contiguous(), [part.contiguous() for part in (out, lse, d_out, d_lse)]
 
     def launch(sums: Sums) -> None:
         sparse_mla_backward_kernel[(tokens * cdiv(heads, tiles.heads),)](
-            q, as_cache(kv, paged=kv.ndim == 3), *per_row, d_q, sums, scale, logit_cap, heads,
+            q, as_cache(kv, paged=kv.ndim == 3), *per_row, d_q, delta, sums, scale, logit_cap, heads,
             lists.ends, lists.table, lists.columns, lists.slots, Widths.of(width, value_dim),
             HEADS=tiles.heads, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip

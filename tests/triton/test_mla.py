@@ -42,6 +42,34 @@ def test_splits_scales_and_caps(splits, scale, logit_cap):
     assert_attention(*both("sparse_mla", *listing(5, 130), scale, logit_cap=logit_cap, splits=splits))
 
 
+@pytest.mark.parametrize(("width", "value_dim", "splits"), [(160, 128, 1), (256, 256, 3), (1088, 1024, 1)])
+def test_other_widths_with_sinks_and_a_second_source(any_gpu, width, value_dim, splits):
+    (q, kv, indices), (_, extra_kv, extra_indices) = listing(5, 20, width), listing(5, 70, width)
+    options = {"sinks": torch.tensor([-math.inf, -3, 0, 3, 60]), "value_dim": value_dim, "splits": splits}
+    options |= {"extra_kv": spaced(extra_kv), "extra_indices": extra_indices}
+    assert_attention(*both("sparse_mla", q, kv, indices, 0.07, **options))
+
+
+def test_deepseek_v4s_pages(any_gpu):
+    rows = [normal(4, 12, 448).to(FP8), normal(4, 12, 64)]
+    rows = torch.cat([part.view(torch.uint8) for part in rows], 2)
+    exponents = integers(125, 128, 4, 12 * 8).to(torch.uint8)
+    pages = spaced(torch.cat([rows.flatten(1), exponents], 1).view(4, 12, 584))
+    q, _, indices = listing(70, 75, 512)
+    assert_attention(*both("sparse_mla", q, pages, indices, 0.07))
+
+
+def test_the_gradients_of_sinks():
+    q, kv, indices = listing(5, 20, 160)
+    for own in (indices, indices[:, :0]):
+        sides = []
+        for backend in ("triton", "reference"):
+            sinks = torch.linspace(-2, 2, 5).requires_grad_()
+            out, lse = ops.sparse_mla(q, kv, own, 0.07, value_dim=128, sinks=sinks, backend=backend)
+            sides.append(torch.autograd.grad(out.sum() + lse.sum(), sinks))
+        assert_gradients(*sides)
+
+
 def test_a_long_list_is_read_to_its_last_entry():
     q, kv, indices = listing(5, 70)
     padded = torch.nn.functional.pad(indices, (0, 4100), value=-1)
