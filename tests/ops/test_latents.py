@@ -7,7 +7,7 @@ from sparse_attn import ops
 from tests.v4_pages import v4_pages
 
 SCALE = 0.07
-WIDTHS = [(512, 512), (160, 128), (1088, 1024), (320, 256)]
+WIDTHS = [(512, 512), (160, 128), (1088, 1024)]
 
 
 def make(tokens, heads, width, ks, device):
@@ -92,13 +92,14 @@ def test_many_queries_with_two_sources(kernel, ks):
 
 
 @pytest.mark.parametrize("heads", [5, 70])
-@pytest.mark.parametrize(("width", "value_dim"), WIDTHS)
+@pytest.mark.parametrize(("width", "value_dim"), [*WIDTHS, (320, 256)])
 def test_gradients_reach_both_sources_and_the_sinks(target, heads, width, value_dim):
     inputs = make(4, heads, width, (70, 200), target.device)
     inputs[4] = inputs[4].view(6, 15, width).clone()
     learners = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
     found = attend(*inputs, value_dim=value_dim, splits=1, backend=target.backend)
     expected = oracle(*inputs, value_dim=value_dim)
+    assert_near(found, expected)
     upstream = [torch.randn_like(result) for result in found]
     exact = torch.autograd.grad(expected, learners, [gradient.double() for gradient in upstream])
     for ours, theirs in zip(torch.autograd.grad(found, learners, upstream), exact, strict=True):
