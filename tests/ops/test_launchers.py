@@ -182,7 +182,8 @@ def call_gate():
     slots, pages = empty(5, dtype=torch.int64), empty(3, 4, PAGE, CODE_WIDTH, dtype=FP8).transpose(1, 2)
     store_mlp_codes(empty(5, 4, INDEX_WIDTH), *(empty(4, *sizes) for sizes in encoder), slots, pages)
     store_key_codes(empty(5, 1, KEY_DIM), slots, ops.key_codes(empty(PAGE, 1, KEY_DIM))[None], "auto")
-    for tokens, blocks in [(1, 100), (2, 2000), (20, 8000), (2, 20_000), (64, 20_000), (600, 100)]:
+    sizes = [(1, 100), (2, 2000), (20, 8000), (2, 20_000), (64, 20_000), (600, 100), (600, 2000)]
+    for tokens, blocks in sizes:
         for leading, windows in layouts(tokens, blocks * BLOCK_SIZE):
             q, codes = empty(tokens, 1, CODE_WIDTH, dtype=FP8), empty(*leading, 1, CODE_WIDTH, dtype=FP8)
             scores = ops.block_scores(q, codes, np.int64(BLOCK_SIZE), **windows)
