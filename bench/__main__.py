@@ -17,7 +17,7 @@ from sparse_attn import ops
 from sparse_attn.evals.environment import versions
 from sparse_attn.outputs import append_json_lines
 
-PACKAGES = ("torch", "tilelang", "triton", "transformers", "sglang-kernel", "sgl-deep-gemm")
+PACKAGES = ("torch", "tilelang", "triton", "transformers", "sglang-kernel", "sgl-deep-gemm", "fla-core")
 
 
 def main() -> int:

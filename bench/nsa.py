@@ -97,15 +97,17 @@ class _Job:
         return run
 
     def judge(self, out: Tensor, *gradients: Tensor) -> dict[str, float]:
-        """Take the median of some queries, because rounding may swap two blocks of nearly equal rank."""
-        gaps = []
+        """Take the median over queries and groups: rounding may swap two blocks of nearly equal rank."""
+        groups, gaps = self.layer.config.num_key_value_heads, []
+        values = self.inputs[-1].float().requires_grad_()
         for token in sample_rows(out)[1:].tolist():  # the first query has no gradient
+            q = self.inputs[0][token].float().requires_grad_()
             with torch.enable_grad():
-                q, values = (self.inputs[at].float().requires_grad_() for at in (0, -1))
-                expected = self._expected(token, q[token], [*self.inputs[2:-1], values])
+                expected = self._expected(token, q, [*self.inputs[2:-1], values])
             d_q, d_values = torch.autograd.grad(expected, [q, values], self.d_out[token].float())
-            pairs = zip([out, *gradients[:1]], [expected.detach(), d_q[token]], strict=False)
-            gaps.append([gap(actual[token][None], wanted[None]) for actual, wanted in pairs])
+            pairs = list(zip([out, *gradients[:1]], [expected.detach(), d_q], strict=False))
+            for group in range(groups):
+                gaps.append([gap(a[token].chunk(groups)[group], e.chunk(groups)[group]) for a, e in pairs])
         worst = torch.tensor(gaps).median(0).values
         if gradients:  # only the last query sees the last value
             worst = worst.maximum(torch.tensor(gap(gradients[1][-1:], d_values[-1:])))
@@ -118,7 +120,7 @@ class _Job:
         keys, values = (part * (3 // self.sources) for part in (seen[: self.sources], seen[self.sources :]))
         lasts = column[config.compress_size - 1 :: config.compress_stride]
         rows = lasts[:, None] - column.new_tensor(range(config.compress_size)).flip(0)
-        shares = _softmax(q, self.layer.k_pool(keys[0][rows], lasts).bfloat16().float())
+        shares = _softmax(q, self.layer.k_pool(keys[0][rows].bfloat16(), lasts).bfloat16().float())
         compressed = _weighted(shares, self.layer.v_pool(values[0][rows], lasts).float())
 
         own = token // config.block_size

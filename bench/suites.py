@@ -11,6 +11,7 @@ from bench import (
     ceilings,
     deepseek_v4,
     kernels,
+    nsa,
     pipelines,
     prompts,
     serving,
@@ -163,6 +164,8 @@ SUITES: dict[str, list[Case]] = {
     ],
     "backward": _both(backward.sparse_mla, *({"keys": 32 * K, "heads": heads} for heads in (128, 64, 16))),
     "block_backward": [_contest(backward.block_sparse, keys=128 * K, blocks=55)],
+    "nsa_fla": [_contest(nsa.against_fla, keys=64 * K, backward=backward) for backward in (0, 1)],
+    "nsa_dense": [_contest(nsa.against_dense, keys=64 * K, heads=64, groups=groups) for groups in (4, 16)],
     "layer": [
         _late("bench.layer:alone", tokens=128 * K),
         _late("bench.layer:alone", tokens=128 * K // 10),

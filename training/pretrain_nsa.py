@@ -5,16 +5,20 @@
 It takes every flag of ``TrainingArguments`` too. The same command resumes a run that was stopped.
 """
 
-from dataclasses import asdict, dataclass
+import json
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from finetune import read_samples, tokens_digest
 from nsa_model import SmallConfig, SmallModel
 from resuming import Resuming
 from transformers import HfArgumentParser, Trainer, TrainingArguments, default_data_collator, set_seed
 
+from sparse_attn import NSAConfig
 from sparse_attn.config import check_count
 from sparse_attn.hf import load_tokenizer
 
+PATHS = ("tokenizer", "data")  # a run knows these by the tokens that they give
 TRAINING_DEFAULTS = {
     "per_device_train_batch_size": 1,
     "learning_rate": 2e-3,
@@ -36,6 +40,7 @@ class Recipe:
     kv_heads: int = 1
     head_dim: int = 128
     rope_theta: float = 1e7
+    nsa: str = "{}"  # further fields of NSAConfig, in JSON
 
     def model(self, vocab_size: int, dense: bool = False) -> SmallModel:
         attention = {
@@ -45,13 +50,20 @@ class Recipe:
             "head_dim": self.head_dim,
             "rope_parameters": {"rope_type": "default", "rope_theta": self.rope_theta},
         }
+        attention |= {} if dense else self._nsa_fields()
         return SmallModel(SmallConfig(vocab_size, check_count("--layers", self.layers), attention, dense))
+
+    def _nsa_fields(self) -> dict[str, Any]:
+        given, names = json.loads(self.nsa), {field.name for field in fields(NSAConfig)}
+        if not isinstance(given, dict) or given.keys() - names:
+            raise ValueError(f"--nsa must be a JSON object with fields of NSAConfig, got {self.nsa}")
+        return given
 
 
 def pretrain(recipe: Recipe, arguments: TrainingArguments) -> None:
     run = Resuming(arguments)
     with run.start():
-        run.require({name: size for name, size in asdict(recipe).items() if isinstance(size, int | float)})
+        run.require({name: one for name, one in asdict(recipe).items() if name not in PATHS})
         tokenizer = load_tokenizer(recipe.tokenizer)
         samples = read_samples(tokenizer, recipe.data, recipe.length)
         run.require({"data, by its tokens' digest": tokens_digest(samples)})

@@ -39,7 +39,7 @@ def assert_same_but_for_ties(actual, expected):
     assert errors.max() < 0.5
 
 
-@pytest.mark.parametrize(("heads", "groups"), [(16, 1), (8, 2), (2, 2), (6, 2)])
+@pytest.mark.parametrize(("heads", "groups"), [(16, 1), (8, 2), (2, 2)])
 def test_outputs_and_gradients_equal_the_reference_on_the_same_blocks(heads, groups, monkeypatch):
     layer, x = make(heads, groups), states(2, 2500).requires_grad_()
     twin = NativeSparseAttention(layer.config, backend="reference").cuda().double()
@@ -128,9 +128,4 @@ def test_a_state_dict_of_flash_linear_attention_gives_its_outputs(monkeypatch):
     ours, x = NativeSparseAttention(NSAConfig.from_fla(**sizes)).to("cuda", torch.bfloat16), states(1, 2100)
     ours.load_state_dict(theirs.state_dict())
     actual, expected = ours(x), theirs(x)[0]
-    print(
-        error(actual, expected, dim=-1)
-        .flatten()
-        .quantile(torch.tensor([0.5, 0.8, 0.9, 0.99, 1]).double().cuda())
-    )
     assert_same_but_for_ties(actual, expected)

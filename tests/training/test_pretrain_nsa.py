@@ -52,6 +52,13 @@ def test_the_model_learns_and_opens_again_and_decodes(recipe, tmp_path, capsys):
     assert "heads" in capsys.readouterr().err
 
 
+def test_further_fields_reach_the_layer_or_are_refused(recipe):
+    make = recipe("pretrain_nsa").Recipe
+    assert make("", [], layers=1, nsa='{"shared_kv": true}').model(9).layers[0].attention.config.shared_kv
+    with pytest.raises(ValueError, match="--nsa must be a JSON object with fields of NSAConfig"):
+        make("", [], nsa='{"shared": true}').model(9)
+
+
 def test_the_comparison_trains_either_attention(recipe, tmp_path, capsys):
     results = []
     for more in ("", "--dense"):
