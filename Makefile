@@ -25,7 +25,13 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --
 OLDEST_TRANSFORMERS := transformers==5.17.0 'huggingface-hub>=1.5,<2'
 OLDEST := $(VENV)/oldest-transformers
 
-.PHONY: demo test test-quick lint docs
+# vLLM pins much, so it gets an environment of its own. That also has the oldest TileLang that we support.
+VLLM_RELEASE := vllm==0.36.0
+VLLM := $(VENV)/vllm
+VLLM_TESTS := $(addprefix tests/,vllm/test_server.py vllm/test_models.py vllm/test_plugin.py \
+	ops/test_launchers.py test_kernels_compile.py)
+
+.PHONY: demo test test-vllm test-quick lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/sparse-attn demo
@@ -33,6 +39,10 @@ demo: $(VENV)/.installed
 test: lint $(OLDEST)/.installed
 	$(PYTEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -p no:huggingface_hub tests/hf tests/evals tests/cli tests/distill
+	$(MAKE) test-vllm
+
+test-vllm: $(VLLM)/.installed
+	OMP_NUM_THREADS=1 $(VLLM)/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(VLLM_TESTS)
 
 test-quick: $(VENV)/.installed-dev
 	$(PYTEST) --quick
@@ -60,4 +70,12 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 $(OLDEST)/.installed: Makefile $(VENV)/.installed
 	rm -rf $(OLDEST)
 	$(INSTALL) --no-warn-conflicts --target $(OLDEST) $(OLDEST_TRANSFORMERS)
+	touch $@
+
+$(VLLM)/.installed: Makefile pyproject.toml tools/vllm_requirements.py
+	$(PYTHON) -m venv --clear $(VLLM)
+	$(VLLM)/bin/pip install --quiet --no-deps $(VLLM_RELEASE)
+	$(VLLM)/bin/python tools/vllm_requirements.py > $(VLLM)/requirements.txt
+	$(VLLM)/bin/pip install --quiet --no-warn-conflicts --requirement $(VLLM)/requirements.txt \
+		'$(TORCH)' triton hypothesis pytest pytest-xdist --editable .
 	touch $@

@@ -10,6 +10,7 @@ from bench import (
     blocks,
     ceilings,
     deepseek_v4,
+    engine,
     kernels,
     nsa,
     pipelines,
@@ -161,6 +162,13 @@ SUITES: dict[str, list[Case]] = {
     "fp8_gqa": [
         _contest(serving.fp8_gqa, batch=batch, queries=queries, keys=128 * K, budget=4 * K)
         for batch, queries in ((16, 1), (1, 4 * K))
+    ],
+    "engine_attention": [
+        _contest(engine.attention, batch=16, keys=128 * K, budget=4 * K, **more)
+        for more in ({}, {"fp8": 1}, {"chunk": 2 * K})
+    ],
+    "engine_indexer": [
+        _contest(engine.indexer, batch=16, keys=128 * K, **GATED, **more) for more in ({}, {"chunk": 2 * K})
     ],
     "backward": _both(backward.sparse_mla, *({"keys": 32 * K, "heads": heads} for heads in (128, 64, 16))),
     "block_backward": [_contest(backward.block_sparse, keys=128 * K, blocks=55)],

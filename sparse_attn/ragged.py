@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sparse_attn.batch import PAGE_SIZE, Batch, Group, Plan, pages_for
 
@@ -32,35 +33,33 @@ class Row(NamedTuple):
     past: int
     tokens: range  # of the call's
 
-    def tiles(self, size: int) -> list["Row"]:
-        """Cut it into rows of up to ``size`` tokens."""
-        firsts = range(0, len(self.tokens), size)
-        return [Row(self.pages, self.past + first, self.tokens[first : first + size]) for first in firsts]
-
 
 @dataclass(frozen=True)
 class RaggedBatch(Batch):
-    """A batch that knows its sequences on the host: ``rows``, in the order of its tokens."""
+    """A batch whose queries all see their sequence from its start, and whose groups may become one."""
 
-    rows: tuple[Row, ...]
     _tiled: dict[int, Plan] = field(default_factory=dict, init=False, repr=False)  # for all layers
 
     def tiled(self, size: int) -> Plan:
         if len(self.groups) == 1 or self.slots.device.type not in TILED_DEVICES:
             return super().tiled(size)
         if size not in self._tiled:
-            queries = size * sum(-(-len(row.tokens) // size) for row in self.rows)
+            queries = size * sum(len(one.page_table) * -(-one.new_tokens // size) for one in self.groups)
             pairs = queries * self.length
             small = queries <= TILED_QUERIES and pairs <= TILED_PAIRS
             self._tiled[size] = self._plan_tiles(size) if small else super().tiled(size)
         return self._tiled[size]
 
     def _plan_tiles(self, size: int) -> Plan:
-        device, tiles = self.slots.device, [tile for row in self.rows for tile in row.tiles(size)]
-        real = (np.arange(size) < np.array([len(tile.tokens) for tile in tiles])[:, None]).ravel()
+        device, length = self.slots.device, self.length
+        masks, tables = [], []
+        for group in self.groups:
+            tiles, table = -(-group.new_tokens // size), group.page_table
+            masks.append(np.tile(np.arange(tiles * size) < group.new_tokens, len(table)))
+            tables.append(pad(table, (0, pages_for(length) - table.shape[1])).repeat_interleave(tiles, dim=0))
+        real = np.concatenate(masks)
         inputs = np.maximum(real.cumsum() - 1, 0)  # padding repeats the token before it
-        length = self.length
-        group = Group(slice(0, len(real)), _send(_page_table(tiles, length), device), length, chunked=True)
+        group = Group(slice(0, len(real)), torch.cat(tables), length, chunked=True)
         sources, is_real = _send(inputs, device), _send(real, device)
         slots = self.slots[sources].where(is_real, -1)
         ends = self.ends[sources] * is_real
@@ -88,7 +87,7 @@ def plan_rows(rows: Sequence[Row], copies: list[tuple[int, int]], device: torch.
     ends = (positions + 1).int()
     inputs = np.concatenate([row.tokens for row in ordered])
     return Plan(
-        RaggedBatch(positions, slots_in_order, torch.zeros_like(ends), ends, tuple(groups), tuple(ordered)),
+        RaggedBatch(positions, slots_in_order, torch.zeros_like(ends), ends, tuple(groups)),
         inputs=_index(inputs, device),
         outputs=_index(np.unique(inputs, return_index=True)[1], device),
         copies=_send(np.array(copies).T, device) if copies else None,

@@ -41,7 +41,7 @@ def bench(
     outcomes = []
     with nullcontext() if out is None else append_json_lines(out) as file:
         prompts, model = Prompts.enough_for(cases, source.tokenizer), source.model()
-        dense = dense_twin(model)
+        dense = dense_twin(model, to_time=True)
         sparsify(model, **settings)
         about = {
             "model": source.name,

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Protocol
 from cyclopts import Parameter
 
 from sparse_attn.cli import flags
-from sparse_attn.cli.flags import SEVERAL, Amount, Count, Counts, Dtype, counting, one_of
+from sparse_attn.cli.flags import SEVERAL, Amount, Count, Counts, Dtype, PassedOn, counting, one_of
 from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL
 from sparse_attn.evals.facts import TASKS
 from sparse_attn.evals.haystack import MAX_SAMPLES
@@ -90,6 +90,34 @@ class Generate(flags.AnsweringFlags, flags.ModelFlags):
         from sparse_attn.cli.generate import generate
 
         generate(source, prompt, new_tokens=self.max_new_tokens, sparsity=sparsity)
+
+
+@dataclass(kw_only=True)
+class Serve:
+    """Run vLLM's OpenAI-compatible server with sparse attention.
+
+    Other flags go to `vllm serve`, after the model. Without --host, it listens on 127.0.0.1.
+    """
+
+    model: str = field(kw_only=False)
+    """A folder or a hub id."""
+    vllm_flags: PassedOn = field(default=(), kw_only=False)
+    gate: str | None = None
+    """A gate's file, folder or hub id, 'keys' or 'mean'. By default the saved one, else 'keys'."""
+    budget: Count | None = None
+    """Tokens that a query attends to. By default the saved number, else the gate's."""
+    tolerance: Amount | None = None
+    """In the place of a budget, the mean KL divergence from dense attention to accept. By default 0.003."""
+    candidates: Count | None = None
+    """Tokens that a gate passes on to the indexer. By default the gate's."""
+
+    def run(self) -> None:
+        flags.check_gate_path(self.gate)
+        flags.check_model_path(self.model)
+        from sparse_attn.vllm.server import serve
+
+        options = {name: getattr(self, name) for name in ("gate", "budget", "tolerance", "candidates")}
+        serve(self.model, {name: one for name, one in options.items() if one is not None}, self.vllm_flags)
 
 
 @dataclass(kw_only=True)
@@ -279,4 +307,4 @@ class Bench(flags.SparsityFlags, flags.LoadingFlags):
         )
 
 
-COMMANDS = (Chat, Demo, Generate, Precompile, Distill, Calibrate, Convert, Eval, Bench)
+COMMANDS = (Chat, Demo, Generate, Serve, Precompile, Distill, Calibrate, Convert, Eval, Bench)

@@ -56,6 +56,7 @@ Count = Annotated[int, counting()]
 Counts = Annotated[tuple[int, ...], counting(), SEVERAL]
 Amount = Annotated[float, Parameter(validator=_FINITE)]
 Seed = Annotated[int, Parameter(converter=_integers, validator=_SEED)]
+PassedOn = Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, show=False)]  # unknown flags
 Dtype = Literal["bfloat16", "float16", "float32"]
 
 
@@ -65,9 +66,7 @@ class ModelFlags:
     """A folder or a hub id, of a model or an adapter."""
 
     def source(self, dtype: str | None = None, without_indexer: bool = False) -> "ModelSource":
-        configs = [Path(self.model, name) for name in ("config.json", "adapter_config.json")]
-        if _is_local(self.model) and not any(map(Path.is_file, configs)):  # or the hub is asked
-            raise ValueError(f"--model must be a folder with a config.json, or a hub id, got {self.model!r}")
+        check_model_path(self.model)
         from transformers.utils import logging
 
         from sparse_attn.hf.source import ModelSource
@@ -174,6 +173,12 @@ class TrainingFlags(TextFlags, LoadingFlags):
             )
         plain = {name: getattr(self, name) for name in ("out", "steps", "minutes", "length", "batch", "seed")}
         return {"text": self.text(), "model": self.loading(), **plain}
+
+
+def check_model_path(model: str) -> None:
+    configs = [Path(model, name) for name in ("config.json", "adapter_config.json")]
+    if _is_local(model) and not any(map(Path.is_file, configs)):  # or the hub is asked
+        raise ValueError(f"--model must be a folder with a config.json, or a hub id, got {model!r}")
 
 
 def check_gate_path(gate: str | None) -> None:

@@ -10,6 +10,7 @@ import pytest
 
 from sparse_attn.cli import main, parse
 from sparse_attn.cli.commands import COMMANDS
+from sparse_attn.cli.flags import PassedOn
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -79,7 +80,7 @@ def test_every_flag_has_help_and_docs(record, capsys):
         main([record.__name__.lower(), "--help"])
     shown = capsys.readouterr().out
     documented = "".join(page.read_text() for page in DOCS.glob("*.md"))
-    for flag in (f"--{field.name.replace('_', '-')}" for field in fields(record)):
+    for flag in (f"--{field.name.replace('_', '-')}" for field in fields(record) if field.type != PassedOn):
         assert re.search(rf"{flag}\b( \S+)? +[A-Z][a-z ]|{flag}\b.* JSON", shown), flag
         assert flag in documented
 
