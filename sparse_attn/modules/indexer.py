@@ -108,8 +108,8 @@ class Indexer(Layer):
             q, weights = self._project_queries(x, q_latent, rotation)
         else:
             q, weights = keys[:, None][:, :0], keys[:, :0].float()
-        served = self.fusable and config.index_head_dim in plain.INDEX_WIDTHS and pages[1].is_contiguous()
-        if served and plain.fuses(config, norm, self.backend, pages[0], keys, q):
+        served = self.fusable and config.index_head_dim in plain.INDEX_WIDTHS and pages[1][:1].is_contiguous()
+        if served and plain.fuses(config, norm, self.backend, pages[0][:1], keys, q):
             normed = keys, norm.weight, norm.bias, plain.epsilon(norm)
             rope = *rotation.tables(), config.indexer_rope_interleave
             results = cache_ops.store_index_keys(*normed, q, weights, *rope, for_gate, batch.slots, *pages)

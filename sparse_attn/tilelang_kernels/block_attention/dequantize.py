@@ -154,8 +154,8 @@ def dequantize_marked_kernel(width: int, dtype: torch.dtype) -> T.PrimFunc:
     def dequantize_marked(
         keys: args.keys,
         values: args.values,
-        key_scale: fp8_loads.scales(args.keys),
-        value_scale: fp8_loads.scales(args.values),
+        key_scale: fp8_loads.scales("key_scale", args.keys),
+        value_scale: fp8_loads.scales("value_scale", args.values),
         table: args.table,
         marks: Marks,
         copies: T.Tensor((2, sequences, columns, groups, width), T.dtype(dtype)),

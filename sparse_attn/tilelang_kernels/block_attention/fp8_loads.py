@@ -18,13 +18,15 @@ ROW_LANES = 4  # that share a row. With more, their stores would meet in the sam
 AT_ONCE = 128  # channels of 32 rows that a warp holds, in 32 registers a lane
 
 
-def scales(cache: T.Buffer) -> Any:
+def scales(name: str, cache: T.Buffer) -> Any:
     """The annotation of a cache's scales. Without any, the kernel takes a number that it ignores."""
-    return T.Tensor(cache.shape[:-1], T.float32) if cache.dtype.bits == 8 else T.int32
+    strides = T.dynamic(f"{name}_page_stride, {name}_row_stride, {name}_group_stride")
+    return T.StridedTensor(cache.shape[:-1], strides, T.float32) if cache.dtype.bits == 8 else T.int32
 
 
 def scale_at(scales: T.Buffer, place: Place, group: T.PrimExpr) -> T.PrimExpr:
-    return once(T.if_then_else(place.exists, scales[place.page, place.offset, group], 0.0))
+    page = T.cast(place.page, T.int64)
+    return once(T.if_then_else(place.exists, scales[page, place.offset, group], 0.0))
 
 
 @T.macro

@@ -172,8 +172,8 @@ def block_attention_hopper_kernel(
         cap: T.float32,
         per_sequence: T.int32,
         thread_blocks: T.int32,
-        key_scale: fp8_loads.scales(args.keys),
-        value_scale: fp8_loads.scales(args.values),
+        key_scale: fp8_loads.scales("key_scale", args.keys),
+        value_scale: fp8_loads.scales("value_scale", args.values),
     ) -> None:
         with T.Kernel(thread_blocks, lists, splits, threads=MATH + LOADERS, prelude=fp8_loads.PRELUDE) as (
             block,

@@ -221,11 +221,9 @@ def block_sparse_attention_backward(
 
 
 def _as_paged(scales: Tensor) -> Tensor:
-    """Return an FP8 cache's scales as [pages, page_size, groups].
-
-    Kernels check the strides even of axes of size 1, which ``contiguous`` leaves as they are.
-    """
-    return scales.contiguous().view(-1).view((1, *scales.shape)[-3:])
+    """Return an FP8 cache's scales as [pages, page_size, groups], in place."""
+    paged = scales if scales.ndim == 3 else scales[None]
+    return launch.without_idle_strides(paged[..., None])[..., 0]
 
 
 def _has_hopper_kernels(width: int, hopper: bool) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparse_attn.layout import FP8, ROPE_DIM
 from sparse_attn.tilelang_kernels.cache.act_quant import PER_THREAD, scale_to_fp8_range
-from sparse_attn.tilelang_kernels.primitives import rope
+from sparse_attn.tilelang_kernels.primitives import paging, rope
 from sparse_attn.tilelang_kernels.primitives.hadamard import hadamard
 from sparse_attn.tilelang_kernels.primitives.pdl_cluster import pdl_wait
 from sparse_attn.tilelang_kernels.primitives.ptx import PRELUDE, once, when
@@ -46,7 +46,8 @@ def _rotate(
 def store_index_keys_kernel(
     width: int, dtype: torch.dtype, weight_dtype: torch.dtype, interleaved: bool
 ) -> T.PrimFunc:
-    tokens, queries, kept, slot_count = T.dynamic("tokens, queries, kept, slot_count")
+    tokens, queries, kept, pages, page_size = T.dynamic("tokens, queries, kept, pages, page_size")
+    page_stride, scale_stride = T.dynamic("page_stride, scale_stride")
     real, lanes = T.dtype(dtype), width // PER_THREAD
     Cos, Sin = rope.tables(tokens)
 
@@ -60,8 +61,8 @@ def store_index_keys_kernel(
         cos: Cos,
         sin: Sin,
         slots: T.Tensor((tokens,), T.int64),
-        buffer: T.Tensor((slot_count, width), T.float8_e4m3fn),
-        buffer_scales: T.Tensor((slot_count,), T.float32),
+        buffer: T.StridedTensor((pages, page_size, width), (page_stride, width, 1), T.float8_e4m3fn),
+        buffer_scales: T.StridedTensor((pages, page_size), (scale_stride, 1), T.float32),
         rotated_keys: T.Tensor((tokens, width), real),
         rotated_q: T.Tensor((kept, width), real),
         quantized_q: T.Tensor((queries, width), T.float8_e4m3fn),
@@ -114,11 +115,12 @@ def store_index_keys_kernel(
                 values[i] = rope.rounded(values[i] * width**-0.5, real)
             scale_to_fp8_range(values, scale, lanes, True)
             if is_key:
-                slot = once(slots[token])
-                with when(slot >= 0):
-                    for i in T.vectorized(PER_THREAD):
-                        buffer[slot, first + i] = values[i]
-                    buffer_scales[slot] = scale
+                place = paging.find_slot(slots, token, page_size)
+                with when(place.exists):
+                    page = once(T.cast(place.page, T.int64))
+                    for i in T.unroll(PER_THREAD):
+                        buffer[page, place.offset, first + i] = values[i]
+                    buffer_scales[page, place.offset] = scale
             else:
                 for i in T.vectorized(PER_THREAD):
                     quantized_q[row, first + i] = values[i]
@@ -151,8 +153,8 @@ def store_index_keys(
         *map(aligned, (keys, gain, bias, q.flatten(0, 1), weights.flatten())),
         *map(without_idle_strides, (cos, sin)),
         slots.contiguous(),
-        buffer.flatten(0, 1).view(FP8),
-        buffer_scales.flatten(),
+        buffer.view(FP8),
+        buffer_scales,
         *(result.flatten(0, 1) for result in (rotated_keys, rotated_q, quantized_q, scaled_weights)),
         heads,
         eps,

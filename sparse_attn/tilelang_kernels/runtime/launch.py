@@ -79,7 +79,9 @@ def as_words(tensor: Tensor) -> Tensor:
 
 
 def as_table(page_table: Tensor | None, like: Tensor) -> Tensor:
-    return torch.atleast_2d(optional(page_table, 2, like))
+    """One row that was cut from a wider table counts as contiguous, and kernels check its stride."""
+    table = torch.atleast_2d(optional(page_table, 2, like))
+    return table.flatten().view(table.shape)
 
 
 def column_count(cache: Tensor, page_table: Tensor | None) -> int:
