@@ -28,8 +28,11 @@ OLDEST := $(VENV)/oldest-transformers
 # vLLM pins much, so it gets an environment of its own. That also has the oldest TileLang that we support.
 VLLM_RELEASE := vllm==0.36.0
 VLLM := $(VENV)/vllm
-VLLM_TESTS := $(addprefix tests/,vllm/test_server.py vllm/test_models.py vllm/test_plugin.py \
-	ops/test_launchers.py test_kernels_compile.py)
+
+# On that TileLang every kernel is traced, and the main ones of a served GQA model are compiled.
+VLLM_TESTS := tests/vllm/test_server.py tests/vllm/test_models.py tests/vllm/test_plugin.py \
+	tests/ops/test_launchers.py tests/test_kernels_compile.py \
+	-k 'not sm_90a or block_attention or block_scores or codes or store or topk_filtered'
 
 .PHONY: demo test test-vllm test-quick lint docs
 

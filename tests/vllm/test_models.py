@@ -26,7 +26,7 @@ ROUNDING = 1e-4
 def draw(model_type, **sizes):
     """Large weights make attention sharp, so that a wrong selection shows."""
     torch.manual_seed(0)
-    tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "tie_word_embeddings": False}
+    tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
     config = AutoConfig.for_model(model_type, **SIZES | tokens | sizes, initializer_range=0.15)
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 
@@ -54,6 +54,7 @@ def gemma(tmp_path):
     """It has sliding windows, a soft cap and a scale of its own, and is saved with a gate and a budget."""
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "query_pre_attn_scalar": 9}
     model = draw("gemma2", **heads, num_hidden_layers=4, sliding_window=100, attn_logit_softcapping=5.0)
+    model.model.norm.weight.data.normal_(-1, 1)  # or its tied embeddings would repeat the last token
     sparsify(model, gate=MLPGate(describe(model), block_size=16, dense_layers=()).bfloat16(), budget=224)
     model.save_pretrained(tmp_path / "model")
     return model
