@@ -29,9 +29,9 @@ from sparse_attn.vllm.steps import IndexerStep
 
 class GatedDeepseekV32ForCausalLM(DeepseekV32ForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        _check(vllm_config)
-        PagedBackend.config = vllm_config
         served = served_model(vllm_config)
+        _check(vllm_config, served)
+        PagedBackend.config = vllm_config
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         for layer in self.modules():
             if isinstance(layer, DeepseekV32Attention) and layer.indexer is not None:
@@ -73,7 +73,7 @@ class GatedAttention(DeepseekV32Attention):
         rope = self.indexer_rope_emb.cos_sin_cache[positions]
         out = self.topk_indices_buffer[:, : self.indexer.topk_tokens]
         queries = None
-        if (shard := batches[self.layer_name].shardq) is not None:  # the ranks divide the prompts' tokens
+        if shard := getattr(batches[self.layer_name], "shardq", None):  # the ranks divide the prompts' tokens
             decodes = shard.num_decode_tokens
             queries = np.concatenate([np.arange(decodes), decodes + shard.local_token_ids_cpu])
         self.step.run(x, q_latent, rope, batches[cache.prefix], cache.kv_cache, out=out, queries=queries)
@@ -108,12 +108,13 @@ class GatedIndexerBackend(PagedBackend):
         return replace(spec, state_content_bytes=bytes_per_head(buffers, heads=1))
 
 
-def _check(config: VllmConfig) -> None:
+def _check(config: VllmConfig, served: ServedModel) -> None:
     parallel, speculative = config.parallel_config, config.speculative_config
     asked = {
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "expert, tensor and data parallelism together": parallel.use_sequence_parallel_moe,
+        "another index_topk": config.model_config.hf_text_config.index_topk != served.config.index_topk,
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "hisparse_config": config.attention_config.hisparse_config is not None,
         "enable_adaptive_verification": speculative is not None and speculative.enable_adaptive_verification,
