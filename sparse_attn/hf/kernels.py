@@ -6,16 +6,21 @@ from typing import Any
 import torch
 
 from sparse_attn.config import SparseMLAConfig
+from sparse_attn.families.selectors import BestBlocks
 from sparse_attn.gates import FixedBudget, Gate, KeysGate, MLPGate
 from sparse_attn.gates.selection import Selection, rules_of
 from sparse_attn.hf.models.base import FamilyLayer
+from sparse_attn.hf.models.deepseek_v4 import DeepseekV4Layer
+from sparse_attn.hf.models.grouped import GroupedLayer
 from sparse_attn.introspection.plain import INDEX_WIDTHS
-from sparse_attn.layout import KEY_DIM
+from sparse_attn.layout import BLOCK_SIZES, KEY_DIM
 from sparse_attn.modules import SparseMLA
+from sparse_attn.ops.attention import WIDTHS
 from sparse_attn.ops.blocks import HEAD_WIDTHS
 from sparse_attn.selectors.base import DENSE_BLOCK
 from sparse_attn.tilelang_kernels.runtime import precompile
 from sparse_attn.tilelang_kernels.runtime.jit import Variant
+from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
 
 
 def kernels_of(decoder: Any, dtype: torch.dtype, hopper: bool) -> list[Variant]:
@@ -27,9 +32,10 @@ def kernels_of(decoder: Any, dtype: torch.dtype, hopper: bool) -> list[Variant]:
         selection = settings.budget if settings.candidates is None else settings.candidates
         kernels += _gate(gate, selection, dtype, hopper)
     for layer in layers:
-        if isinstance(layer, FamilyLayer):  # these compile what they need at their first call
-            continue
-        if isinstance(layer, SparseMLA):
+        if isinstance(layer, FamilyLayer):
+            kernels += _family_attention(layer, dtype, hopper, fp8=fp8)
+            kernels += _family_indexer(layer, dtype, hopper) if layer.indexer else ()
+        elif isinstance(layer, SparseMLA):
             kernels += _mla(layer.config, dtype, hopper, fp8=fp8)
         elif layer.head_dim in HEAD_WIDTHS:
             capped = bool(getattr(decoder.config, "attn_logit_softcapping", None))
@@ -47,6 +53,45 @@ def _mla(config: SparseMLAConfig, dtype: torch.dtype, hopper: bool, *, fp8: bool
     if config.index_topk is not None and config.index_head_dim in INDEX_WIDTHS:
         sizes = config.index_n_heads, config.index_head_dim
         yield from precompile.indexer(*sizes, dtype, hopper, interleaved=config.indexer_rope_interleave)
+
+
+def _family_attention(layer: Any, dtype: torch.dtype, hopper: bool, *, fp8: bool) -> Iterator[Variant]:
+    config, selector = layer.config, layer.selector
+    heads, rows, options = config.num_attention_heads, Rows(config.kv_lora_rank, config.rope_dim, fp8), {}
+    budget = selector.dense_up_to(None)  # no list is longer than a context that is read whole
+    yield from (precompile.advance_kernel(), precompile.store_rows_kernel(), precompile.block_slots_kernel())
+    if isinstance(layer, GroupedLayer):
+        heads, rows = heads // layer.stock.config.num_key_value_heads, Rows(2 * config.v_head_dim, 0)
+        for size in (DENSE_BLOCK, selector.block_size):
+            if size in BLOCK_SIZES and config.v_head_dim in HEAD_WIDTHS:
+                yield from precompile.gqa(config.v_head_dim, torch.bfloat16, size, hopper, fp8=False)
+        if selector.block_size in BLOCK_SIZES:
+            return
+    elif isinstance(layer, DeepseekV4Layer):
+        rows, options = (
+            Rows(config.v_head_dim, 0),
+            {"extra": layer.compressor is not None, "with_sinks": True},
+        )
+        budget //= layer.ratio
+    elif rows.width == KEY_DIM:
+        yield from precompile.mla(heads, dtype, hopper, packed=fp8, budget=budget)
+    if (rows.width, rows.latent) in WIDTHS:
+        yield from precompile.latent_attention(heads, hopper, rows, budget=budget, **options)
+
+
+def _family_indexer(layer: Any, dtype: torch.dtype, hopper: bool) -> Iterator[Variant]:
+    config, selector, width = layer.config, layer.selector, layer.config.index_head_dim
+    if width not in INDEX_WIDTHS:
+        return
+    if isinstance(selector, BestBlocks):
+        yield from precompile.score_variants(width, selector.block_size, hopper, four_bit=False)
+        yield from precompile.topk.variants(hopper)
+        return
+    yield from precompile.indexer(
+        config.index_n_heads, width, dtype, hopper, interleaved=config.indexer_rope_interleave
+    )
+    yield precompile.act_quant_kernel(dtype, width, power_of_two=True)
+    yield precompile.candidates_kernel()
 
 
 def _gate(gate: Gate, selection: Selection, dtype: torch.dtype, hopper: bool) -> Iterator[Variant]:

@@ -393,7 +393,9 @@ def test_a_static_cache_generates_the_same(tokens, device, name):
         cache = StaticCache(model.config, 80)
     except KeyError:
         pytest.skip("this release of transformers has no static cache for it")
-    found = model.generate(ids, **GREEDY, **{CACHE_KEYWORD: cache})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "decoding without a CUDA graph")
+        found = model.generate(ids, **GREEDY, **{CACHE_KEYWORD: cache})
     assert_near(torch.stack(found.logits, 1), model(found.sequences[:, :-1]).logits[:, 65:])
 
 
@@ -562,3 +564,15 @@ def test_what_is_not_served_is_refused_by_name(tokens, name, fields, options, me
     with pytest.raises(ValueError, match=message):
         sparsify(model, **options)
     assert model.config.get_text_config()._attn_implementation == "eager"
+
+
+@pytest.mark.gpu
+def test_every_launched_kernel_is_listed(tokens, monkeypatch, name):
+    from sparse_attn.hf.kernels import kernels_of
+    from sparse_attn.tilelang_kernels.runtime.jit import Variant
+
+    model, launched, call = sparsify(make(name, "cuda")), set(), Variant.__call__
+    monkeypatch.setattr(Variant, "__call__", lambda variant, *a: launched.add(variant) or call(variant, *a))
+    model.generate(tokens(2, 66, "cuda"), max_new_tokens=2)
+    hopper = ops.resolve_backend(model.device, "auto") == "hopper"
+    assert len(launched) > 4 and not launched - set(kernels_of(model.get_decoder(), torch.float32, hopper))
