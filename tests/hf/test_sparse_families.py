@@ -257,7 +257,7 @@ class Imposed(TorchFunctionMode):
         count, k = chosen.sum(-1), ours.shape[-1]
         assert not (chosen & ~valid).any() and torch.equal(count, valid.sum(-1).clamp(max=k))
         finite = valid & scores.isfinite()
-        spread = (scores.where(finite, 0).square().sum(-1) / finite.sum(-1)).sqrt()
+        spread = scores[finite].square().mean().sqrt()
         gap = scores.where(~chosen, -torch.inf).amax(-1) - scores.where(chosen, torch.inf).amin(-1)
         self.regrets.append((gap.clamp(min=0) / spread)[valid.sum(-1) > k])
         order = (chosen.int() - 2 * (valid & ~chosen).int()).argsort(dim=-1, descending=True)[..., :k]
@@ -387,18 +387,18 @@ def test_padding_and_packing_change_nothing(tokens, device, name):
     assert_near(found[mask], torch.cat([expected[0], expected[1, :81], expected[2]]))
 
 
+@pytest.mark.filterwarnings("error:decoding without a CUDA graph")
 def test_a_static_cache_generates_the_same(tokens, device, name):
     model, ids = steady(name, device), tokens(2, 66, device)
     try:
         cache = StaticCache(model.config, 80)
     except KeyError:
         pytest.skip("this release of transformers has no static cache for it")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "decoding without a CUDA graph")
-        found = model.generate(ids, **GREEDY, **{CACHE_KEYWORD: cache})
+    found = model.generate(ids, **GREEDY, **{CACHE_KEYWORD: cache})
     assert_near(torch.stack(found.logits, 1), model(found.sequences[:, :-1]).logits[:, 65:])
 
 
+@pytest.mark.filterwarnings("error:decoding without a CUDA graph")
 def test_a_pool_serves_prompts_forks_and_drafts(tokens, device, name):
     model, ids = steady(name, device), tokens(2, 80, device)
     ids[1, :66] = ids[0, :66]
@@ -498,6 +498,16 @@ def test_a_saved_model_loads_with_its_settings(tokens, tmp_path, name):
     assert (
         found - sparsify(model, budget=64 if name in UNTRAINED else 32, reuse=1)(ids).logits
     ).abs().max() > 0.01
+
+
+def test_qwen4_turns_a_group_by_all_axes_of_its_first_position(tokens, monkeypatch):
+    rope = QWEN["rope_parameters"] | {"mrope_section": [2, 1, 1]}
+    stock, ids = make("qwen4_exp", rope_parameters=rope), tokens(1, 60)
+    positions = torch.stack([torch.arange(60) // step for step in (1, 30, 7, 2)])[:, None]
+    model = sparsify(copy.deepcopy(stock))
+    with following(stock, monkeypatch) as imposed:
+        assert_near(*(one(ids, position_ids=positions, use_cache=False).logits for one in (model, stock)))
+    assert torch.cat(imposed.regrets).mean() < 0.04
 
 
 def test_deepseek_v4_loads_with_its_own_names_for_fp8_scales(tokens, tmp_path):
