@@ -126,8 +126,10 @@ class Precompile(flags.KernelFlags, flags.ModelFlags):
 
     dtype: Dtype | None = None
     """Of the model when it runs. By default the checkpoint's."""
-    arch: Literal["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a"] | None = None
+    arch: Literal["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120a", "gfx942"] | None = None
     """The GPU to build for. By default this machine's."""
+    training: bool = False
+    """Build the kernels of the backward pass and of the indexers' loss too."""
 
     def run(self) -> None:
         self.check_paths()
@@ -141,6 +143,7 @@ class Precompile(flags.KernelFlags, flags.ModelFlags):
             dtype=self.dtype,
             kv_cache=self.kv_cache or "auto",
             arch=self.arch,
+            training=self.training,
         )
 
 

@@ -37,7 +37,7 @@ class Encoder(nn.Module):
 
     def has_kernel(self) -> bool:
         """Whether ``fused`` serves these weights. Those in float32 keep their precision instead."""
-        return self.linear.is_cuda and self.linear.element_size() == 2 and self.linear.shape[1] % 8 == 0
+        return not self.linear.is_cpu and self.linear.element_size() == 2 and self.linear.shape[1] % 8 == 0
 
     def fused(self, x: Tensor, backend: str, weights: Tensor | None = None) -> Tensor:
         """``to_codes(self(x))``, or of its sum over the heads with ``weights``, by the kernel."""

@@ -1,4 +1,4 @@
-"""The kernels that a sparsified model can launch in inference. Importing this loads TileLang."""
+"""The TileLang kernels that a sparsified model can launch. Importing this loads TileLang."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -40,6 +40,24 @@ def kernels_of(decoder: Any, dtype: torch.dtype, hopper: bool) -> list[Variant]:
         elif layer.head_dim in HEAD_WIDTHS:
             capped = bool(getattr(decoder.config, "attn_logit_softcapping", None))
             kernels += _gqa(layer, dtype, hopper, fp8=fp8, capped=capped)
+    return list(dict.fromkeys(kernels))
+
+
+def training_kernels_of(decoder: Any, dtype: torch.dtype, hopper: bool) -> list[Variant]:
+    """List those that its backward pass and its indexers' loss add."""
+    kernels: list[Variant] = []
+    for layer in decoder.sparsified.layers.values():
+        if isinstance(layer, FamilyLayer):
+            continue
+        if isinstance(layer, SparseMLA):
+            config = layer.config
+            indexed = config.index_topk is not None and config.index_head_dim in INDEX_WIDTHS
+            indexer = (config.index_n_heads, config.index_head_dim) if indexed else None
+            kernels += precompile.mla_training(config.num_attention_heads, indexer, hopper)
+        elif layer.head_dim in HEAD_WIDTHS:
+            capped = bool(getattr(decoder.config, "attn_logit_softcapping", None))
+            for size in (layer.selector.block_size, DENSE_BLOCK):
+                kernels += precompile.gqa_training(layer.head_dim, _half(dtype), size, hopper, capped=capped)
     return list(dict.fromkeys(kernels))
 
 

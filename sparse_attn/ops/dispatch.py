@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 BACKENDS = ("auto", "hopper", "portable", "triton", "reference")
 USE_REFERENCE = 'pass backend="reference" for the slow PyTorch path'
@@ -71,11 +72,23 @@ def _without_hopper(op: KernelOp) -> Callable[..., None]:
 
 
 KERNEL_OPS: dict[str, KernelOp] = {}
+TRITON_OPS: dict[str, TritonOp] = {}
 
 
-def forces_portable() -> bool:
-    """Whether the environment keeps ``backend="auto"`` from Hopper's kernels."""
-    return _switch() != "auto"
+class LaunchOnMeta(TorchDispatchMode):
+    """Runs Triton's launchers for meta tensors too, which would else get only the ops' fake kernels."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "sparse_attn" and op.name().endswith(".triton"):
+            return TRITON_OPS[op.overloadpacket.__name__].run(*args)
+        return op(*args, **kwargs or {})
+
+
+def backend_for(arch: str) -> str:
+    """Return what ``backend="auto"`` means on a GPU that is named as for a compiler, such as ``sm_90a``."""
+    if arch.startswith("gfx"):
+        return "triton"
+    return _fastest(arch == "sm_90a") if _switch() == "auto" else _SWITCH
 
 
 def _switch() -> str:
@@ -150,6 +163,7 @@ def kernel_op(
     def register(allocate: Callable[..., Any]) -> Callable[..., Any]:
         name = allocate.__name__.lstrip("_")
         KERNEL_OPS[name] = KernelOp(name, module, allocate)
+        TRITON_OPS[name] = TritonOp(name, "triton_kernels.launchers", allocate)
 
         def refuse_backward(*_: Any) -> NoReturn:
             raise NotImplementedError(f"the {name} kernel has no backward pass; {USE_REFERENCE}")
@@ -167,7 +181,7 @@ def kernel_op(
                 torch.library.register_autograd(qualified, refuse_backward, lib=_LIBRARY)
 
         define(name, KERNEL_OPS[name])
-        define(f"{name}.triton", TritonOp(name, "triton_kernels.launchers", allocate), backend="triton")
+        define(f"{name}.triton", TRITON_OPS[name], backend="triton")
         return getattr(torch.ops.sparse_attn, name).default
 
     return register

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
@@ -91,16 +92,23 @@ class Kernel:
 
 
 @contextlib.contextmanager
-def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
-    """Make each launch on meta tensors compile its kernel for ``gpu``, and add it to the yielded list."""
+def compiling_for(gpu: Gpu, workers: int = 1) -> Iterator[list[Any]]:
+    """Make each launch on meta tensors compile its kernel for ``gpu``, into Triton's cache.
+
+    At the end, the yielded list holds each compiled kernel once.
+    """
     global absent_gpu
     driver = SimpleNamespace(
         get_current_target=lambda: gpu.target, get_current_device=lambda: gpu, get_current_stream=lambda _: 0
     )
-    before, absent_gpu, Kernel.compiled = absent_gpu, gpu, []
+    kernels: list[Any] = []
+    before, absent_gpu, Kernel.compiled = absent_gpu, gpu, kernels
     triton.runtime.driver.set_active(driver)
     try:
-        yield Kernel.compiled
+        with ThreadPoolExecutor(workers) as pool, triton.AsyncCompileMode(pool):
+            yield kernels
+        done = (one.result() if isinstance(one, triton.FutureKernel) else one for one in kernels)
+        kernels[:] = {one.hash: one for one in done}.values()
     finally:
         triton.runtime.driver.set_active(None)  # the default
         absent_gpu, Kernel.compiled = before, None

@@ -12,7 +12,7 @@ from sparse_attn.cli import main
 pytest.importorskip("tilelang")
 
 from sparse_attn import sparsify
-from sparse_attn.cli import precompile
+from sparse_attn.hf import kernels as lists
 from sparse_attn.hf import load_model, save_indexers
 from sparse_attn.ops import dispatch
 from sparse_attn.tilelang_kernels.cache.act_quant import act_quant_kernel
@@ -25,6 +25,7 @@ TARGET = "TILELANG_DEFAULT_TARGET"
 @pytest.fixture(autouse=True)
 def _switch_off(monkeypatch):
     monkeypatch.setattr(dispatch, "_SWITCH", "auto")
+    monkeypatch.setattr(dispatch, "_HAS_NVCC", True)
 
 
 @pytest.fixture
@@ -37,8 +38,8 @@ def names(monkeypatch):
         return {kernel.name for kernel in listed}
 
     monkeypatch.setenv(TARGET, "")
-    listed, kernels_of = [], precompile.kernels_of
-    monkeypatch.setattr(precompile, "kernels_of", lambda *a: listed.extend(kernels_of(*a)) or sys.exit())
+    listed, kernels_of = [], lists.kernels_of
+    monkeypatch.setattr(lists, "kernels_of", lambda *a: listed.extend(kernels_of(*a)) or sys.exit())
     run.listed = listed
     return run
 
@@ -48,9 +49,9 @@ def names(monkeypatch):
 def test_a_built_kernel_loads_silently_and_another_says_so_in_one_line(monkeypatch, tmp_path, capfd, caplog):
     monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv(TARGET, "")  # so that the command's change is undone
-    listed, kernels_of = [], precompile.kernels_of
+    listed, kernels_of = [], lists.kernels_of
     built, other = (act_quant_kernel(torch.float16, size, False) for size in (16, 32))
-    monkeypatch.setattr(precompile, "kernels_of", lambda *a: listed.extend(kernels_of(*a)) or [built])
+    monkeypatch.setattr(lists, "kernels_of", lambda *a: listed.extend(kernels_of(*a)) or [built])
     assert main([*MODEL, "--gate", str(EXAMPLES / "gates/tiny-dsa"), "--arch", "sm_90a"]) == 0
     assert capfd.readouterr().out.startswith("1 kernels are ready")
     assert {"index_scores_hopper", "sparse_mla_portable", "mlp_codes"} <= {kernel.name for kernel in listed}
@@ -72,7 +73,7 @@ def test_without_a_gpu_the_card_must_be_named(monkeypatch, capsys):
 @pytest.mark.slow
 def test_a_failed_build_is_named(monkeypatch, capsys):
     monkeypatch.setenv(TARGET, "")
-    monkeypatch.setattr(precompile, "kernels_of", lambda *_: [act_quant_kernel(torch.float16, 0, False)])
+    monkeypatch.setattr(lists, "kernels_of", lambda *_: [act_quant_kernel(torch.float16, 0, False)])
     assert main([*MODEL, "--arch", "sm_90a"]) == 1
     assert "error: cannot compile act_quant" in capsys.readouterr().err
 
@@ -114,7 +115,7 @@ def test_added_indexers_bring_their_kernels(names, tmp_path):
     assert "index_scores_hopper" in listed
 
 
-@pytest.mark.parametrize(("arch", "switch"), [("sm_80", "auto"), ("sm_100a", "auto"), ("sm_90a", "portable")])
+@pytest.mark.parametrize(("arch", "switch"), [("sm_80", "auto"), ("sm_120a", "auto"), ("sm_90a", "portable")])
 def test_other_cards_and_the_switch_get_portable_kernels(names, monkeypatch, arch, switch):
     monkeypatch.setattr(dispatch, "_SWITCH", switch)
     listed = names(*MODEL, "--gate", str(EXAMPLES / "gates/tiny-dsa"), "--arch", arch)
@@ -127,3 +128,16 @@ def test_a_bad_switch_is_named(monkeypatch, capsys):
     monkeypatch.setattr(dispatch, "_SWITCH", "1")
     assert main([*MODEL, "--arch", "sm_80"]) == 1
     assert "error: SPARSE_ATTN_BACKEND must be" in capsys.readouterr().err
+
+
+def test_training_brings_the_backward_kernels(monkeypatch, tmp_path):
+    monkeypatch.setenv(TARGET, "")
+    built = []
+    monkeypatch.setattr("sparse_attn.tilelang_kernels.runtime.precompile.build", built.append)
+    LlamaConfig(num_hidden_layers=2).save_pretrained(tmp_path)
+    for model in (MODEL, ["precompile", "--model", str(tmp_path)]):
+        for flags in ([], ["--training"]):
+            assert main([*model, "--arch", "sm_90a", *flags]) == 0
+    mla, trained_mla, gqa, trained_gqa = ({kernel.name for kernel in kernels} for kernels in built)
+    assert {"sparse_mla_backward", "head_sums", "index_scores_backward"} <= trained_mla - mla
+    assert "block_attention_backward" in trained_gqa - gqa

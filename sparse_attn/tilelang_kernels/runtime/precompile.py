@@ -1,4 +1,4 @@
-"""Every kernel that a layer can launch in inference, whatever its batch and lengths, to be built ahead.
+"""Every kernel that a layer can launch, whatever its batch and lengths, to be built ahead.
 
 Each launcher lists its own variants. These functions say which launchers a part of a layer calls.
 """
@@ -23,6 +23,7 @@ from sparse_attn.tilelang_kernels.gate import mlp_codes
 from sparse_attn.tilelang_kernels.gate.key_codes import key_codes_kernel, query_codes_kernel
 from sparse_attn.tilelang_kernels.gate.launch import choice_variants, score_variants
 from sparse_attn.tilelang_kernels.gate.rank_blocks import rank_blocks_kernel
+from sparse_attn.tilelang_kernels.indexer import loss
 from sparse_attn.tilelang_kernels.indexer.candidates import candidates_kernel
 from sparse_attn.tilelang_kernels.runtime.jit import BUILDING_THREADS, Variant
 from sparse_attn.tilelang_kernels.sparse_mla import launch as sparse_mla
@@ -88,6 +89,20 @@ def gqa(
     yield store_rows_kernel()
     if fp8:
         yield act_quant_kernel(dtype, width, power_of_two=False)
+
+
+def mla_training(heads: int, indexer: tuple[int, int] | None, hopper: bool) -> Iterator[Variant]:
+    """Yield the kernels of MLA's backward pass, and of the loss of an ``indexer``: its heads and width."""
+    yield from sparse_mla.backward_variants(heads, hopper)
+    if indexer is not None:
+        yield from loss.variants(heads, *indexer, hopper)
+
+
+def gqa_training(
+    width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, capped: bool
+) -> Iterator[Variant]:
+    """Yield the kernels of GQA's backward pass."""
+    yield from block_attention.backward_variants(width, dtype, block_size, hopper, capped=capped)
 
 
 def indexer(
