@@ -110,7 +110,7 @@ def _tile_width(q: Tensor) -> int:
 
 def _head_sums(q: Tensor, keys: Tensor, per_head: Tensor, indices: Tensor, scale: float | None) -> Tensor:
     """Return [T, k], with 0 for a missing key: of attention with that ``scale``, or else of the indexer."""
-    tiles = choose_tiles(gpu_of(q), q.shape[1], _tile_width(q), packed=False)
+    tiles = choose_tiles(gpu_of(q), q.shape[1], _tile_width(q), keys)
     grid = _grid(q, indices, tiles.heads)
     sums = per_head.new_empty(*grid[:2], indices.shape[1])
     head_sums_kernel[grid](

@@ -73,11 +73,12 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def choose_tiles(gpu: Gpu, heads: int, value_dim: int, packed: bool) -> Tiles:
+def choose_tiles(gpu: Gpu, heads: int, value_dim: int, kv: Tensor) -> Tiles:
     if gpu.is_hopper and heads > 32 and value_dim <= 512:
         return Tiles(64, 64, 8, 3)
-    room = gpu.shared_bytes // value_dim // (1 + packed)
-    keys = 64 if room >= 256 else 32 if room >= 96 else 16
+    copies = 2 if v4_pages.is_v4(kv) else 1.8 if kv.element_size() == 1 else 1  # FP8 is held in both forms
+    room = gpu.shared_bytes / (value_dim * copies)
+    keys = 64 if room >= 256 else 32 if room >= 104 else 16
     return Tiles(16, keys, 4, gpu.stages(3))
 
 
@@ -262,7 +263,7 @@ def attend(
     for extra_kv, lists in sources[1:]:
         extra = _as_latents(extra_kv), lists.table, lists.ends, lists.columns, lists.slots
     tokens, heads, width = q.shape
-    tiles = choose_tiles(gpu, heads, out.shape[2], kv.element_size() == 1)
+    tiles = choose_tiles(gpu, heads, out.shape[2], kv)
     programs, keys = tokens * cdiv(heads, tiles.heads), max(source.windows.columns for source in sources)
     splits = splits or split_count(programs, keys, gpu.sms * 8 // tiles.warps, SPLIT_KEYS)
     with split_results(out, lse, splits) as results:

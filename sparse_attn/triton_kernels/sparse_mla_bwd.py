@@ -15,8 +15,15 @@ from sparse_attn.triton_kernels.scatter import Sums, add_rows, row_terms, summed
 from sparse_attn.triton_kernels.softmax import LOG2_E, soft_cap
 from sparse_attn.triton_kernels.sparse_mla import Tiles, Widths, listed, load_split, scaled_dots
 
+LEAST_ROOM = 136  # bytes of shared memory for each channel, with the smallest tiles
+
 
 def choose_tiles(gpu: Gpu, heads: int, value_dim: int) -> Tiles:
+    if gpu.target.backend == "cuda" and gpu.shared_bytes < LEAST_ROOM * value_dim:
+        raise NotImplementedError(
+            f"the backward pass of values of width {value_dim} needs {LEAST_ROOM * value_dim >> 10} KB of "
+            f'shared memory, and this GPU has {gpu.shared_bytes >> 10}; pass backend="reference"'
+        )
     roomy = gpu.shared_bytes >= 300 * value_dim
     return Tiles(32 if roomy and heads > 16 else 16, 32 if roomy else 16, 8, 1)
 

@@ -38,10 +38,12 @@ def windows(tokens):
     return {"starts": ints(tokens), "ends": ints(tokens), "page_table": ints(1, 2048), **TRITON}
 
 
-def mla(fp8):
+def mla(fp8, small):
     for width, value_dim in [(576, 512), (1088, 1024)]:
         q, kv = leaf(4096, 128, width), leaf(9000, width)
-        ops.sparse_mla(q, kv, ints(4096, 8192), 0.1, value_dim=value_dim, **TRITON)[0].sum().backward()
+        out, _ = ops.sparse_mla(q, kv, ints(4096, 8192), 0.1, value_dim=value_dim, **TRITON)
+        if value_dim == 512 or not small:  # else it is refused
+            out.sum().backward()
     packed, rope = ops.pack_kv(empty(2048, 64, 576), dtype=fp8, **TRITON), (floats(1, 32),) * 2
     ops.dense_mla(empty(1, 128, 576), packed, 0.1, rope=rope, **windows(1))
     ops.unpack_kv(packed, **TRITON)
@@ -81,7 +83,7 @@ if __name__ == "__main__":
     gpu = GPUS[sys.argv[1]]
     fp8 = FP8_FNUZ if gpu.fp8 == FP8_FNUZ else FP8
     with compiling_for(gpu) as kernels, LaunchOnMeta():
-        mla(fp8)
+        mla(fp8, small=gpu.shared_bytes == 99 << 10)
         indexer(fp8)
         gqa(fp8)
         gates()

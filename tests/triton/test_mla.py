@@ -115,6 +115,15 @@ def test_gradients(any_gpu, logit_cap):
     assert_gradients(*sides)
 
 
+def test_a_backward_pass_that_does_not_fit_the_gpu_is_refused():
+    from sparse_attn.triton_kernels import runtime, sparse_mla_bwd
+
+    with pytest.raises(
+        NotImplementedError, match="width 1024 needs 136 KB of shared memory, and this GPU has 99"
+    ):
+        sparse_mla_bwd.choose_tiles(runtime.GPUS["sm_89"], 16, 1024)
+
+
 def test_repeatable_gradients():
     q, kv, indices = listing(35, 40)
     expected = gradients("sparse_mla", "reference", (q, kv), indices, 0.07)
