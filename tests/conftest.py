@@ -46,17 +46,28 @@ def _forget_accelerate():
         os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
 
 
-@pytest.fixture
-def triton_device():
+@pytest.fixture(
+    params=[pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.is_available() else ["cpu"]
+)
+def triton_device(request):
     """Where Triton's kernels run: on the GPU, or without one in the interpreter."""
     pytest.importorskip("triton")
-    if torch.cuda.is_available():
+    if request.param == "cuda":
         yield torch.device("cuda")
         return
     from tests.triton.interpreter import mended
 
     with mended():
         yield torch.device("cpu")
+
+
+@pytest.fixture
+def tilelang_backend():
+    """For a test of TileLang's own kernels through ``backend="auto"``."""
+    from sparse_attn import ops
+
+    if ops.resolve_backend("cuda") == "triton":
+        pytest.skip("needs TileLang's kernels")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

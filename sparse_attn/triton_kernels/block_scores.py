@@ -55,14 +55,14 @@ class Tiles(NamedTuple):
     blocks: int
     keys: int  # in a step
     warps: int
-    stages: int
+    ahead: int  # how many steps the loads are
 
 
 def choose_tiles(gpu: Gpu, rows: int, channels: int) -> Tiles:
     keys = 128 if channels <= 128 else 64 if channels <= 256 else 16
     if rows <= DECODE_ROWS or channels > 256:
-        return Tiles(MIN_DOT, layout.SECTOR, keys, 4, gpu.stages(3))
-    return Tiles(128 if channels <= 128 else 64, 32, 64, 4, gpu.stages(3))
+        return Tiles(MIN_DOT, layout.SECTOR, keys, 4, 1)
+    return Tiles(128 if channels <= 128 else 64, 32, 64, 4, 2)
 
 
 @Kernel
@@ -210,10 +210,12 @@ def _score(
     programs = tokens // windows.per_table * cdiv(windows.per_table, tile.queries.value) * tile.parts.value
     spans = cdiv(scores.shape[2], tiles.blocks)
     splits = min(spans, cdiv(WAVES * 4 * gpu.sms, programs * groups))
+    loads = 1 + (windows.table is not None)  # that wait for one another, in a step
     block_scores_kernel[programs, splits, groups](
         fp8.readable(q.contiguous()), codes, scales, scores, scores.stride(1), groups, sequence_slots,
         *windows, tile, BLOCK_SIZE=block_size, WIDTH=width, CHANNELS=channels, FOUR_BIT=four_bit,
-        BLOCKS=tiles.blocks, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
+        BLOCKS=tiles.blocks, KEYS=tiles.keys, num_warps=tiles.warps,
+        num_stages=gpu.stages(1 + loads * tiles.ahead),
     )  # fmt: skip
 
 

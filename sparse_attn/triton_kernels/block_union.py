@@ -11,12 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.triton_kernels import runtime
-from sparse_attn.triton_kernels.buckets import WORD, Buckets, ByKey, move_rare_blocks
+from sparse_attn.triton_kernels.buckets import Buckets, ByKey, is_rare, move_rare_blocks
 from sparse_attn.triton_kernels.paging import Windows, window
 from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, padded, row_chunks
 from sparse_attn.triton_kernels.tiles import NO_START, Tile, tile_queries
 
+WORD = tl.constexpr(32)  # queries in a word of a mask
 ENTRIES = 1024  # of lists, that a program reads at a time
+MOVED = tl.constexpr(16)  # entries of each list that it tests for rare blocks at a time
 BLOCKS = tl.constexpr(512)  # whose masks it reads at a time
 
 
@@ -32,6 +34,37 @@ class Plan(NamedTuple):
     union: Tensor  # [runs, lists, all blocks], ascending
     masks: Tensor  # [runs, lists, all blocks, words]
     counts: Tensor  # [runs, lists, 2]
+
+
+@triton.jit
+def _word_queries(
+    word: tl.tensor,
+    first_query: tl.tensor,
+    queries: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
+    columns: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tuple:
+    """Return the queries of a ``word`` of the masks, and how many blocks each sees: 0 past the run's end."""
+    within = word * WORD + tl.arange(0, BITS)
+    query = first_query + tl.minimum(within, queries - 1)
+    start, end = window(starts, ends, query, columns)
+    return query, tl.where(within < queries, tl.cdiv(tl.maximum(end - start, 0), BLOCK_SIZE), 0)
+
+
+@triton.jit
+def _entries(
+    lists: tl.tensor, first: tl.tensor, listed: tl.tensor, trailing_padding: tl.tensor, COUNT: tl.constexpr
+) -> tl.tuple:
+    """Return ``COUNT`` entries of each of ``lists`` from ``first`` on, and where to go on."""
+    entry = first + tl.arange(0, COUNT)[None, :]
+    block = tl.load(lists[:, None] + entry, entry < listed, -1)
+    first += COUNT
+    if trailing_padding != 0:
+        first = tl.where(tl.max(block) < 0, listed, first)
+    return block, first
 
 
 @triton.jit
@@ -78,29 +111,34 @@ def block_union_kernel(
         tl.store(masks + first + tl.arange(0, BLOCKS), 0, first + tl.arange(0, BLOCKS) < reach * WORDS)
     tl.debug_barrier()
 
+    lists = blocks + tl.program_id(1).to(tl.int64) * list_stride
     for word in range(tl.cdiv(queries, WORD)):
-        within = word * WORD + tl.arange(0, BITS)
-        query = first_query + tl.minimum(within, queries - 1)
-        start, end = window(starts, ends, query, columns)
-        seen = tl.where(within < queries, tl.cdiv(tl.maximum(end - start, 0), BLOCK_SIZE), 0)
-        lists = blocks + query[:, None] * query_stride + tl.program_id(1).to(tl.int64) * list_stride
+        query, seen = _word_queries(word, first_query, queries, starts, ends, columns, BLOCK_SIZE, BITS)
         first = 0
         while first < listed:
-            entry = first + tl.arange(0, ENTRIES)[None, :]
-            block = tl.load(lists + entry, entry < listed, -1)
+            block, first = _entries(lists + query * query_stride, first, listed, trailing_padding, ENTRIES)
             _mark(masks + word, block, (block >= 0) & (block < seen[:, None]), WORDS)
-            first += ENTRIES
-            if trailing_padding != 0:
-                first = tl.where(tl.max(block) < 0, listed, first)
     tl.debug_barrier()
 
     if buckets is not None:
-        bucket_start, _ = window(starts, ends, (sequence + 1) * per_table - 1, columns)
+        bucket_start, _end = window(starts, ends, (sequence + 1) * per_table - 1, columns)
         alike = tl.min(((starts_of == bucket_start) | (lengths <= 0)).to(tl.int32))
+        movable, rare = tl.minimum(uncut, reach) * alike, tl.zeros((BLOCKS,), tl.int1)
+        for first in range(0, movable, BLOCKS):
+            number = first + tl.arange(0, BLOCKS)
+            rare |= is_rare(masks, number, number < movable, buckets.rare, WORDS)
         first_bucket = (sequence * tl.num_programs(1) + tl.program_id(1)) * room
         capacity = tl.cdiv(per_table, QUERIES) * buckets.rare
-        movable = tl.minimum(uncut, reach) * alike
-        move_rare_blocks(buckets, first_bucket, capacity, masks, movable, first_query, queries, WORDS, BITS)
+        for word in range(tl.cdiv(queries, WORD) * tl.max(rare.to(tl.int32))):
+            query, seen = _word_queries(word, first_query, queries, starts, ends, columns, BLOCK_SIZE, BITS)
+            taken, first = tl.zeros((BITS,), tl.int32), 0
+            while first < listed:
+                block, first = _entries(lists + query * query_stride, first, listed, trailing_padding, MOVED)
+                valid = (block >= 0) & (block < tl.minimum(seen, movable)[:, None])
+                taken = move_rare_blocks(
+                    buckets, first_bucket, capacity, masks, word, query, block, valid, taken, WORDS
+                )
+            tl.store(buckets.taken + query * tl.num_programs(1) + tl.program_id(1), taken, seen > 0)
 
     count, whole = 0, 0
     for first in range(0, reach, BLOCKS):

@@ -15,9 +15,6 @@ from torch import Tensor
 
 from sparse_attn.triton_kernels.runtime import cdiv
 
-WORD = tl.constexpr(32)  # queries in a word of a mask
-TILE = tl.constexpr(2048)  # bits of masks that a program holds
-
 
 class ByKey(NamedTuple):
     room: int
@@ -51,14 +48,14 @@ def _bit_count(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_rare(
-    masks: tl.tensor, block: tl.tensor, uncut: tl.tensor, RARE: tl.constexpr, WORDS: tl.constexpr
-) -> tl.tuple:
-    """Return the addresses [words, blocks] of masks, the masks, and which blocks are rare."""
-    at = masks + block[None, :] * WORDS + tl.arange(0, WORDS)[:, None]
-    words = tl.load(at, (block < uncut)[None, :], 0, volatile=True)
-    count = tl.sum(_bit_count(words), 0)
-    return at, words, (count > 0) & (count <= RARE)
+def is_rare(
+    masks: tl.tensor, block: tl.tensor, wanted: tl.tensor, RARE: tl.constexpr, WORDS: tl.constexpr
+) -> tl.tensor:
+    """Whether some queries list each ``wanted`` block, and at most ``RARE``."""
+    count = tl.zeros(block.shape, tl.int32)
+    for word in tl.static_range(WORDS):
+        count += _bit_count(tl.load(masks + block * WORDS + word, wanted, 0, volatile=True))
+    return (count > 0) & (count <= RARE)
 
 
 @triton.jit
@@ -67,38 +64,31 @@ def move_rare_blocks(
     first_bucket: tl.tensor,
     capacity: tl.tensor,
     masks: tl.tensor,
-    uncut: tl.tensor,
-    first_query: tl.tensor,
-    queries: tl.tensor,
+    word: tl.tensor,
+    query: tl.tensor,
+    block: tl.tensor,
+    movable: tl.tensor,
+    taken: tl.tensor,
     WORDS: tl.constexpr,
-    BITS: tl.constexpr,
-) -> None:
-    """Move a run's rare blocks, of the ``uncut`` first, from its ``masks`` to its list's buckets."""
-    found = 0
-    for first in range(0, uncut, TILE // WORDS):
-        _at, _words, rare = _load_rare(masks, first + tl.arange(0, TILE // WORDS), uncut, buckets.rare, WORDS)
-        found += tl.sum(rare.to(tl.int32))
-    if found > 0:
-        BLOCKS: tl.constexpr = TILE // (WORDS * BITS)
-        bit = tl.arange(0, BITS)[None, :, None]
-        within = tl.arange(0, WORDS)[:, None, None] * WORD + bit
-        taken = tl.zeros((WORDS, BITS, 1), tl.int32)
-        for first in range(0, uncut, BLOCKS):
-            block = first + tl.arange(0, BLOCKS)
-            at, words, own_rare = _load_rare(masks, block, uncut, buckets.rare, WORDS)
-            listed = tl.where(own_rare[None, :], words, 0)[:, None, :] >> bit & 1
-            partial = taken + tl.cumsum(listed, 2) - 1
-            moved = (listed != 0) & (partial < buckets.room)
-            taken += tl.sum(moved.to(tl.int32), 2, keep_dims=True)
-            bucket = (first_bucket + block[None, None, :]).broadcast_to(moved.shape)
-            place = tl.atomic_add(buckets.sizes + bucket, 1, moved, sem="relaxed")
-            tl.store(
-                buckets.records + bucket * capacity + place,
-                (first_query + within) * buckets.room + partial,
-                moved,
-            )
-            tl.debug_barrier()  # several threads may hold one mask
-            tl.store(at, words ^ tl.sum(moved.to(tl.int32) << bit, 1), own_rare[None, :])
-        lists = (first_query + within) * tl.num_programs(1) + tl.program_id(1)
-        tl.store(buckets.taken + lists, taken, within < queries)
-    tl.debug_barrier()
+) -> tl.tensor:
+    """Move the rare ones of ``block`` [queries of a ``word``, entries] from the ``masks`` to their buckets.
+
+    Returns how many partial results each query has ``taken`` afterwards.
+    """
+    bit, entry = (1 << tl.arange(0, block.shape[0]))[:, None], tl.arange(0, block.shape[1])
+    own = masks + block * WORDS + word
+    moved = is_rare(masks, block, movable, buckets.rare, WORDS)
+    moved &= (tl.load(own, movable, 0, volatile=True) & bit) != 0  # unless an earlier entry has moved it
+    if tl.max(moved.to(tl.int32)) != 0:
+        repeats = (block[None, :, :] == block.T[:, :, None]) & (entry[:, None, None] < entry[None, None, :])
+        moved &= tl.max(repeats.to(tl.int32), 0) == 0
+        partial = taken[:, None] + tl.cumsum(moved.to(tl.int32), 1) - 1
+        moved &= partial < buckets.room
+        taken += tl.sum(moved.to(tl.int32), 1)
+        tl.debug_barrier()  # all have read the masks
+        tl.atomic_and(own, ~bit.broadcast_to(block.shape), moved, sem="relaxed", scope="cta")
+        place = tl.atomic_add(buckets.sizes + first_bucket + block, 1, moved, sem="relaxed")
+        record = query[:, None] * buckets.room + partial
+        tl.store(buckets.records + (first_bucket + block) * capacity + place, record, moved)
+        tl.debug_barrier()
+    return taken

@@ -102,6 +102,8 @@ def score(
     heads, width = q.shape[1:]
     decoding, paged = windows.per_table == 1, keys.ndim == 3
     queries, tiles = 1 if decoding else QUERIES, choose_tiles(gpu_of(q), decoding)
+    if not decoding and q.dtype != gpu_of(q).fp8:
+        q = q.half()  # once, and not for every tile of keys
     runs = windows.sequences * cdiv(windows.per_table, queries)
     index_scores_kernel[(runs * cdiv(windows.columns, tiles["KEYS"]),)](
         fp8.readable(q.contiguous()), weights.contiguous(),

@@ -7,6 +7,7 @@ the channels that are its value too, and the rest.
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -42,7 +43,8 @@ from sparse_attn.triton_kernels.softmax import INF, LN_2, LOG2_E, LOWEST, finish
 
 LONG_LIST = 4096  # a longer one may be mostly padding, so that finding its end repays a launch
 LIST_TILE = tl.constexpr(2048)
-SPLIT_KEYS = 64  # at least
+MOST_KEYS = 64  # in a tile, and the fewest in a split
+LISTED = tl.constexpr(0)  # in the place of a page size: lists of slots in whole tiles, which need no mask
 
 
 class Widths(NamedTuple):
@@ -79,7 +81,7 @@ def choose_tiles(gpu: Gpu, heads: int, value_dim: int, kv: Tensor) -> Tiles:
     copies = 2 if v4_pages.is_v4(kv) else 1.8 if kv.element_size() == 1 else 1  # FP8 is held in both forms
     room = gpu.shared_bytes / (value_dim * copies)
     keys = 64 if room >= 256 else 32 if room >= 104 else 16
-    return Tiles(16, keys, 4, gpu.stages(3))
+    return Tiles(32 if heads > 16 and keys == 64 and value_dim <= 512 else 16, keys, 4, gpu.stages(3))
 
 
 @triton.jit
@@ -144,14 +146,18 @@ def _accumulate(
     scale, cap = logit_options
     for first in range(start + tl.program_id(1) * KEYS, end, tl.num_programs(1) * KEYS):
         column = first + tl.arange(0, KEYS)
-        slot, exists = find_slots(table, table_at, column, column < end, slots, PAGE_SIZE)
+        if PAGE_SIZE == LISTED:
+            slot = tl.load(table + table_at + column)
+            exists = slot.to(tl.uint32) < slots.to(tl.uint32)
+        else:
+            slot, exists = find_slots(table, table_at, column, column < end, slots, PAGE_SIZE)
         value, rest = load_keys(kv, slot, exists, widths)
-        logits = scaled_dots(q[0], q[1], value, rest, scale, widths)
+        logits = scaled_dots(q[0], q[1], value, rest, scale * LOG2_E, widths)
         # A branch at run time also hides from Triton that one GEMM feeds the next. It would else give each
         # warp rows of its own, of which there are too few.
         if cap > 0:
-            logits = soft_cap(logits, cap)
-        logits = tl.where(exists[None, :], logits * LOG2_E, -INF)
+            logits = soft_cap(logits, cap * LOG2_E)
+        logits = tl.where(exists[None, :], logits, -INF)
         higher = tl.maximum(highest, tl.max(logits, 1))
         weights, decay = tl.exp2(logits - higher[:, None]), tl.exp2(highest - higher)
         total = total * decay + tl.sum(weights, 1)
@@ -207,7 +213,7 @@ def sparse_mla_kernel(
     if extra_kv is not None:
         bounds, at = window(None, extra_ends, query, extra_k), query * extra_k
         state = _accumulate(
-            state, own_q, extra_kv, extra_indices, at, bounds, extra_slots, (scale, cap), widths, 1, KEYS
+            state, own_q, extra_kv, extra_indices, at, bounds, extra_slots, (scale, cap), widths, LISTED, KEYS
         )
 
     highest, total, sums = state
@@ -223,7 +229,9 @@ def listed(kv: Tensor | None, indices: Tensor | None) -> list[Source]:
     """Return the source of queries that list ``indices`` into ``kv``, if there is one."""
     if kv is None or indices is None:
         return []
-    windows = Windows.of_lists(indices, kv.shape[:-1].numel())
+    if spare := -indices.shape[1] % MOST_KEYS:
+        indices = torch.nn.functional.pad(indices, (0, spare), value=-1)
+    windows = Windows.of_lists(indices, kv.shape[:-1].numel())._replace(page_size=LISTED.value)
     if indices.shape[1] > LONG_LIST:
         windows = windows._replace(ends=indices.new_empty(len(indices)))
         list_ends_kernel[(len(indices),)](windows.table, windows.ends, indices.shape[1])
@@ -265,7 +273,7 @@ def attend(
     tokens, heads, width = q.shape
     tiles = choose_tiles(gpu, heads, out.shape[2], kv)
     programs, keys = tokens * cdiv(heads, tiles.heads), max(source.windows.columns for source in sources)
-    splits = splits or split_count(programs, keys, gpu.sms * 8 // tiles.warps, SPLIT_KEYS)
+    splits = splits or split_count(programs, keys, gpu.sms * 8 // tiles.warps, MOST_KEYS)
     with split_results(out, lse, splits) as results:
         sparse_mla_kernel[programs, splits](
             q, *q.stride()[:2], _as_latents(kv), dense(sinks), *results, max_logits,

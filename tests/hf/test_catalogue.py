@@ -27,6 +27,7 @@ from sparse_attn.hf.forward import build_kernels
         ("llama", MLPGate, "fp8", {}),
     ],
 )
+@pytest.mark.usefixtures("tilelang_backend")
 def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family, kind, kv_cache, fields):
     from sparse_attn.tilelang_kernels.runtime.jit import Variant
 

@@ -10,6 +10,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/tiny-dsa"
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("tilelang_backend")
 def test_new_lengths_compile_nothing(monkeypatch):
     from tilelang.jit import JITImpl
 

@@ -6,7 +6,7 @@ import torch
 from sparse_attn import LatentCache, ops
 from sparse_attn.introspection import plain
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("tilelang_backend")]
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ class Target(NamedTuple):
 KERNELS = [
     pytest.param(Target("cuda", "auto"), marks=pytest.mark.gpu, id="auto"),
     pytest.param(Target("cuda", "portable"), marks=pytest.mark.gpu, id="portable"),
-    pytest.param(Target("cuda", "triton"), marks=pytest.mark.gpu, id="triton"),
 ]
 
 

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 from transformers import LlamaConfig
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 # What a thread block may have, from NVIDIA's programming guide and AMD's CDNA 3 reference.
 SHARED_KB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_100a": 227, "sm_120a": 99, "gfx942": 64}
 TENSOR_MEMORY_COLUMNS = 512
 
+pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
 
