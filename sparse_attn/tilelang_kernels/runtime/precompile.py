@@ -93,9 +93,9 @@ def gqa(
 
 def mla_training(heads: int, indexer: tuple[int, int] | None, hopper: bool) -> Iterator[Variant]:
     """Yield the kernels of MLA's backward pass, and of the loss of an ``indexer``: its heads and width."""
-    yield from sparse_mla.backward_variants(heads, hopper)
+    yield from sparse_mla.backward_variants(heads, hopper, Rows())
     if indexer is not None:
-        yield from loss.variants(heads, *indexer, hopper)
+        yield from loss.variants(heads, *indexer, hopper, Rows())
 
 
 def gqa_training(
