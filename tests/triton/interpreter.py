@@ -34,6 +34,13 @@ def widened(handle):
 def mended():
     dot, patch_tensor = InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
 
+    binary = InterpreterBuilder.binary_op
+
+    def typed_binary(builder, a, b, op):
+        """It gives a comparison the type of its operands."""
+        result = binary(builder, a, b, op)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     def patch_index(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda own: own.handle.data.item())
@@ -50,6 +57,7 @@ def mended():
     quick = mock.patch.object(interpreter.InterpretedFunction, "__call__", call_quickly)
     builder = mock.patch.multiple(
         InterpreterBuilder,
+        binary_op=typed_binary,
         create_dot=lambda own, a, b, *rest: dot(own, widened(a), widened(b), *rest),
         create_maxnumf=lambda own, a, b: own.binary_op(a, b, np.fmax),
         create_minnumf=lambda own, a, b: own.binary_op(a, b, np.fmin),
