@@ -25,7 +25,7 @@ def attend(self, q, kv_cache, topk_indices, valid_counts, *, block_size, **other
     """Plain PyTorch in the place of the backend's kernel, which Triton would take minutes to interpret."""
     rows = kv_cache.as_strided((1 + topk_indices.max(), kv_cache.shape[-1]), (kv_cache.shape[-1], 1))
     keys = rows[topk_indices.clamp(min=0)]
-    logits = torch.cat(q, dim=2) @ keys.mT * self.scale
+    logits = (torch.cat(q, dim=2) if isinstance(q, tuple) else q) @ keys.mT * self.scale
     weights = logits.masked_fill(topk_indices[:, None] < 0, -torch.inf).softmax(2)
     return weights @ keys[..., : self.kv_lora_rank], None
 

@@ -64,7 +64,7 @@ def test_two_ranks_give_the_tokens_of_one_that_verifies_drafts(gemma, tmp_path):
     """The draft model is the same one, but dense, so that some of its drafts are rejected."""
     asked = prompts(500, 30, 310, 400)
     drafts = json.dumps(
-        {"method": "draft_model", "model": str(tmp_path / "model"), "num_speculative_tokens": 3}
+        {"method": "draft_model", "model": str(tmp_path / "model"), "num_speculative_tokens": 4}
     )
     with serving(
         tmp_path, tmp_path / "model", *FLAGS, EVERY_WINDOW, "--speculative-config", drafts
