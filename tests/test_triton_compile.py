@@ -33,7 +33,8 @@ def kernel_names():
     from sparse_attn.triton_kernels.runtime import Kernel
 
     found = pkgutil.iter_modules(triton_kernels.__path__, f"{triton_kernels.__name__}.")
-    members = (vars(importlib.import_module(module.name)).items() for module in found)
+    names = [module.name for module in found if ".nsa_" not in module.name]  # tests/nsa compiles those
+    members = (vars(importlib.import_module(name)).items() for name in names)
     return {name for items in members for name, value in items if isinstance(value, Kernel)}
 
 
