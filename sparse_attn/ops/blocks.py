@@ -34,6 +34,7 @@ from sparse_attn.reference.blocks import causal_ends
 
 MAX_HEADS = 1024
 _CODE_WIDTHS = (16, 32, 64)
+_SCORED_WIDTHS = (*_CODE_WIDTHS, 128)  # MiniMax scores its whole index keys as codes
 HEAD_WIDTHS = range(16, 256 + 1, 16)
 
 
@@ -111,7 +112,7 @@ def block_scores(
     backend = resolve_backend(q.device, backend)
     if backend == "reference":
         return reference.block_scores(q, codes, block_size, starts=starts, ends=ends, page_table=page_table)
-    check_served("codes of width", q.shape[2], _CODE_WIDTHS)
+    check_served("codes of width", q.shape[2], _SCORED_WIDTHS)
     check_fp8_served("codes", codes.dtype, backend)
     check_cache_heads("codes", codes)
     ends = causal_ends(q, columns, page_table) if ends is None else ends
