@@ -13,6 +13,8 @@ COMPILER := $(if $(shell command -v nvcc),,'tilelang[nvcc]')
 WORKERS ?= 0
 else
 TORCH ?= torch==2.13.0
+# That build brings no Triton. Later releases take twice as long to compile our kernels.
+TRITON := $(if $(filter Linux,$(shell uname)),'triton==3.6.*')
 WORKERS ?= 2
 endif
 
@@ -67,7 +69,7 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) $(TRITON) --editable '.[dev]'
 	touch $@
 
 $(OLDEST)/.installed: Makefile $(VENV)/.installed
@@ -80,5 +82,5 @@ $(VLLM)/.installed: Makefile pyproject.toml tools/vllm_requirements.py
 	$(VLLM)/bin/pip install --quiet --no-deps $(VLLM_RELEASE)
 	$(VLLM)/bin/python tools/vllm_requirements.py > $(VLLM)/requirements.txt
 	$(VLLM)/bin/pip install --quiet --no-warn-conflicts --requirement $(VLLM)/requirements.txt \
-		'$(TORCH)' triton hypothesis pytest pytest-xdist --editable .
+		'$(TORCH)' 'triton==3.9.*' hypothesis pytest pytest-xdist --editable .
 	touch $@

@@ -60,11 +60,14 @@ class GatedAttention(DeepseekV32Attention):
         self._input = [hidden_states]
         return super().forward(positions, hidden_states)
 
-    def _sparse_indexer_and_attn(self, positions: Tensor, q_latent: Tensor, *others: Any) -> None:
-        self._select(self._input.pop(), q_latent, positions)
+    def _sparse_indexer_and_attn(self, *arguments: Any) -> None:
+        self._select_and_attend(self._input.pop(), *arguments)
+
+    @eager_break_during_capture  # a piecewise graph replays this with the arguments that it captured
+    def _select_and_attend(self, x: Tensor, positions: Tensor, q_latent: Tensor, *others: Any) -> None:
+        self._select(x, q_latent, positions)
         super()._sparse_indexer_and_attn(positions, q_latent, *others)
 
-    @eager_break_during_capture
     def _select(self, x: Tensor, q_latent: Tensor, positions: Tensor) -> None:
         batches, cache = get_forward_context().attn_metadata, self.indexer.k_cache
         if batches is None:

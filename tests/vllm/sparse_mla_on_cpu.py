@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
+from vllm.utils import torch_utils
 from vllm.v1.attention.backends.mla.xpu_mla_sparse import XPUMLASparseBackend, XPUMLASparseImpl
 
 from sparse_attn.cli import main
@@ -36,6 +37,7 @@ CpuPlatform.get_attn_backend_cls = staticmethod(
 )
 XPUMLASparseImpl.supports_shardq = True  # as the CUDA backends do
 XPUMLASparseImpl._forward_mqa_kernel = attend
+torch_utils._StreamPlaceholder.wait_event = lambda self, event: None
 torch.cuda.is_current_stream_capturing = lambda: False
 
 if __name__ == "__main__":
