@@ -17,6 +17,7 @@ ROWS = 64  # (query, head) pairs in a step
 STAGES = 3
 PROGRAMS_PER_SM = 16
 MERGED = 2048  # values that a program of the merge holds
+UNROLLED = tl.constexpr(4)  # partial results of a row that it loads together
 LEAST_QUERIES, LEAST_COLUMNS = 256, 4096  # of a sequence. With fewer, buckets hold too little
 ROOMS = (32, 64)  # for a query's partial results
 BREAK_EVEN = 256  # a partial result costs a row as much as this many keys of a union do
@@ -118,17 +119,20 @@ def merge_partials_kernel(
         row = (query * lists + own_list) * HEADS + head
         step = tl.num_programs(1) * HEADS
         first = query * buckets.room * step + tl.program_id(1) * HEADS + head
-        partial = tl.arange(0, buckets.room)[None, :]
-        own_lses = tl.load(lses + first[:, None] + partial * step, partial < taken[:, None], -INF)
         union_lse = tl.load(lse + row, taken > 0, -INF)
-        highest = tl.maximum(tl.maximum(tl.max(own_lses, 1), union_lse), LOWEST)
-        weight = tl.exp(union_lse - highest)
-        total = weight + tl.sum(tl.exp(own_lses - highest[:, None]), 1)
-        sums = load_rows(out + row * sizes.width, taken > 0, sizes.width, sizes.channels) * weight[:, None]
-        for number in tl.range(0, tl.max(taken), loop_unroll_factor=4):
-            at, has = first + number * step, number < taken
-            own = load_rows(outs + at * sizes.width, has, sizes.width, sizes.channels)
-            sums += own * tl.exp(tl.load(lses + at, has, -INF) - highest)[:, None]
+        highest = tl.maximum(union_lse, LOWEST)
+        total = tl.exp(union_lse - highest)
+        sums = load_rows(out + row * sizes.width, taken > 0, sizes.width, sizes.channels) * total[:, None]
+        for group in range(0, tl.max(taken), UNROLLED):
+            for number in tl.static_range(UNROLLED):
+                at, has = first + (group + number) * step, group + number < taken
+                own = load_rows(outs + at * sizes.width, has, sizes.width, sizes.channels)
+                own_lse = tl.load(lses + at, has, -INF)
+                higher = tl.maximum(highest, own_lse)
+                weight, decay = tl.exp(own_lse - higher), tl.exp(highest - higher)
+                sums = sums * decay[:, None] + own * weight[:, None]
+                total = total * decay + weight
+                highest = higher
         result, above_highest = finish(sums, 0.0, total)
         tl.debug_barrier()  # every thread has read the union's results
         store_rows(out + row * sizes.width, taken > 0, result, sizes.width)

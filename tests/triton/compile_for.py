@@ -65,6 +65,8 @@ def gqa(fp8):
         ops.block_sparse_attention(q, pages, pages, ints(8192, 8, 32), 128, **windows(8192))[
             0
         ].sum().backward()
+    pages = empty(2048, 64, 3, 48)  # Triton's choice of layouts depends on the sizes
+    ops.block_sparse_attention(empty(300, 9, 48), pages, pages, ints(300, 3, 99), 16, **windows(300))
     pages, scales = ops.act_quant(empty(2048, 64, 8, 256), block_size=256, dtype=fp8, **TRITON)
     options = dict.fromkeys(["key_scale", "value_scale"], scales[..., 0]) | {"logit_cap": 30.0}
     ops.block_sparse_attention(empty(1, 32, 256), pages, pages, None, 128, **options, **windows(1))

@@ -5,8 +5,9 @@ import torch
 @pytest.fixture(autouse=True)
 def _on_tritons_device(triton_device):
     torch.manual_seed(0)
-    with triton_device:
-        yield
+    torch.set_default_device(triton_device)
+    yield
+    torch.set_default_device(None)
     torch.use_deterministic_algorithms(False)
 
 

@@ -62,6 +62,7 @@ def test_a_gated_model():
 @torch.no_grad()
 def test_a_step_compiles_whole():
     layer, x = mla_layers()[0], torch.randn(1, 21, 64).bfloat16()
+    torch.set_default_device(None)  # which the compiler cannot trace
     sides = []
     for step in (layer, torch.compile(layer, fullgraph=True)):
         cache = LatentCache("fp8", capacity=64)
