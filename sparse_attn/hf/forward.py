@@ -135,7 +135,8 @@ def _run(decoder: Any, stock: Callable[..., Any], arguments: dict[str, Any], ste
             masks["linear_attention"] = mask[:, -seq:]
         arguments = arguments | {"attention_mask": masks}
         # The oldest Qwen4 collects all positions there, for an indexer that we have replaced.
-        getattr(arguments.get(CACHE_KEYWORD), "__dict__", {}).pop("position_ids", None)
+        if not torch.compiler.is_compiling() and hasattr(arguments.get(CACHE_KEYWORD), "position_ids"):
+            del arguments[CACHE_KEYWORD].position_ids
     return step.run(stock, arguments)
 
 

@@ -81,9 +81,9 @@ class MLASelfAttention(SparseMLA):
         return self.stock
 
 
-def by_name(args: tuple[Any, ...], arguments: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(args: tuple[Any, ...], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return a call's keywords. Of the ``args`` after the hidden states, the first is RoPE's tables."""
-    return dict(zip(["position_embeddings"], args, strict=False)) | dict(arguments)
+    return {"position_embeddings": args[0], **arguments} if args else arguments
 
 
 def _take_over(module: Any, source: Any) -> None:

@@ -1,6 +1,5 @@
 """One forward pass of a sparsified model, as its attention layers see it."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -42,10 +41,8 @@ class Sparsified:
     @property
     def rings(self) -> dict[int | str, int]:
         """For those that keep only their latest tokens, how many."""
-        tails = {
-            tail.identity: tail.size for one in self.layers.values() if (tail := getattr(one, "tail", None))
-        }
-        return dict(self.windows) | tails
+        tails = [getattr(layer, "tail", None) for layer in self.layers.values()]
+        return dict(self.windows) | {tail.identity: tail.size for tail in tails if tail is not None}
 
     def new_buffers(self) -> Buffers:
         buffers = Buffers(kv_cache=self.kv_cache, offload=self.offload)
@@ -72,7 +69,7 @@ class Step(ForwardPass):
         self._sparsified, self._batch, self._cache = sparsified, batch, cache
         self._views: dict[tuple[torch.device, int | None], Batch] = {}
         self.may_replay = True  # whether a layer may replay its attention from a graph of its own
-        self._served: list[int | str] = []
+        self._served: list[str] = []
         self._rings = sparsified.rings
         self._known: dict[Hashable, Any] = {}
         self.latents: dict[int, Any] = {}  # of the layers whose latents later ones read
@@ -87,7 +84,7 @@ class Step(ForwardPass):
         self, number: int | str, layer: Any, dtype: torch.dtype, device: torch.device
     ) -> tuple[Batch, Buffers]:
         """Return the batch as layer ``number`` sees it, and its buffers, with room for it."""
-        self._served.append(number)
+        self._served.append(str(number))
         ring = self._cache.rings.get(self._rings.get(number))
         view = device, ring and ring.window
         if view not in self._views:
@@ -107,7 +104,7 @@ class Step(ForwardPass):
             if running is not None:
                 RUNNING.reset(running)
             self._cache.in_pass = False
-        if self._cache.buffers and Counter(self._served) != Counter(self._sparsified.stores):
+        if self._cache.buffers and sorted(self._served) != sorted(map(str, self._sparsified.stores)):
             raise ValueError(
                 f"each of the layers {sorted(self.layers)} must attend once through sparse_attn to fill a "
                 f"cache, got calls from {self._served}; this model is served only with use_cache=False"

@@ -339,7 +339,8 @@ def test_gradients_are_the_stock_models(tokens, monkeypatch, device, name):
             assert ours[key].grad.isfinite().all() and ours[key].grad.any(), key
         elif weight.grad is not None:
             error = (ours[key].grad - weight.grad).norm()
-            assert error <= (0.1 if ids.is_cuda else 1e-3) * weight.grad.norm() + 1e-6, key
+            relative, absolute = (0.1, 1e-4) if ids.is_cuda else (1e-3, 1e-6)  # a few gradients are nearly 0
+            assert error <= relative * weight.grad.norm() + absolute, key
 
 
 @pytest.mark.parametrize(("name", "fields"), VARIANTS)
@@ -361,8 +362,10 @@ def test_a_full_budget_generates_as_stock_does(tokens, device, name, fields):
     assert torch.equal(unsparsify(model)(ids).logits, stock(ids).logits)
 
 
-def test_chunks_steps_crops_and_reordered_rows_change_nothing(tokens, device, name):
+def test_chunks_steps_crops_and_reordered_rows_change_nothing(tokens, monkeypatch, device, name):
     model, ids = steady(name, device), tokens(2, LENGTH, device)
+    if ids.is_cuda:  # NVFP4 turns the kernels' rounding, which depends on a call's shape, into whole steps
+        monkeypatch.setattr("sparse_attn.hf.models.kolibri1_1.nvfp4", torch.Tensor.detach)
     expected, cache = model(ids, use_cache=False).logits, DynamicCache(config=model.config)
     cuts = [0, 1, 2, 3, 4, 5, 62, 63, 64, 65, 69, 70, 71, 133]
     found = [cached(model, ids[:, first:stop], cache) for first, stop in itertools.pairwise(cuts)]
