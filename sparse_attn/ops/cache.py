@@ -11,6 +11,7 @@ from torch import Tensor
 from sparse_attn import ops, reference
 from sparse_attn.layout import FP8
 from sparse_attn.ops.dispatch import kernel_for, kernel_op
+from sparse_attn.ops.modes import needs_gradient
 from sparse_attn.reference import paging
 
 
@@ -64,6 +65,8 @@ def store_rows(rows: Tensor, slots: Tensor, pages: Tensor, backend: str = "auto"
     No query has read these slots, so what earlier ones saved for their backward pass is as good as before.
     The write therefore does not count as a change of ``pages``, and all calls share its memory.
     """
+    if torch.compiler.is_compiling() and needs_gradient(rows, pages):  # a traced write would lose it
+        return torch.compiler.disable(store_rows)(rows, slots, pages, backend)
     rows = rows.to(pages.dtype)
     backend = ops.resolve_backend(rows.device, backend)
     store = reference.store_rows if backend == "reference" else kernel_for(backend, _store_rows)

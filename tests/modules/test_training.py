@@ -263,6 +263,17 @@ def test_no_chunk_spoils_what_an_earlier_one_saved(make_gated, states, monkeypat
     assert layer.q_proj.weight.grad.any()
 
 
+@pytest.mark.parametrize("target", ["gqa", "mla"])
+def test_every_weight_gets_its_gradient_under_torch_compile(make_gated, states, target):
+    layer, x, mask = make_gated(target).requires_grad_(), states(1, 70), torch.arange(70)[None] > 2
+    torch.compiler.reset()
+    found, expected = (
+        gradients(layer, call(x, mask=mask).square().sum())
+        for call in (torch.compile(layer, backend="aot_eager"), layer)
+    )
+    assert_near(found, expected)
+
+
 def test_a_tie_holds_under_torch_compile(make_layer, states):
     layer, x = make_layer().requires_grad_(), states(1, 12)
     loss = torch.compile(layer, backend="eager")(x).sum()

@@ -61,7 +61,7 @@ BAD = [
     ("act_quant", {"x": [1.0]}, "x must be a tensor, got list"),
     ("act_quant", {"x": torch.tensor(1.0)}, "x must have shape"),
     ("act_quant", {"scale_fmt": "e8m0"}, "scale_fmt must be"),
-    ("act_quant", {"backend": "triton"}, "backend must be one of"),
+    ("act_quant", {"backend": "cutlass"}, "backend must be one of"),
     ("act_quant", {"backend": "hopper"}, 'needs CUDA tensors.*backend="reference"'),
     ("pack_kv", {"kv": halves(2, 512)}, r"shape \[..., 576\], got \[2, 512\]"),
     ("unpack_kv", {"packed": halves(2, 656)}, "packed must be torch.uint8"),

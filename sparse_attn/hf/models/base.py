@@ -143,7 +143,7 @@ class FamilyLayer(MLASelfAttention):
         return self._select_and_attend(inputs, q_nope, q_rope, keys, step)
 
     def serve(self, x: Tensor, step: Step, arguments: Mapping[str, Any]) -> Tensor:
-        if torch.is_grad_enabled() and torch.compiler.is_compiling():  # no gradient passes a traced store
+        if torch.is_grad_enabled() and torch.compiler.is_compiling():  # a trace fixes its loss's factor
             return torch.compiler.disable(FamilyLayer.serve)(self, x, step, arguments)
         batch, buffers = step.open(self.layer_idx, self, compute_dtype(x), x.device)
         kind = "rotation", self.stock.config.layer_types[self.layer_idx], self.config.rope_dim, x.device
