@@ -14,12 +14,13 @@ ONE_LAYER = {
     "num_hidden_layers": 1,
     "layer_types": ["compressed_sparse_attention"],
     "mlp_layer_types": ["moe"],
+    "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 128},
 }
 
 
 @pytest.mark.parametrize(
     ("name", "fields"),
-    [("deepseek_v4", ONE_LAYER | {"compress_rates": {"compressed_sparse_attention": 2}}), ("axk2", {})],
+    [("deepseek_v4", ONE_LAYER), ("axk2", {})],
 )
 def test_a_gate_is_distilled_and_judged(name, fields, tokenizer, text, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "VALIDATIONS", 0)
