@@ -12,6 +12,7 @@ from sparse_attn.hf.models.base import FamilyIndexer, FamilyLayer
 from sparse_attn.hf.step import Step
 from sparse_attn.introspection.absorb import UpProjection
 from sparse_attn.modules.indexer import LayerInputs
+from sparse_attn.ops.prompts import with_sinks
 from sparse_attn.ops.rope import Rotation
 
 
@@ -65,4 +66,4 @@ class HYV4Layer(FamilyLayer):
         return self._with_sinks(values, lse), lse
 
     def _with_sinks(self, values: Tensor, lse: Tensor) -> Tensor:
-        return values * (lse - self.sinks).sigmoid()[..., None].to(values.dtype)
+        return with_sinks(values, lse, self.sinks)
