@@ -29,7 +29,7 @@ INTERNAL_MEMBERS = {  # of public classes: what only the package's own modules c
     "Indexer": "keys prepare queries",
     "IndexerSelector": "best",
     "Selector": "arrange entries select",
-    "SequencePool": "attach commit plan",
+    "SequencePool": "attach checkpoints commit open_step plan",
     "SparseMLA": "absorb keys open_aux_loss query_heads up_projection",
     "StaticPlanner": "next_position",
 }

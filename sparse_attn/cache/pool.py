@@ -17,6 +17,7 @@ from sparse_attn.config import check_count
 from sparse_attn.ragged import Pages, Row, plan_rows
 
 MAX_TOKENS = 1 << 30
+_WEAK_SETS = ("_caches", "bounded")
 
 NewTokens = int | Sequence[int] | Tensor
 
@@ -25,22 +26,22 @@ class PoolFullError(RuntimeError):
     """A step needs more pages than are free. No sequence has changed."""
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     """Tokens from a sequence's start, and the pages that hold them."""
 
     pages: Pages
     length: int
 
-    def cut(self, length: int) -> "_Run":
-        return _Run(self.pages[: pages_for(length)], length)
+    def cut(self, length: int) -> "Run":
+        return Run(self.pages[: pages_for(length)], length)
 
 
 class _State(NamedTuple):
-    kept: _Run
-    drafts: tuple[tuple[list[int], _Run], ...] = ()  # each branch's drafts, and the sequence with them
+    kept: Run
+    drafts: tuple[tuple[list[int], Run], ...] = ()  # each branch's drafts, and the sequence with them
 
     @property
-    def runs(self) -> list[_Run]:
+    def runs(self) -> list[Run]:
         return [self.kept, *(run for _, run in self.drafts)]
 
 
@@ -69,6 +70,7 @@ class SequencePool:
         self._states: dict[int, _State] = {}
         self._named = 0
         self._caches: weakref.WeakSet[Buffers] = weakref.WeakSet()
+        self.bounded: weakref.WeakSet[Any] = weakref.WeakSet()  # caches that forget old tokens
         self._step: _Step | None = None
 
     def __repr__(self) -> str:
@@ -76,10 +78,10 @@ class SequencePool:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a weak set would still refer to the caches of this pool."""
-        return vars(self) | {"_caches": list(self._caches)}
+        return vars(self) | {name: list(vars(self)[name]) for name in _WEAK_SETS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _caches=weakref.WeakSet(state["_caches"]))
+        vars(self).update(state | {name: weakref.WeakSet(state[name]) for name in _WEAK_SETS})
 
     @property
     def pages(self) -> int:
@@ -118,7 +120,7 @@ class SequencePool:
         Returns:
             Its number.
         """
-        return self._name(_Run(np.zeros(0, np.int32), 0))
+        return self._name(Run(np.zeros(0, np.int32), 0))
 
     def fork(self, sequence: int) -> int:
         """Copy a sequence. The two share their pages.
@@ -136,10 +138,12 @@ class SequencePool:
 
         Args:
             sequence: Its number.
-            length: How many to keep.
+            length: How many to keep. A ``ModelRunner`` refuses it if its model has forgotten that point.
         """
         run = self._settled(sequence)
         length = check_count("length", length, 0, run.length)
+        for cache in self.bounded if 0 < length < run.length else ():
+            cache.check_resumes(run.cut(length))
         self._replace(sequence, _State(run.cut(length)))
 
     def free(self, sequence: int) -> None:
@@ -204,7 +208,7 @@ class SequencePool:
 
     def plan(self, shape: Sequence[int], device: torch.device, **options: object) -> Plan:
         """Plan the open step, whose tokens are one row. It groups those sequences that bring equally many."""
-        step = self._open_step()
+        step = self.open_step()
         if options.get("real") is not None or options.get("opens") is not None:
             raise ValueError(
                 "a pool's step has no padding and counts positions itself; leave out mask and position_ids"
@@ -219,9 +223,15 @@ class SequencePool:
 
     def commit(self, buffers: Buffers | None = None) -> None:
         """Note that ``buffers`` hold the open step's tokens."""
-        self._open_step().served.add(buffers)
+        self.open_step().served.add(buffers)
 
-    def _open_step(self) -> _Step:
+    def checkpoints(self) -> Iterator[Run]:
+        """Yield each point from which a sequence can go on: its end, and each of its drafts."""
+        for kept, drafts in self._states.values():
+            yield kept
+            yield from (run.cut(run.length - back) for path, run in drafts for back in range(len(path)))
+
+    def open_step(self) -> _Step:
         if self._step is None:
             raise ValueError("a layer with a pool's cache must be called inside `with pool.step(...):`")
         return self._step
@@ -231,7 +241,7 @@ class SequencePool:
         free = np.flatnonzero(self._holders == 0).astype(np.int32)
         states, rows, copies, tokens, taken = {}, [], [], 0, 0
 
-        def extend(run: _Run, added: int, in_place: bool) -> _Run:
+        def extend(run: Run, added: int, in_place: bool) -> Run:
             nonlocal taken
             check_count("the length of a sequence", run.length + added, 1, MAX_LENGTH)
             partial = run.length % PAGE_SIZE > 0
@@ -240,7 +250,7 @@ class SequencePool:
             first, taken = taken, taken + pages_for(run.length + added) - len(own)
             if copied and first < len(free):
                 copies.append((int(run.pages[-1]), int(free[first])))
-            return _Run(np.concatenate([own, free[first:taken]]), run.length + added)
+            return Run(np.concatenate([own, free[first:taken]]), run.length + added)
 
         for sequence, wanted in new.items():
             run = self._settled(sequence)
@@ -266,7 +276,7 @@ class SequencePool:
             )
         return states, _Step(tokens, rows, copies, plans={}, served=set())
 
-    def _name(self, run: _Run) -> int:
+    def _name(self, run: Run) -> int:
         self._replace(self._named, _State(run))
         self._named += 1
         return self._named - 1
@@ -286,7 +296,7 @@ class SequencePool:
             raise ValueError(f"sequence must be one from add or fork that is not freed, got {sequence!r}")
         return self._states[sequence]
 
-    def _settled(self, sequence: int) -> _Run:
+    def _settled(self, sequence: int) -> Run:
         kept, drafts = self._state(sequence)
         if drafts:
             raise ValueError(f"sequence {sequence} still has drafts; call accept first, with -1 to keep none")

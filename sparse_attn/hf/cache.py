@@ -22,7 +22,7 @@ class ModelCache:
     def __init__(self, sparsified: Sparsified, planner: Any, lasting: bool = True) -> None:
         self.planner, self.format = planner, _format(sparsified)
         self.buffers = {name: sparsified.new_buffers() for name in sparsified.stores if lasting}
-        self.rings: dict[int | None, Ring] = {}
+        self.rings: dict[int | None, Any] = {}  # by window: a ``Ring``, or in a pool a ``PoolWindow``
         if lasting and isinstance(planner, GrowingPlanner):
             for window in set(sparsified.rings.values()):
                 own = [self.buffers[name] for name, size in sparsified.rings.items() if size == window]

@@ -17,6 +17,7 @@ from sparse_attn.batch import TILE
 from sparse_attn.cache import GrowingPlanner
 from sparse_attn.hf.cache import ModelCache, adopt, has_stock_state, shared_of
 from sparse_attn.hf.gqa import by_token
+from sparse_attn.hf.linear import has_mamba1
 from sparse_attn.hf.masks import Marks, finished_mask, given_mask, read_marks
 from sparse_attn.hf.mla import MLASelfAttention
 from sparse_attn.hf.step import STEP_KEYWORD, Step
@@ -148,7 +149,7 @@ def text_positions(given: Tensor | None, shape: torch.Size, device: torch.device
 
 
 def _chunks(decoder: Any, arguments: dict[str, Any], shape: torch.Size) -> list[slice]:
-    """Cut a long call, unless anyone could tell: by a gradient, a hook, an output or the model's RoPE."""
+    """Cut a long call, unless anyone could tell: by a gradient, a hook, an output, RoPE or a lost state."""
     rows, seq = shape
     step = max(1, CHUNK_TOKENS // rows // TILE) * TILE
     if seq < step + 2 or torch.is_grad_enabled() or torch.compiler.is_compiling():
@@ -161,6 +162,7 @@ def _chunks(decoder: Any, arguments: dict[str, Any], shape: torch.Size) -> list[
         or any(_option(decoder, arguments, name) for name in outputs)
         or "dynamic" in rope  # these two depend on the last position of a call
         or "longrope" in rope
+        or has_mamba1(decoder)
         or any(map(is_observed, decoder.children()))
     ):
         return []

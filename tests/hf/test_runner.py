@@ -88,7 +88,6 @@ def test_bad_use_is_refused_and_changes_nothing():
     served.step({sequence: [1] * 70})
     for call, message in [
         (lambda: ModelRunner(make("llama"), SequencePool(64)), "must be sparsified"),
-        (lambda: ModelRunner(sparsify(make("qwen3_next"), gate="mean"), pool), "linear attention"),
         (lambda: ModelRunner(model, pool), "before the first step"),
         (lambda: served.step({}), "one or more sequences"),
         (lambda: served.step({sequence: []}), "one or more token ids"),
