@@ -287,16 +287,39 @@ def slots_of(columns: Tensor, page_table: Tensor) -> Tensor:
     return torch.add(columns % PAGE_SIZE, pages.view_as(columns), alpha=PAGE_SIZE)
 
 
-def finished_blocks(batch: Batch, group: Group, size: int, page_rows: int) -> tuple[Tensor, Tensor]:
-    """Return the slots of the keys of the blocks that end in ``group``, and where their summaries go.
+class FinishedBlocks(NamedTuple):
+    """The n blocks that may end in a group. Counting them would wait for the GPU, so some are spare.
 
-    Counting those blocks would wait for the GPU, so each sequence takes as many as it could have, and the
-    spare ones go to slot -1. Blocks end at least ``size`` columns apart, wherever their documents begin, so a
-    page has a row for each such stretch.
+    Args:
+        positions: [n], that of each one's last token.
+        starts: [n], the column at which its document begins.
+        ends: [n], one past its last column; 0 for a spare one.
+        columns: [n, span], the tokens that its summary reads. Before its document, the first one stands in.
+        slots: [n, span], theirs.
+        rows: [n], the slot of its summary; -1 for a spare one.
     """
-    starts, ends = (part[group.tokens].view(-1, group.new_tokens) for part in (batch.starts, batch.ends))
+
+    positions: Tensor
+    starts: Tensor
+    ends: Tensor
+    columns: Tensor
+    slots: Tensor
+    rows: Tensor
+
+
+def finished_blocks(batch: Batch, group: Group, size: int, span: int, page_rows: int) -> FinishedBlocks:
+    """Find the blocks of ``size`` tokens that end in ``group``, whose summaries read the latest ``span``.
+
+    A summary lies in the page of its last token. Blocks end at least ``size`` columns apart, wherever their
+    documents begin, so each of a page's ``page_rows`` serves one such stretch.
+    """
+    tensors = batch.positions, batch.starts, batch.ends
+    positions, starts, ends = (tensor[group.tokens].view(-1, group.new_tokens) for tensor in tensors)
     finishing = (ends > starts) & ((ends - starts) % size == 0)
-    last = ends.where(finishing, 0).topk(-(-group.new_tokens // size)).values.view(-1, 1) - 1
-    columns = (last + torch.arange(1 - size, 1, device=last.device)).clamp(min=0)
-    key_slots = slots_of(columns, group.page_table)
-    return key_slots.flatten(), (key_slots[:, -1] // (PAGE_SIZE // page_rows)).where(last[:, 0] >= 0, -1)
+    ends, last = ends.where(finishing, 0).topk(-(-group.new_tokens // size))
+    positions, ends = positions.gather(1, last).flatten(), ends.flatten()
+    starts = starts.gather(1, last).flatten().minimum(ends)
+    columns = (ends[:, None] + torch.arange(-span, 0, device=ends.device)).maximum(starts[:, None])
+    slots = slots_of(columns, group.page_table)
+    rows = (slots[:, -1] // (PAGE_SIZE // page_rows)).where(ends > 0, -1)
+    return FinishedBlocks(positions, starts, ends, columns, slots, rows)

@@ -7,23 +7,27 @@ import torch
 from torch import Tensor
 
 from sparse_attn import ops
-from sparse_attn.batch import Batch, Group
+from sparse_attn.batch import Group
 from sparse_attn.cache import GrowingPlanner
 from sparse_attn.families.grouped import as_latent_queries
-from sparse_attn.families.pooling import Pooling, finished_groups, in_rows, page_rows
+from sparse_attn.families.pooling import FinishedGroups, Pooling, ScratchTail, in_rows, page_rows
 from sparse_attn.modules.indexer import Indexer, LayerInputs
 from sparse_attn.modules.indexer_loss import IndexerLoss
 from sparse_attn.ops.cache import store_rows
 from sparse_attn.ops.rope import Rotation
-from sparse_attn.selectors import Dense
+from sparse_attn.selectors.base import every_block
 from sparse_attn.selectors.indexer import Index
 
 
 class PooledIndexer(Indexer):
-    """A kind of your own overrides ``pooled_keys``."""
+    """An indexer with a key for each group of tokens. A family overrides ``pooled_keys``."""
 
     config: Any  # with an ``index_ratio``
-    overlap = 0  # the earlier groups that a key pools too
+
+    @property
+    def span(self) -> int:
+        """The tokens that a key pools: its group's, and maybe earlier ones."""
+        return self.config.index_ratio
 
     def pooled_keys(self, x: Tensor, rotation: Rotation, pooling: Pooling) -> Tensor:
         """Return [n, D], the keys of the groups that the call finishes."""
@@ -35,18 +39,18 @@ class PooledIndexer(Indexer):
         if not opens[0, 0]:
             raise ValueError("index keys that pool several tokens need a text from its position 0 on")
         batch = planner.plan(opens.shape, x.device, opens=opens, backend=self.backend).batch
-        groups = finished_groups(batch, batch, ratio, (1 + self.overlap) * ratio)
-        pooled = self.pooled_keys(x, rotation, Pooling(groups, batch, planner.pages, self.backend))
+        groups = FinishedGroups.of(batch, batch, ratio, self.span)
+        pooled = self.pooled_keys(
+            x, rotation, Pooling(groups, batch, ScratchTail(planner.pages), self.backend)
+        )
         pages = pooled.new_zeros(planner.pages, page_rows(ratio), pooled.shape[1])
         rows, seen = store_rows(pooled, groups.rows.slots, pages, self.backend), in_rows(batch, ratio)
         return (rows.flatten(0, 1)[seen.ends - 1] * (seen.ends > seen.starts)[:, None])[:, None]
 
     @torch.no_grad()
     def prepare(self, inputs: LayerInputs, queries: bool = True, for_gate: bool = False) -> Index:
-        keys, rows = (
-            self.pooled_keys(inputs.x, inputs.rotation, inputs.pooling)[:, None],
-            inputs.pooling.groups.rows,
-        )
+        keys = self.pooled_keys(inputs.x, inputs.rotation, inputs.pooling)[:, None]
+        rows = inputs.pooling.groups.rows
         if queries:
             q, weights = self.queries(inputs.x, inputs.q_latent, inputs.rotation)
         else:
@@ -60,7 +64,9 @@ class PooledRowsLoss(IndexerLoss):
     _indexer: PooledIndexer
 
     def _index_keys(self, inputs: LayerInputs) -> tuple[Tensor, Tensor]:
-        pooling = replace(inputs.pooling, buffers=inputs.pooling.buffers.pages)  # the tail gets no graph
+        pooling = replace(
+            inputs.pooling, tail=ScratchTail(inputs.pooling.tail.pages)
+        )  # the cache gets no graph
         return self._indexer.pooled_keys(inputs.x, inputs.rotation, pooling), pooling.groups.rows.slots
 
 
@@ -71,8 +77,6 @@ class PooledTokensLoss(PooledRowsLoss):
     indexer cannot change. The unfinished group has no key, and is left out.
     """
 
-    _batch: Batch
-
     def _index_keys(self, inputs: LayerInputs) -> tuple[Tensor, Tensor]:
         tokens = inputs.pooling.groups.tokens
         return super()._index_keys(inputs)[0].repeat_interleave(tokens.shape[1], 0), tokens.flatten()
@@ -82,7 +86,8 @@ class PooledTokensLoss(PooledRowsLoss):
     ) -> Tensor:
         batch, config = self._batch, self._indexer.config
         if slots is None:
-            slots = Dense().select(q, None, batch, group, None).to_slots(batch, group, self._indexer.backend)  # type: ignore[arg-type]
+            everything = every_block(group.length, batch.starts[group.tokens])
+            slots = everything.to_slots(batch, group, self._indexer.backend)
         seen = (batch.ends - batch.starts)[group.tokens, None]
         scored = (seen - seen % config.index_ratio).clamp(max=config.index_topk)  # these come first in a list
         slots = slots.where(torch.arange(slots.shape[1], device=slots.device) < scored, -1)

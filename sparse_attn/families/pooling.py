@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_attn.batch import PAGE_SIZE, Batch, Group, slots_of
+from sparse_attn.batch import PAGE_SIZE, Batch, Group, finished_blocks, slots_of
 from sparse_attn.cache import Buffers, BufferSpec
 from sparse_attn.modules.layer import Attention
-from sparse_attn.ops.cache import store_rows
 
 
 def page_rows(ratio: int) -> int:
@@ -51,13 +50,13 @@ class Tail(Attention):
         return {name: BufferSpec((width,), dtype) for name, width in self.widths.items()}
 
 
-class Finished(NamedTuple):
-    """The n groups that a call may finish. Counting them would wait for the GPU, so some are spare.
+class FinishedGroups(NamedTuple):
+    """The n groups that a call may finish, over all of its batch. Some are spare: see ``FinishedBlocks``.
 
     Args:
         rows: Their pooled rows, as if those were tokens: the slot of each, or -1 for a spare one, and as its
             position the number of the group's first token in its document.
-        members: [n, span], the slots of its tokens in the tail.
+        members: [n, span], the slots in the tail of the tokens that each pools.
         tokens: [n, ratio], those of its own tokens among the layer's latents; -1 for a spare one.
     """
 
@@ -65,29 +64,19 @@ class Finished(NamedTuple):
     members: Tensor
     tokens: Tensor
 
-
-def finished_groups(batch: Batch, tail_batch: Batch, ratio: int, span: int) -> Finished:
-    """Find them. Each pools its latest ``span`` tokens; before its document, the first one stands in."""
-    parts, groups, first = [], [], 0
-    for group, tail_group in zip(batch.groups, tail_batch.groups, strict=True):
-        starts, ends = (
-            bound[group.tokens].view(-1, group.new_tokens) for bound in (batch.starts, batch.ends)
-        )
-        ends = ends.where((ends - starts) % ratio == 0, 0)  # padding has 0 already
-        if group.new_tokens > 1:
-            ends, which = ends.topk(-(-group.new_tokens // ratio))
-            starts = starts.gather(1, which)
-        starts, ends = starts.reshape(-1, 1), ends.reshape(-1, 1)
-        columns = (ends + torch.arange(-span, 0, device=ends.device)).maximum(starts)
-        tokens = slots_of(columns[:, -ratio:].contiguous(), group.page_table).where(ends > 0, -1)
-        slots = tokens[:, -1] // (PAGE_SIZE // page_rows(ratio))
-        parts.append((slots, starts[:, 0], ends[:, 0], slots_of(columns, tail_group.page_table), tokens))
-        groups.append(replace(group, tokens=slice(first, first + len(slots))))
-        first += len(slots)
-    slots, starts, ends, members, tokens = (
-        parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-    )
-    return Finished(Batch(ends - starts - ratio, slots, starts, ends, tuple(groups)), members, tokens)
+    @classmethod
+    def of(cls, batch: Batch, tail_batch: Batch, ratio: int, span: int) -> "FinishedGroups":
+        parts, groups, first = [], [], 0
+        for group, tail_group in zip(batch.groups, tail_batch.groups, strict=True):
+            _, starts, ends, columns, slots, rows = finished_blocks(
+                batch, group, ratio, span, page_rows(ratio)
+            )
+            parts.append((rows, starts, ends, slots_of(columns, tail_group.page_table), slots[:, -ratio:]))
+            groups.append(replace(group, tokens=slice(first, first + len(rows))))
+            first += len(rows)
+        rows, starts, ends, members, tokens = map(torch.cat, zip(*parts, strict=True))
+        as_tokens = Batch(ends - starts - ratio, rows, starts, ends, tuple(groups))
+        return cls(as_tokens, members, tokens.where(rows[:, None] >= 0, -1))
 
 
 @dataclass(frozen=True)
@@ -97,27 +86,31 @@ class Pooling:
     Args:
         groups: Those that the call finishes.
         batch: The call, as the tail sees it.
-        buffers: The tail's. A call that brings all tokens of its sequences can give a number of pages
-            instead, to be used once.
+        tail: The tail's buffers.
         backend: Handed to the ops.
     """
 
-    groups: Finished
+    groups: FinishedGroups
     batch: Batch
-    buffers: Any
+    tail: Buffers
     backend: str
 
     def members(self, name: str, states: Tensor) -> Tensor:
         """Keep the new tokens' ``states`` [..., C]. Return [n, span, C], those of each group's members."""
-        rows, slots = states.flatten(0, -2), self.batch.slots
-        if isinstance(self.buffers, Buffers):
-            self.buffers.write(name, slots, rows, self.backend)
-            pages = self.buffers[name]
-        else:
-            pages = store_rows(
-                rows, slots, rows.new_zeros(self.buffers, PAGE_SIZE, rows.shape[1]), self.backend
-            )
-        return pages.flatten(0, 1)[self.groups.members].to(states.dtype)
+        self.tail.write(name, self.batch.slots, states.flatten(0, -2), self.backend)
+        return self.tail[name].flatten(0, 1)[self.groups.members].to(states.dtype)
+
+
+class ScratchTail(Buffers):
+    """A tail of so many ``pages`` for one call, which must bring all tokens of its sequences."""
+
+    def __init__(self, pages: int) -> None:
+        super().__init__()
+        self._room = pages
+
+    def write(self, name: str, slots: Tensor, rows: Tensor, backend: str) -> None:
+        self._tensors[name] = rows.new_zeros(self._room, PAGE_SIZE, rows.shape[1])
+        super().write(name, slots, rows, backend)
 
 
 def softmax_pool(values: Tensor, logits: Tensor) -> Tensor:

@@ -100,8 +100,8 @@ class GateLayer(nn.Module):
             self.store_codes(keys, batch.slots, pages, backend)
             return
         for group in batch.groups:
-            key_slots, slots = finished_blocks(batch, group, self.span, pages.shape[1])
-            self.store_codes(read_keys(key_slots), slots, pages, backend)
+            blocks = finished_blocks(batch, group, self.span, self.span, pages.shape[1])
+            self.store_codes(read_keys(blocks.slots.flatten()), blocks.rows, pages, backend)
 
     def score_blocks(
         self,

@@ -1,39 +1,13 @@
-"""Pooling tokens into compressed rows, and which rows a call finishes. See ``reference/nsa.py``."""
+"""Pooling tokens into compressed rows. See ``reference/nsa.py``."""
 
-from typing import NamedTuple
-
-import torch
 from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from sparse_attn.batch import Batch, Group, slots_of
 from sparse_attn.nsa.config import NSAConfig
 from sparse_attn.ops.rope import Rotation
 
 EXPANSION = 2  # the MLP's hidden width, in head widths
-
-
-class FinishedRows(NamedTuple):
-    """The compressed rows whose last tokens are in a group."""
-
-    token_slots: Tensor  # [rows, compress_size]
-    slots: Tensor  # [rows], in the buffers of compressed rows
-    positions: Tensor  # [rows], of their last tokens
-
-    @classmethod
-    def of(cls, batch: Batch, group: Group, config: NSAConfig) -> "FinishedRows":
-        """Counting them would wait for the GPU, so a sequence takes all it could have, and spares slot -1."""
-        size, stride = config.compress_size, config.compress_stride
-        tensors = batch.starts, batch.ends, batch.positions
-        starts, ends, positions = (tensor[group.tokens].view(-1, group.new_tokens) for tensor in tensors)
-        lengths = ends - starts
-        finishing = (lengths >= size) & (lengths % stride == 0)
-        ends, tokens = ends.where(finishing, 0).topk(-(-group.new_tokens // stride))
-        columns = (ends.view(-1, 1) + torch.arange(-size, 0, device=ends.device)).clamp(min=0)
-        token_slots = slots_of(columns, group.page_table)
-        slots = (token_slots[:, -1] // stride).where(ends.flatten() > 0, -1)
-        return cls(token_slots, slots, positions.gather(1, tokens).flatten())
 
 
 class MeanPooling(nn.Module):

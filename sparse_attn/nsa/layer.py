@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from sparse_attn import ops
-from sparse_attn.batch import Batch, Group, join, split
+from sparse_attn.batch import PAGE_SIZE, Batch, Group, finished_blocks, join, split
 from sparse_attn.cache import Buffers, BufferSpec, KVCache, formats
 from sparse_attn.modules.layer import AttentionLayer
-from sparse_attn.nsa.compression import FinishedRows, make_pooling
+from sparse_attn.nsa.compression import make_pooling
 from sparse_attn.nsa.config import NSAConfig
 from sparse_attn.nsa.selector import CompressedSelector
 from sparse_attn.ops.modes import compute_dtype
@@ -114,7 +114,7 @@ class NativeSparseAttention(AttentionLayer):
             heads = own_keys.to(dtype), own_values.to(dtype)
             formats.write_heads(buffers, batch.slots, *heads, self.backend, prefix)
         for group in batch.groups:
-            self._store_compressed(FinishedRows.of(batch, group, self.config), buffers, dtype)
+            self._store_compressed(batch, group, buffers, dtype)
 
         def attend_group(group: Group, q: Tensor, gates: Tensor) -> Tensor:
             branches = self._branches(q, batch, group, buffers)
@@ -124,11 +124,14 @@ class NativeSparseAttention(AttentionLayer):
         parts = map(attend_group, groups, split(q, groups), split(gates, groups))
         return buffers.guard(join(parts, q).to(given))
 
-    def _store_compressed(self, rows: FinishedRows, buffers: Buffers, dtype: torch.dtype) -> None:
+    def _store_compressed(self, batch: Batch, group: Group, buffers: Buffers, dtype: torch.dtype) -> None:
+        size, stride = self.config.compress_size, self.config.compress_stride
+        blocks = finished_blocks(batch, group, stride, size, PAGE_SIZE // stride)
+        rows = blocks.rows.where(blocks.ends - blocks.starts >= size, -1)
         for name, pool in (("key", self.k_pool), ("value", self.v_pool)):
-            tokens = formats.read_heads(buffers, self._compress + name, dtype, rows.token_slots.flatten())
-            pooled = pool(tokens.unflatten(0, rows.token_slots.shape), rows.positions)
-            buffers.write(f"pooled_{name}s", rows.slots, pooled, self.backend)
+            tokens = formats.read_heads(buffers, self._compress + name, dtype, blocks.slots.flatten())
+            pooled = pool(tokens.unflatten(0, blocks.slots.shape), blocks.positions)
+            buffers.write(f"pooled_{name}s", rows, pooled, self.backend)
 
     def _branches(self, q: Tensor, batch: Batch, group: Group, buffers: Buffers) -> list[Tensor]:
         config, starts, ends = self.config, batch.starts[group.tokens], batch.ends[group.tokens]

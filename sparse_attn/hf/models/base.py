@@ -7,16 +7,17 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from sparse_attn.batch import Batch
+from sparse_attn.batch import Batch, Group
 from sparse_attn.cache import Buffers, BufferSpec
 from sparse_attn.config import SparseMLAConfig
-from sparse_attn.families.pooling import Pooling, finished_groups
+from sparse_attn.families.pooling import FinishedGroups, Pooling
 from sparse_attn.hf.mla import MLASelfAttention
 from sparse_attn.hf.norms import is_llamas_norm
 from sparse_attn.hf.step import Step
 from sparse_attn.introspection.plain import plain_norms
 from sparse_attn.modules import Indexer
 from sparse_attn.modules.indexer import LayerInputs
+from sparse_attn.modules.indexer_loss import IndexerLoss, has_loss
 from sparse_attn.modules.layer import make_selector
 from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.rope import Rotation
@@ -47,7 +48,7 @@ class FamilyConfig(SparseMLAConfig):
 class StockRotation(Rotation):
     """A rotation by the stock model's tables, whose frequencies may be learned or differ by layer."""
 
-    positions: Tensor | None = None  # [T]
+    positions: Any = None  # [T], if the tables are those of a call's tokens
 
     @classmethod
     def of(cls, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> "StockRotation":
@@ -167,8 +168,15 @@ class FamilyLayer(MLASelfAttention):
         x, tail = inputs.x, self.tail
         batch, buffers = step.open(tail.identity, tail, compute_dtype(x), x.device)
         kind = "groups", ratio, span, tail.size, x.device
-        groups = step.once(kind, lambda: finished_groups(inputs.batch, batch, ratio, span))
+        groups = step.once(kind, lambda: FinishedGroups.of(inputs.batch, batch, ratio, span))
         return Pooling(groups, batch, buffers, self.backend)
+
+    def open_loss(self, inputs: LayerInputs, chunks: list[Group], step: Step) -> IndexerLoss | None:
+        """Return the indexer's loss over ``chunks``, if it is to learn. Call this before it selects."""
+        aux_loss = step.aux_losses.get(self.identity) if torch.is_grad_enabled() else None
+        if aux_loss is None or self.indexer is None or not has_loss(inputs.batch, inputs.buffers):
+            return None
+        return self.loss_type(self.indexer, aux_loss, inputs, chunks)
 
     def share_latents(self, step: Step, keys: Tensor, buffers: Buffers) -> None:
         step.latents[self.layer_idx] = SharedLatents(keys, buffers, torch.is_grad_enabled())

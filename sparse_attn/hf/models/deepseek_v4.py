@@ -24,10 +24,10 @@ from sparse_attn.hf.models.base import FamilyConfig, FamilyIndexer, FamilyLayer,
 from sparse_attn.hf.step import Step
 from sparse_attn.introspection import plain
 from sparse_attn.modules.indexer import LayerInputs
-from sparse_attn.modules.indexer_loss import has_loss
 from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.rope import Rotation
-from sparse_attn.selectors import Inputs, Selector, SlidingWindow
+from sparse_attn.selectors import Inputs, Selector
+from sparse_attn.selectors.base import every_block
 
 CHUNK_TOKENS = 2048  # a token's queries alone take 64 KiB
 
@@ -35,13 +35,16 @@ CHUNK_TOKENS = 2048  # a token's queries alone take 64 KiB
 class DeepseekV4Indexer(FamilyIndexer, PooledIndexer):
     """Computes with the stock indexer, which stays in the stock ``compressor``."""
 
-    overlap = 1
     compressor: Any
 
     def __init__(self, compressor: nn.Module, config: FamilyConfig, backend: str) -> None:
         nn.Module.__init__(self)
         self.config, self.backend = config, backend
         vars(self)["compressor"] = compressor
+
+    @property
+    def span(self) -> int:
+        return 2 * self.config.index_ratio
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         return self.compressor.indexer.parameters(recurse)
@@ -56,6 +59,7 @@ class DeepseekV4Indexer(FamilyIndexer, PooledIndexer):
 
 
 class DeepseekV4Layer(FamilyLayer):
+    loss_type = PooledRowsLoss
     shares_indices = False
     counts_positions = True
     q_a_norm: nn.Module
@@ -69,13 +73,15 @@ class DeepseekV4Layer(FamilyLayer):
     def __init__(self, attention: Any, family: Any, config: FamilyConfig, backend: str = "auto") -> None:
         super().__init__(attention, family, config, backend)
         self.compressor = compressor = attention.compressor
-        self.ratio = self.span = 1 if compressor is None else compressor.compress_rate
-        widths = {"window": config.v_head_dim}
+        self.ratio = 1 if compressor is None else compressor.compress_rate
+        self.span = self.ratio
+        widths = {"window": config.v_head_dim}  # the others are values and logits, side by side
         if compressor is not None:
             widths["pooled"] = 2 * compressor.position_bias.shape[1]
         if getattr(compressor, "indexer", None) is not None:
-            vars(self)["indexer"] = DeepseekV4Indexer(compressor, config, backend)
-            self.span, widths["index"] = 2 * self.ratio, 4 * config.index_head_dim
+            indexer = vars(self)["indexer"] = DeepseekV4Indexer(compressor, config, backend)
+            self.span = indexer.span
+            widths["index"] = 2 * compressor.indexer.position_bias.shape[1]
         self.tail = Tail(self.layer_idx, max(self.stock.sliding_window, self.span), widths)
 
     @classmethod
@@ -93,27 +99,35 @@ class DeepseekV4Layer(FamilyLayer):
 
     @classmethod
     def make_selector(cls, stock: Any, config: FamilyConfig, *arguments: Any) -> Selector:
-        return PooledRows(super().make_selector(stock, config, *arguments), config.index_ratio)  # type: ignore[arg-type]
+        indexer: Any = super().make_selector(stock, config, *arguments)
+        return PooledRows(indexer, config.index_ratio)
 
     def wire(self, inputs: LayerInputs, step: Step) -> Tensor:
-        aux_loss = step.aux_losses.get(self.identity) if torch.is_grad_enabled() else None
-        x, _, rotation, batch, buffers, _ = inputs
-        width, pooling = self.config.v_head_dim, self.pooling(inputs, step, self.ratio, self.span)
+        x, pooling = inputs.x, self.pooling(inputs, step, self.ratio, self.span)
         inputs = inputs._replace(q_latent=self.query_latent(x), pooling=pooling)
-        queries = self.q_b_proj(inputs.q_latent).flatten(0, 1).unflatten(1, (-1, width))
+        queries = self.q_b_proj(inputs.q_latent).flatten(0, 1).unflatten(1, (-1, self.config.v_head_dim))
+        rows = self._store_rows(inputs)
+        heads = self._attend_rows(inputs, queries, rows, step)
+        grouped = heads.reshape(*x.shape[:2], self.stock.config.o_groups, -1)
+        return self.o_b_proj(self.o_a_proj(grouped).flatten(2))
 
-        rows = _rotate(self.kv_norm(self.kv_proj(x)).flatten(0, 1)[:, None], rotation)[:, 0]
-        pooling.buffers.write("window", pooling.batch.slots, rows, self.backend)
+    def _store_rows(self, inputs: LayerInputs) -> Tensor:
+        """Cache the tokens' rows, and the pooled rows that they finish. Return the former, [T, 1, D]."""
+        x, pooling = inputs.x, inputs.pooling
+        rows = _rotate(self.kv_norm(self.kv_proj(x)).flatten(0, 1)[:, None], inputs.rotation)
+        pooling.tail.write("window", pooling.batch.slots, rows[:, 0], self.backend)
         if self.compressor is not None:
             pooled = _compress(self.compressor, "pooled", x, pooling, self.config.rope_dim)
-            buffers.write("latents", pooling.groups.rows.slots, pooled, self.backend)
+            inputs.buffers.write("latents", pooling.groups.rows.slots, pooled, self.backend)
+        return rows
 
-        chunks, tail_chunks = _chunks(batch), _chunks(pooling.batch)
-        learns = aux_loss is not None and has_loss(batch, buffers)
-        loss = PooledRowsLoss(self.indexer, aux_loss, inputs, chunks) if learns else None  # type: ignore[arg-type]
+    def _attend_rows(self, inputs: LayerInputs, queries: Tensor, rows: Tensor, step: Step) -> Tensor:
+        """Select and attend, a chunk at a time. ``queries`` [T, H, D] still lack their norm and RoPE."""
+        x, _, rotation, batch, buffers, pooling = inputs
+        chunks, window = _chunks(batch), pooling.tail["window"]
+        loss = self.open_loss(inputs, chunks, step)
         index = self.indexer and partial(self.indexer.prepare, inputs)
-        state = self.selector.update(Inputs(rows[:, None], None, step.indices, index), batch, buffers)  # type: ignore[arg-type]
-        window = pooling.buffers["window"]
+        state = self.selector.update(Inputs(rows, None, step.indices, index), batch, buffers)  # type: ignore[arg-type]
         sinks = self.sinks.to(torch.promote_types(window.dtype, torch.float32))
 
         def attend(group: Group, tail_group: Group, q: Tensor) -> Tensor:
@@ -125,7 +139,7 @@ class DeepseekV4Layer(FamilyLayer):
                 window,
                 self._window_slots(pooling.batch, tail_group, step),
                 self.config.scale,
-                value_dim=width,
+                value_dim=self.config.v_head_dim,
                 sinks=sinks,
                 extra_kv=None if slots is None else buffers["latents"],
                 extra_indices=slots,
@@ -133,11 +147,9 @@ class DeepseekV4Layer(FamilyLayer):
             )
             out = _rotate(out, Rotation(own.cos, -own.sin), in_place=True)  # the values were rotated too
             out = out.to(compute_dtype(x))
-            return loss.add(out, group, q, slots, None) if loss else out
+            return loss.add(out, group, q, slots) if loss else out
 
-        heads = join(map(attend, chunks, tail_chunks, split(queries, chunks)), queries)
-        grouped = heads.reshape(*x.shape[:2], self.stock.config.o_groups, -1)
-        return self.o_b_proj(self.o_a_proj(grouped).flatten(2))
+        return join(map(attend, chunks, _chunks(pooling.batch), split(queries, chunks)), queries)
 
     def query_latent(self, x: Tensor) -> Tensor:
         return self.q_a_norm(self.q_a_proj(x))
@@ -154,8 +166,9 @@ class DeepseekV4Layer(FamilyLayer):
 
     def _window_slots(self, batch: Batch, group: Group, step: Step) -> Tensor:
         def work_out() -> Tensor:
-            blocks = SlidingWindow(self.stock.sliding_window).select(None, None, batch, group, None)  # type: ignore[arg-type]
-            return blocks.to_slots(batch, group, self.backend)
+            size = min(self.stock.sliding_window, group.length)
+            starts = batch.starts[group.tokens].maximum(batch.ends[group.tokens] - size)
+            return every_block(size, starts).to_slots(batch, group, self.backend)
 
         return step.once(("window", self.tail.size, group.tokens.start, batch.slots.device), work_out)
 

@@ -27,9 +27,8 @@ class Dots3NoteLayer(FamilyLayer):
         return stock.sliding_window
 
     def wire(self, inputs: LayerInputs, step: Step) -> Tensor:
-        return self.o_proj(
-            (self.heads(inputs, step) * self.g_proj(inputs.x).sigmoid()[..., None]).flatten(-2)
-        )
+        gated = self.heads(inputs, step) * self.g_proj(inputs.x).sigmoid()[..., None]
+        return self.o_proj(gated.flatten(-2))
 
     def query_latent(self, x: Tensor) -> Tensor:
         return super().query_latent(x) * self.stock.q_lora_scale

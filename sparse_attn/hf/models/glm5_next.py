@@ -51,5 +51,5 @@ class Glm5NextLayer(FamilyLayer):
     def wire(self, inputs: LayerInputs, step: Step) -> Tensor:
         if self.indexer is not None:
             ratio = self.config.index_ratio
-            inputs = inputs._replace(pooling=self.pooling(inputs, step, ratio, ratio))
+            inputs = inputs._replace(pooling=self.pooling(inputs, step, ratio, span=ratio))
         return super().wire(inputs, step)

@@ -13,7 +13,6 @@ from sparse_attn.hf.models.base import FamilyLayer
 from sparse_attn.hf.step import Step
 from sparse_attn.modules import layer
 from sparse_attn.modules.indexer import LayerInputs
-from sparse_attn.modules.indexer_loss import has_loss
 from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.rope import Rotation
 from sparse_attn.selectors import Inputs
@@ -53,9 +52,7 @@ class GroupedLayer(FamilyLayer):
         """
         x, batch, buffers, rows = inputs.x, inputs.batch, inputs.buffers, inputs.buffers["latents"]
         chunks = [chunk for group in batch.groups for chunk in self._chunks(group)]
-        aux_loss = step.aux_losses.get(self.identity)
-        learns = aux_loss is not None and torch.is_grad_enabled() and has_loss(batch, buffers)
-        loss = self.loss_type(self.indexer, aux_loss, inputs, chunks) if learns else None  # type: ignore[arg-type]
+        loss = self.open_loss(inputs, chunks, step)
         index = index or (self.indexer and partial(self.indexer.prepare, inputs))
         state = self.selector.update(Inputs(q, None, step.indices, index), batch, buffers)  # type: ignore[arg-type]
 

@@ -29,22 +29,31 @@ class MistralLarge4Layer(FamilyLayer):
         return super().dimensions(stock) | {"indexer_rope_interleave": True}
 
     def wire(self, inputs: LayerInputs, step: Step) -> Tensor:
-        x, _, rotation, batch, buffers, _ = inputs
+        x = inputs.x
+        rotation: Any = inputs.rotation
         widths = [self.config.qk_nope_head_dim, self.config.qk_rope_head_dim]
         q = self.q_proj(x).unflatten(2, (-1, sum(widths)))
-        q = self.softmax_scaling(q, rotation.positions.view(x.shape[:2]), head_dim_first=False)  # type: ignore[attr-defined]
+        q = self.softmax_scaling(q, rotation.positions.view(x.shape[:2]), head_dim_first=False)
         q_nope, q_rope = q.flatten(0, 1).split(widths, 2)
         if self.stock.is_kv_shared_layer:
             keys, source, _ = self.shared_latents(step, self._source())
-            own = {name: buffers[name] for name in self.selector.cache_spec(keys.dtype)}
-            inputs = inputs._replace(buffers=Buffers(own | {"latents": source["latents"]}))
-            inputs.buffers.no_gradient = buffers.no_gradient
+            inputs = inputs._replace(buffers=self._with_latents(inputs.buffers, source["latents"]))
             q_rope = self.rotate(q_rope, rotation)
         else:
-            keys, q_rope = self._store(self.kv_a_proj_with_mqa(x), q_rope, rotation, batch, buffers)
+            keys, q_rope = self._store(
+                self.kv_a_proj_with_mqa(x), q_rope, rotation, inputs.batch, inputs.buffers
+            )
             if self.stock.store_full_length_kv:
-                self.share_latents(step, keys, buffers)
+                self.share_latents(step, keys, inputs.buffers)
         return self.o_proj(self._select_and_attend(inputs, q_nope, q_rope, keys, step).flatten(-2))
+
+    def _with_latents(self, own: Buffers, latents: Tensor) -> Buffers:
+        """Return the buffers of this layer's selector, beside another layer's ``latents``."""
+        buffers = Buffers(
+            {name: own[name] for name in self.selector.cache_spec(latents.dtype)} | {"latents": latents}
+        )
+        buffers.no_gradient = own.no_gradient
+        return buffers
 
     def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
         return no_latents(dtype) if self.stock.is_kv_shared_layer else super()._keys_spec(kv_cache, dtype)
