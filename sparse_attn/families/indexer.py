@@ -40,9 +40,8 @@ class PooledIndexer(Indexer):
             raise ValueError("index keys that pool several tokens need a text from its position 0 on")
         batch = planner.plan(opens.shape, x.device, opens=opens, backend=self.backend).batch
         groups = FinishedGroups.of(batch, batch, ratio, self.span)
-        pooled = self.pooled_keys(
-            x, rotation, Pooling(groups, batch, ScratchTail(planner.pages), self.backend)
-        )
+        pooling = Pooling(groups, batch, ScratchTail(planner.pages), self.backend)
+        pooled = self.pooled_keys(x, rotation, pooling)
         pages = pooled.new_zeros(planner.pages, page_rows(ratio), pooled.shape[1])
         rows, seen = store_rows(pooled, groups.rows.slots, pages, self.backend), in_rows(batch, ratio)
         return (rows.flatten(0, 1)[seen.ends - 1] * (seen.ends > seen.starts)[:, None])[:, None]
@@ -64,9 +63,8 @@ class PooledRowsLoss(IndexerLoss):
     _indexer: PooledIndexer
 
     def _index_keys(self, inputs: LayerInputs) -> tuple[Tensor, Tensor]:
-        pooling = replace(
-            inputs.pooling, tail=ScratchTail(inputs.pooling.tail.pages)
-        )  # the cache gets no graph
+        scratch = ScratchTail(inputs.pooling.tail.pages)  # so that the cache gets no graph
+        pooling = replace(inputs.pooling, tail=scratch)
         return self._indexer.pooled_keys(inputs.x, inputs.rotation, pooling), pooling.groups.rows.slots
 
 

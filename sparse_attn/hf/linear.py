@@ -53,13 +53,11 @@ class LinearStates:
     """
 
     def __init__(self, decoder: Any, sequences: int, slots: int) -> None:
-        self._cache = DynamicCache(config=decoder.config)
-        self._blank = list(self._cache.layers)
-        self._keywords = _stateful_modules(decoder, self._cache.is_linear)
-        self._held: dict[
-            nn.Module, Any
-        ] = {}  # for each module a stock cache layer, with a row for each place
+        self._blank = DynamicCache(config=decoder.config)
+        self._keywords = _stateful_modules(decoder, self._blank.is_linear)
+        self._held: dict[nn.Module, Any] = {}  # stock cache layers, with a row for each place
         self.places = Places(2 * sequences, slots)
+        self.moves = 0  # how often the states have been replaced, which a CUDA graph would not follow
         for module in self._keywords:
             override(module, "forward", _forward, decoder)
 
@@ -120,28 +118,26 @@ class LinearStates:
     def _run(
         self, calls: list[Call], module: Any, stock: Callable[..., Tensor], args: Any, kwargs: Any
     ) -> Any:
-        number, row = module.layer_idx, (1, sum(call.tokens.numel() for call in calls))
-        output = None
+        row, output = (1, sum(call.tokens.numel() for call in calls)), None
         for tokens, sources, targets in calls:
-
-            def own(value: Any, tokens: Tensor = tokens) -> Any:
-                by_token = isinstance(value, Tensor) and value.shape[:2] == row
-                return value[0, tokens.to(value.device)] if by_token else value
-
+            own = partial(_own_tokens, row, tokens)
             bound = inspect.signature(stock).bind(*map(own, args), **{k: own(v) for k, v in kwargs.items()})
-            bound.arguments[self._keywords[module]] = self._cache
-            self._cache.layers[number] = self._load(module, sources)
+            cache = bound.arguments[self._keywords[module]] = self._load(module, sources)
             part = stock(*bound.args, **bound.kwargs)
-            self._store(module, self._cache.layers[number], targets)
+            self._store(module, cache.layers[module.layer_idx], targets)
             output = part.new_empty(*row, *part.shape[2:]) if output is None else output
             output[0, tokens.to(part.device)] = part
-        self._cache.layers[number] = self._blank[number]
         return output
 
-    def _load(self, module: Any, sources: Tensor | None) -> Any:
+    def _load(self, module: Any, sources: Tensor | None) -> DynamicCache:
+        """Return a cache with the states of ``module`` in every layer, as some modules ask the last one."""
         if sources is None:
-            return copy.deepcopy(self._blank[module.layer_idx])
-        return _map_states(self._held[module], lambda state: state[sources.to(state.device)])
+            layer = copy.deepcopy(self._blank.layers[module.layer_idx])
+        else:
+            layer = _map_states(self._held[module], lambda state: state[sources.to(state.device)])
+        cache = copy.copy(self._blank)
+        cache.layers = [layer] * len(cache.layers)
+        return cache
 
     def _store(self, module: nn.Module, layer: Any, targets: Tensor) -> None:
         if module not in self._held:  # only a call shows the shapes of the states
@@ -151,6 +147,7 @@ class LinearStates:
             held[targets.to(held.device)] = state
 
     def _grow(self, size: int) -> None:
+        self.moves += 1
         with torch.inference_mode(False):
             for module, layer in self._held.items():
                 self._held[module] = _resized(layer, size)
@@ -187,6 +184,12 @@ def _stateful_modules(decoder: Any, is_linear: list[bool]) -> dict[nn.Module, st
             "do not; use generate() on a padded batch"
         )
     return keywords
+
+
+def _own_tokens(row: tuple[int, int], tokens: Tensor, value: Any) -> Any:
+    """Return the part of an argument that belongs to ``tokens``, if it has an entry for each of ``row``."""
+    by_token = isinstance(value, Tensor) and value.shape[:2] == row
+    return value[0, tokens.to(value.device)] if by_token else value
 
 
 def _last_slot(pages: Pages, length: int) -> int:

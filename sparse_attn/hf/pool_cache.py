@@ -94,9 +94,8 @@ class PoolCache(ModelCache):
         pool.bounded.add(self)
 
     @property
-    def sizes(self) -> list[int]:
-        """Those of all that can grow."""
-        return [len(part.places) for part in (*self.rings.values(), self.linear)]
+    def moves(self) -> int:
+        return super().moves + self.linear.moves
 
     @property
     def nbytes(self) -> int:

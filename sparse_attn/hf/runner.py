@@ -44,6 +44,10 @@ class ModelRunner:
             raise ValueError(
                 f"model must be sparsified, got a stock {type(model).__name__}; call sparsify(model)"
             )
+        if not hasattr(model, "generate") or not model._supports_default_dynamic_cache():
+            raise ValueError(
+                f"model must have a language head and no cache class of its own, got {type(model).__name__}"
+            )
         if not isinstance(pool, SequencePool):
             raise ValueError(f"pool must be a SequencePool, got {type(pool).__name__}")
         self.model, self.pool, self._vocabulary = model, pool, decoder.config.vocab_size
@@ -96,7 +100,7 @@ class ModelRunner:
             last = torch.tensor([len(row.tokens) for row in rows]).cumsum(0) - 1
             last = last.to(ids.device, non_blocking=True)
             return _logits(self.model, self.cache, batch, ids[inputs], calls, last)
-        if self._sizes != self.cache.sizes:
+        if self._moves != self.cache.moves:
             self._new_graph(self._graph.batch)
         given = {"ids": ids[inputs]}
         if calls:
@@ -106,9 +110,9 @@ class ModelRunner:
         return logits[: len(rows)].clone()
 
     def _new_graph(self, batch: Batch) -> None:
-        """A graph reads the cache where it lay, so one that has grown needs another."""
+        """A graph reads the cache where it lay, so one that has moved needs another."""
         self._graph = DecodeGraph(partial(_decode, self.model, self.cache), batch)
-        self._sizes = self.cache.sizes
+        self._moves = self.cache.moves
 
     def _read(
         self, tokens: Mapping[int, Sequence[int] | Tensor], drafts: Mapping[int, Any]

@@ -88,6 +88,8 @@ def test_bad_use_is_refused_and_changes_nothing():
     served.step({sequence: [1] * 70})
     for call, message in [
         (lambda: ModelRunner(make("llama"), SequencePool(64)), "must be sparsified"),
+        (lambda: ModelRunner(model.model, SequencePool(64)), "a language head"),
+        (lambda: ModelRunner(sparsify(make("minimax", num_local_experts=2)), SequencePool(64)), "of its own"),
         (lambda: ModelRunner(model, pool), "before the first step"),
         (lambda: served.step({}), "one or more sequences"),
         (lambda: served.step({sequence: []}), "one or more token ids"),

@@ -14,7 +14,8 @@ import torch
 from transformers import DynamicCache
 
 from sparse_attn import PoolFullError, SequencePool, sparsify
-from sparse_attn.hf import ModelRunner, cache_bytes
+from sparse_attn.cache import Buffers
+from sparse_attn.hf import ModelRunner, cache_bytes, linear
 from tests.hf import test_families as dense
 from tests.hf import test_sparse_families as sparse
 
@@ -25,6 +26,12 @@ HYBRIDS = {
     "qwen4_exp": lambda device: sparse.make(
         "qwen4_exp", device, **sparse.QWEN_HYBRID | sparse.NGRAMS | sparse.FULL
     ),
+}
+AROUND = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+OTHER_HYBRIDS = {
+    "olmo_hybrid": dense.HYBRID | AROUND,  # whose oldest release asks the last layer if there is a state
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 
 
@@ -125,6 +132,10 @@ class Machine:
         sparse.assert_near(torch.stack(found), torch.stack(expected))
 
 
+def window_pages(runner):
+    return max(window.pages for window in runner.cache.rings.values())
+
+
 @pytest.mark.filterwarnings("error:decoding without a CUDA graph")
 @pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v4", "dots3_note", "kolibri1_1"])
 def test_windows_lose_no_token_that_is_needed(monkeypatch, device, name):
@@ -135,11 +146,11 @@ def test_windows_lose_no_token_that_is_needed(monkeypatch, device, name):
     else:
         model = oracle = sparse.steady(name, device)
     machine = Machine(model, oracle)
-    before = machine.runner.cache.sizes
+    before = window_pages(machine.runner)
     machine.run(100)
     machine.compare()
     assert machine.seen["truncated"] > 2 and machine.seen["refused"]
-    assert before < machine.runner.cache.sizes and max(machine.runner.cache.sizes) < machine.pool.pages
+    assert before < window_pages(machine.runner) < machine.pool.pages
 
 
 @pytest.mark.filterwarnings("error:decoding without a CUDA graph")
@@ -148,11 +159,49 @@ def test_each_sequence_has_the_linear_state_of_the_stock_model(device, name):
     stock = HYBRIDS[name](device)
     model = copy.deepcopy(stock)
     machine = Machine(dense.with_budget(model, 1024), stock)
-    before = machine.runner.cache.sizes
+    before = len(machine.runner.cache.linear.places)
     machine.run(80)
     machine.compare()
     assert machine.seen["refused"] and not machine.seen["truncated"]
-    assert before[-1] < machine.runner.cache.sizes[-1] < 30
+    assert before < len(machine.runner.cache.linear.places) < 30
+
+
+@pytest.mark.parametrize("name", OTHER_HYBRIDS)
+def test_other_kinds_of_state_go_on_by_one_token_or_many(tokens, name):
+    stock, ids = dense.make(name, **OTHER_HYBRIDS[name]), tokens(2, 30)
+    expected, pool = stock(ids, use_cache=False).logits, SequencePool(256)
+    runner, a, b = ModelRunner(dense.with_budget(stock, 512), pool), pool.add(), pool.add()
+    for stop_a, stop_b in [(1, 9), (2, 10), (12, 12), (13, 13), (30, 14)]:
+        found = runner.step({a: ids[0, pool.length(a) : stop_a], b: ids[1, pool.length(b) : stop_b]})
+        dense.assert_near(found, expected[[0, 1], [stop_a - 1, stop_b - 1]])
+
+
+@pytest.mark.filterwarnings("error:decoding without a CUDA graph")
+@pytest.mark.parametrize(
+    ("name", "kind", "owner", "allocation"),
+    [
+        ("gpt_oss", "sliding_attention", Buffers, "rebuild"),
+        ("qwen3_next", "linear_attention", linear, "_resized"),
+    ],
+)
+def test_no_graph_outlives_a_growth_that_ran_out_of_memory(tokens, device, name, kind, owner, allocation):
+    stock = dense.make(name, device, num_hidden_layers=3, layer_types=[kind, kind, "full_attention"])
+    ids, pool = tokens(1, 20, device), SequencePool(2048)
+    expected = stock(ids, use_cache=False).logits[0]
+    runner, sequence = ModelRunner(dense.with_budget(stock, 1024), pool, max_sequences=2), pool.add()
+    found = [runner.step({sequence: part}) for part in ids[0, :13].split([9, 1, 1, 1, 1])]
+    graph, allocate, second = runner._graph, getattr(owner, allocation), iter([False, True])
+
+    def runs_out(*args):
+        if next(second):
+            raise torch.OutOfMemoryError
+        return allocate(*args)
+
+    with mock.patch.object(owner, allocation, runs_out), pytest.raises(torch.OutOfMemoryError):
+        runner.step({pool.add(): [1] for _ in range(20)})
+    found += [runner.step({sequence: part}) for part in ids[0, 13:].split([1, 1, 1, 1, 1, 2])]
+    dense.assert_near(torch.cat(found), expected[[*range(8, 18), 19]])
+    assert runner._graph is not graph and runner._graph.captured == ids.is_cuda
 
 
 @pytest.mark.parametrize("name", ["gemma2", "deepseek_v4"])
