@@ -28,6 +28,7 @@ from sparse_attn.gates import MLPGate
 from sparse_attn.hf import CACHE_KEYWORD, ModelRunner, cache_bytes, describe, load_model
 from sparse_attn.hf.capture import capture
 from sparse_attn.hf.models.kolibri1_1 import Shortlisted
+from sparse_attn.hf.step import Step
 
 SMALL = {
     "vocab_size": 96,
@@ -171,9 +172,9 @@ HYBRID = {
 }
 QWEN_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 NGRAMS = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "split_ngram_parts": 1, "eos_token_id": 0}
+WITH_GLM_HYBRID = [*((name, {}) for name in TEXT), ("glm5_next", HYBRID)]
 VARIANTS = [
-    *((name, {}) for name in TEXT),
-    ("glm5_next", HYBRID),
+    *WITH_GLM_HYBRID,
     ("qwen4", QWEN_HYBRID | {"indexer_compress_ratio": 16, "indexer_budget": 32}),
     ("qwen4_moe", QWEN_HYBRID | NGRAMS),
 ]
@@ -326,8 +327,9 @@ def test_selections_differ_only_at_near_ties_and_give_the_stock_logits(
     assert (found - dense).abs().max() > 0.05 * expected.abs().max()
 
 
-def test_gradients_are_the_stock_models(tokens, monkeypatch, device, name):
-    stock, ids = make(name, device).requires_grad_().train(), tokens(1, LENGTH, device)
+@pytest.mark.parametrize(("name", "fields"), WITH_GLM_HYBRID)
+def test_gradients_are_the_stock_models(tokens, monkeypatch, device, name, fields):
+    stock, ids = make(name, device, **fields).requires_grad_().train(), tokens(1, LENGTH, device)
     model = sparsify(copy.deepcopy(stock))
     with following(stock, monkeypatch):
         for one in (model, stock):
@@ -378,6 +380,21 @@ def test_chunks_steps_crops_and_reordered_rows_change_nothing(tokens, monkeypatc
     assert_near(torch.cat(found, 1), expected[[1, 0, 1], 130:])
 
 
+@pytest.mark.parametrize(("name", "fields"), WITH_GLM_HYBRID)
+def test_a_long_padded_prompt_passes_in_chunks(tokens, monkeypatch, device, name, fields):
+    monkeypatch.setattr("sparse_attn.hf.forward.CHUNK_TOKENS", 128)
+    model, ids, lengths = steady(name, device, **fields), tokens(2, LENGTH, device), []
+    real = torch.arange(LENGTH, device=device) >= torch.tensor([[0], [7]], device=device)
+    expected = model(ids, attention_mask=real, use_cache=False).logits
+    monkeypatch.setattr(
+        Step, "run", lambda *args, run=Step.run: lengths.append(len(args[0]._batch)) or run(*args)
+    )
+    with torch.no_grad():
+        found = model(ids, attention_mask=real, use_cache=True).logits
+    assert_near(found[real], expected[real])
+    assert lengths == [2 * 128, 2 * (LENGTH - 128)]
+
+
 def test_padding_and_packing_change_nothing(tokens, device, name):
     model, texts = steady(name, device), tokens(3, 85, device)
     expected = model(texts).logits
@@ -391,8 +408,9 @@ def test_padding_and_packing_change_nothing(tokens, device, name):
 
 
 @pytest.mark.filterwarnings("error:decoding without a CUDA graph")
-def test_a_static_cache_generates_the_same(tokens, device, name):
-    model, ids = steady(name, device), tokens(2, 66, device)
+@pytest.mark.parametrize(("name", "fields"), WITH_GLM_HYBRID)
+def test_a_static_cache_generates_the_same(tokens, device, name, fields):
+    model, ids = steady(name, device, **fields), tokens(2, 66, device)
     try:
         cache = StaticCache(model.config, 80)
     except KeyError:
@@ -440,7 +458,10 @@ def test_windows_and_tails_free_their_old_pages(tokens, monkeypatch, device, nam
     assert cache_bytes(cache) < 0.9 * cache_bytes(whole)
 
 
-@pytest.mark.parametrize("name", ["hy_v4", "mistral_large4", "glm5_next", "deepseek_v4"])
+@pytest.mark.filterwarnings("error:decoding without a CUDA graph")
+@pytest.mark.parametrize(
+    "name", ["hy_v4", "axk2", "dots3_note", "mistral_large4", "glm5_next", "deepseek_v4"]
+)
 def test_an_indexer_searches_only_the_blocks_that_its_gate_ranks_highest(tokens, monkeypatch, device, name):
     monkeypatch.setattr("sparse_attn.gates.selection.SCORES_AT_ONCE", 1)
     ratio = 4 if name in ("glm5_next", "deepseek_v4") else 1
@@ -467,9 +488,16 @@ def test_an_indexer_searches_only_the_blocks_that_its_gate_ranks_highest(tokens,
     assert kept.any(1).all() and not kept.all(1).any() and (lowest > highest - 0.15 * wanted.std()).all()
     assert (selected[last, :, None] // 16 == blocks[last, None]).any(2).all()
 
-    cache = DynamicCache(config=model.config)
-    found = [cached(model, part, cache) for part in ids.split([ids.shape[1] - 12, 1, 1, 1, 1, 8], 1)]
-    assert_near(torch.cat(found, 1), expected)
+    cache, parts = DynamicCache(config=model.config), ids.split([ids.shape[1] - 12, 1, 1, 1, 1, 8], 1)
+    assert_near(torch.cat([cached(model, part, cache) for part in parts], 1), expected)
+
+    monkeypatch.setattr(
+        "sparse_attn.hf.runner.can_replay", lambda model: True
+    )  # a CPU runs its batch eagerly
+    runner = ModelRunner(model, SequencePool(2048), max_sequences=2)
+    sequence = runner.pool.add()
+    found = [runner.step({sequence: part[0]}) for part in parts]
+    assert_near(torch.cat(found), expected[0, [-13, -12, -11, -10, -9, -1]])
 
 
 def test_checkpointing_changes_no_gradient_and_the_indexers_learn(tokens, name):

@@ -264,8 +264,9 @@ def test_no_chunk_spoils_what_an_earlier_one_saved(make_gated, states, monkeypat
 
 
 @pytest.mark.parametrize("target", ["gqa", "mla"])
-def test_every_weight_gets_its_gradient_under_torch_compile(make_gated, states, target):
-    layer, x, mask = make_gated(target).requires_grad_(), states(1, 70), torch.arange(70)[None] > 2
+def test_every_weight_gets_its_gradient_under_torch_compile(make_gated, states, device, target):
+    layer, x = make_gated(target, device).requires_grad_(), states(1, 70, device)
+    mask = torch.arange(70, device=device)[None] > 2
     torch.compiler.reset()
     found, expected = (
         gradients(layer, call(x, mask=mask).square().sum())
