@@ -13,6 +13,7 @@ from sparse_attn.reference.paging import gather_by_group, in_blocks, sequences
 from sparse_attn.reference.quantization import dequantize, to_float
 from sparse_attn.reference.selection import topk
 
+VECTOR_HEADS = 32
 GATHER_SHARERS = 4  # attention takes chunks this many times as long, as each gathers the keys for itself
 
 
@@ -39,11 +40,18 @@ def block_scores(
                 rows = queries[chunk]
                 if (count := int(own_block[rows].max())) > 0:
                     heads = rearrange(to_float(q[rows]), "t (g h) c -> g (t h) c", g=len(own_codes))
-                    dots = heads @ own_codes[:, start : start + count * block_size].mT
-                    best = rearrange(max_pool1d(dots, block_size), "g (t h) b -> t (g h) b", t=len(rows))
+                    best = _best_dots(heads, own_codes[:, start : start + count * block_size], block_size)
+                    best = rearrange(best, "g (t h) b -> t (g h) b", t=len(rows))
                     earlier = torch.arange(count, device=q.device) < own_block[rows]
                     scores[rows, :, :count] = best.half().where(earlier, -torch.inf)
     return scores
+
+
+def _best_dots(heads: Tensor, codes: Tensor, block_size: int) -> Tensor:
+    """Return [G, heads, blocks]. A CPU pools fastest across rows, once they fill its vectors."""
+    if heads.shape[1] < VECTOR_HEADS:
+        return max_pool1d(heads @ codes.mT, block_size)
+    return (codes @ heads.mT).unflatten(1, (-1, block_size)).amax(2).mT
 
 
 def rank_blocks(

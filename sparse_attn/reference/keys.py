@@ -20,7 +20,6 @@ from sparse_attn.reference.codes import to_codes
 from sparse_attn.reference.paging import sequences
 
 SCALE_BITS = 8
-SIGN_AND_LEVEL = 0x87
 LEVEL = 0x07
 SIGN = 0x80
 
@@ -42,10 +41,11 @@ def key_codes(keys: Tensor) -> Tensor:
 
 def expand_codes(codes: Tensor) -> Tensor:
     """Return the rotated keys that ``codes`` [..., n] stand for, as float32 [..., 2 * n]."""
-    channels = _channels(codes)
-    negative = channels.view(torch.int8) >> 7  # -1 or 0; a CPU converts integers far faster than FP8
-    levels = (channels.view(torch.int8) & LEVEL ^ negative) - negative
-    return levels.float().mul_(_scales(channels) * LEVEL_UNIT)
+    words = codes.contiguous().view(torch.int32)
+    rotated_back = (words >> 4).bitwise_and_(0x0FFFFFFF).bitwise_or_(words << 28)
+    channels = torch.stack([words, rotated_back], -1).flatten(-2).view(torch.int8)
+    levels = (channels & LEVEL).mul_(channels.sign_())  # a CPU converts integers far faster than FP8
+    return levels.float().mul_(_scales(words) * LEVEL_UNIT)
 
 
 def key_scores(
@@ -71,15 +71,14 @@ def key_scores(
     for own, _, (own_codes,) in sequences(len(q), page_table, codes):
         queries = query_codes(q[own], own_codes[(ends[own] - 1).clamp(0, columns - 1).long()], scale)
         own_starts = None if starts is None else starts[own]
-        scores[own] = block_scores(
-            queries, expand_codes(own_codes), block_size, starts=own_starts, ends=ends[own]
-        )
+        keys = expand_codes(own_codes.transpose(0, 1)).transpose(0, 1)  # each group's lie together
+        scores[own] = block_scores(queries, keys, block_size, starts=own_starts, ends=ends[own])
     return scores
 
 
 def query_codes(q: Tensor, own_codes: Tensor, scale: float) -> Tensor:
     """Return ``q`` [T, H, D] rotated, scaled and shrunk, in FP8. ``own_codes`` are its own keys'."""
-    largest = _scales(_channels(own_codes)) * (LEVELS * LEVEL_UNIT)
+    largest = _scales(own_codes.contiguous().view(torch.int32)) * (LEVELS * LEVEL_UNIT)
     rotated = _padded(rotate(q.detach())) * scale
     spread = rotated.norm(dim=2, keepdim=True) * largest.repeat_interleave(q.shape[1] // largest.shape[1], 1)
     return to_codes(rotated * (MAX_SPREAD / spread.clamp(min=MAX_SPREAD)))
@@ -89,16 +88,9 @@ def _padded(heads: Tensor) -> Tensor:
     return pad(heads, (0, coded_channels(heads.shape[-1]) - heads.shape[-1]))
 
 
-def _channels(codes: Tensor) -> Tensor:
-    """Return a byte for each channel of ``codes``."""
-    words = codes.contiguous().view(torch.int32)
-    rotated_back = words >> 4 & 0x0FFFFFFF | words << 28
-    return torch.stack([words, rotated_back], -1).flatten(-2).view(torch.uint8) & SIGN_AND_LEVEL
-
-
-def _scales(channels: Tensor) -> Tensor:
-    bits = (channels[..., :SCALE_BITS] & 1) << torch.arange(SCALE_BITS, device=channels.device)
-    return _as_float(bits.sum(-1, keepdim=True, dtype=torch.int16))
+def _scales(words: Tensor) -> Tensor:
+    """The product moves the lowest bits of the first word's eight levels to its highest byte."""
+    return _as_float(((words[..., :1] & 0x11111111) * 0x01020408 >> 24 & 0xFF).short())
 
 
 def _as_float(scale: Tensor) -> Tensor:

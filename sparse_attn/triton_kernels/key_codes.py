@@ -30,7 +30,7 @@ GREATEST_SCALE = tl.constexpr(layout.CODE_SCALES[1])
 MAX_SPREAD = tl.constexpr(layout.MAX_SPREAD)
 SCALE_BITS = tl.constexpr(code_format.SCALE_BITS)
 LEVEL = tl.constexpr(code_format.LEVEL)
-SIGN_AND_LEVEL = tl.constexpr(code_format.SIGN_AND_LEVEL)
+SIGN_AND_LEVEL = tl.constexpr(code_format.SIGN | code_format.LEVEL)
 FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
 
 
