@@ -91,8 +91,8 @@ class GQAAttention(Attention):
         def attend_chunk(group: Group, q: Tensor) -> Tensor:
             if is_dense_prompt(group):
                 slots = batch.slots[group.tokens]
-                own_keys = formats.as_stored(buffers, "key", keys[group.tokens], slots)
-                own_values = formats.as_stored(buffers, "value", values[group.tokens], slots)
+                own_keys = formats.as_stored(buffers, "key", keys[inputs][group.tokens], slots)
+                own_values = formats.as_stored(buffers, "value", values[inputs][group.tokens], slots)
                 return causal_attention(q, own_keys, own_values, len(group.page_table), scale)
             blocks, block_size, starts, whole = selector.select(q, state, batch, group, buffers)  # type: ignore[misc]
             results = ops.block_sparse_attention(

@@ -117,7 +117,7 @@ class Selector:
         """
 
     def arrange(self, batch: Batch, tile: int) -> Plan:
-        """Return the groups to select for: if it ``mixes``, maybe one, in tiles of ``tile`` queries."""
+        """Return the groups to select for: if it ``mixes``, the small ones as one, in tiles of ``tile``."""
         return batch.tiled(tile) if self.mixes else in_order(batch)
 
     def select(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks | Tokens:

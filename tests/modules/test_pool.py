@@ -80,17 +80,32 @@ def test_a_small_mixed_step_selects_and_attends_once(
     assert len(groups) == 1
 
 
-@pytest.mark.parametrize(
-    ("selection", "most_queries"),
-    [(208, 200), (Phases(prefill=320, decode=208), 4096), (FixedBudget(512, shared=True), 4096)],
-)
-def test_a_large_step_or_a_rule_that_tiles_would_change_takes_a_group_for_each_length(
-    make_gated, states, assert_same, monkeypatch, selection, most_queries
+@pytest.mark.parametrize(("target", "most_queries"), [("gqa", 128), ("mla", 100), ("indexer", 100)])
+def test_only_the_large_groups_of_a_mixed_step_keep_launches_of_their_own(
+    make_gated, states, assert_same, monkeypatch, device, target, most_queries
 ):
     monkeypatch.setattr(ragged, "TILED_QUERIES", most_queries)
+    layer = make_gated(target, device, selection=208)
+    found, expected, groups = mixed_step(layer, states(5, 600, device), monkeypatch)
+    assert_same(found, expected)
+    assert [group.chunked for group in groups] == [True, False]
+    assert groups[1].new_tokens == 131
+
+
+def test_a_prompt_behind_padded_tiles_attends_to_its_own_keys(make_gated, states, assert_same, monkeypatch):
+    monkeypatch.setattr(ragged.RaggedBatch, "_is_small", lambda _, group, size: group.new_tokens < 70)
+    found, expected, groups = mixed_step(make_gated("gqa", selection=208), states(5, 600), monkeypatch)
+    assert_same(found, expected)
+    assert len(groups) == 2  # the prompt takes dense attention
+
+
+@pytest.mark.parametrize("selection", [Phases(prefill=320, decode=208), FixedBudget(512, shared=True)])
+def test_a_rule_that_tiles_would_change_takes_a_group_for_each_length(
+    make_gated, states, assert_same, monkeypatch, selection
+):
     found, expected, groups = mixed_step(make_gated("gqa", selection=selection), states(5, 600), monkeypatch)
     assert_same(found, expected)
-    assert [group.new_tokens for group in groups] == [1, 131, 5]  # the prompt of 70 takes dense attention
+    assert [group.new_tokens for group in groups] == [1, 5, 131]  # the prompt of 70 takes dense attention
 
 
 def test_an_indexer_on_its_own_selects_within_each_sequence(make_layer, states):
