@@ -5,6 +5,7 @@ import functools
 import gc
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, StaticCache, StoppingCriteria
 
 from bench.case import DISTILLED, OURS, K, Options, Results
@@ -23,6 +25,7 @@ from bench.prompts import draw_selections
 from sparse_attn import Batch, Group, SequencePool, ragged, sparsify
 from sparse_attn.batch import PAGE_SIZE, pages_for
 from sparse_attn.evals.cost import measure
+from sparse_attn.evals.quality import NOT_CUDNN
 from sparse_attn.gates import MLPGate
 from sparse_attn.hf import CACHE_KEYWORD, ModelRunner, cache_bytes, describe
 from sparse_attn.hf.forced import CUDNN, DYNAMIC, FLASH, STATIC, Mode
@@ -131,18 +134,23 @@ def generate(
     return results
 
 
-def eager_step(options: Options, *, layers: int, tokens: int) -> Results:
-    """A decode step that the user calls, which no graph of the whole model serves."""
+def eager_step(options: Options, *, layers: int, tokens: int, beams: int = 1, drafts: int = 0) -> Results:
+    """A step that no graph of the whole model serves. It reorders its ``beams``, or crops its ``drafts``."""
     model, results = random_model("llama", layers, options.device), {}
-    ids = torch.randint(model.config.vocab_size, (1, tokens), device=options.device)
-    sides = {OURS: _sparse(model, backend=options.backend), "transformers, flash": dense_twin(model)}
+    ids = torch.randint(model.config.vocab_size, (beams, tokens), device=options.device)
+    order = torch.arange(beams, device=options.device).roll(1)
+    sides = {OURS: _sparse(model, backend=options.backend), "transformers": dense_twin(model)}
     for side, twin in sides.items():
-        with FLASH.attention():
-            cache = {CACHE_KEYWORD: twin(ids, logits_to_keep=1)[CACHE_KEYWORD]}
+        with sdpa_kernel(NOT_CUDNN):  # which plans anew for each length
+            cache = twin(ids, logits_to_keep=1)[CACHE_KEYWORD]
             for _ in range(2):  # the first round captures the graphs
                 with measure(options.device) as cost:
                     for _ in range(POOL_STEPS):
-                        twin(ids[:, :1], **cache)
+                        twin(ids[:, : 1 + drafts], **{CACHE_KEYWORD: cache})
+                        if beams > 1:
+                            cache.reorder_cache(order)
+                        if drafts:
+                            cache.crop(-drafts)
         results[side] = {"us": round(1e6 * cost.seconds / POOL_STEPS, 1)}
     return results
 
@@ -174,25 +182,30 @@ def pool(options: Options, *, layers: int, sequences: int, tokens: int) -> Resul
     return results
 
 
-def mixed_step(options: Options, *, layers: int, decodes: int, chunks: int, tokens: int) -> Results:
-    """A step of ``decodes`` single tokens and of ``chunks`` chunks, of 32, 64, ... tokens."""
+def mixed_step(
+    options: Options, *, layers: int, decodes: int, chunks: int, tokens: int, long: int = 0
+) -> Results:
+    """A step of ``decodes`` single tokens, ``chunks`` chunks of 32, 64, ... tokens, and a ``long`` one."""
     model = _sparse(random_model("llama", layers, options.device), backend=options.backend)
-    counts = [1] * decodes + [CHUNK_STEP * (number + 1) for number in range(chunks)]
+    counts = [1] * decodes + [CHUNK_STEP * (number + 1) for number in range(chunks)] + [long] * bool(long)
     room = tokens + pages_for(max(counts)) * PAGE_SIZE
     runner = ModelRunner(model, SequencePool(len(counts) * room), max_length=room)
     sequences = _random_sequences(runner, len(counts), tokens)
     step = {sequence: [0] * count for sequence, count in zip(sequences, counts, strict=True)}
 
-    def seconds(most_queries: int) -> float:
-        with mock.patch.object(ragged, "TILED_QUERIES", most_queries), measure(options.device) as cost:
+    def seconds(queries: int, pairs: int) -> float:
+        limits = mock.patch.multiple(ragged, TILED_QUERIES=queries, TILED_PAIRS=pairs)
+        with limits, measure(options.device) as cost:
             runner.step(step)
         for sequence in step:
             runner.pool.truncate(sequence, tokens)
         return cost.seconds
 
-    sides = {OURS: ragged.TILED_QUERIES, "A launch for each length": 0}
+    sides = {OURS: (ragged.TILED_QUERIES, ragged.TILED_PAIRS), "A launch for each length": (0, 0)}
+    if long:
+        sides["One launch, the long chunk too"] = sys.maxsize, sys.maxsize
     return {
-        side: {"us": round(1e6 * min(seconds(most) for _ in range(POOL_STEPS)), 1)}
+        side: {"us": round(1e6 * min(seconds(*most) for _ in range(POOL_STEPS)), 1)}
         for side, most in sides.items()
     }
 

@@ -70,10 +70,13 @@ SUITES: dict[str, list[Case]] = {
         _model("DeepSeek-V3.2", "deepseek_v32", layers=3, tokens=32 * K, compiled=1),
     ],
     "pool": [_late("bench.models:pool", layers=8, sequences=8, tokens=128 * K)],
-    "eager_step": [_late("bench.models:eager_step", layers=8, tokens=8 * K)],
+    "eager_step": [
+        _late("bench.models:eager_step", layers=8, tokens=8 * K, **kind)
+        for kind in ({}, {"beams": 4}, {"drafts": 4})
+    ],
     "mixed_step": [
-        _late("bench.models:mixed_step", layers=8, decodes=8, chunks=chunks, tokens=32 * K)
-        for chunks in (1, 4)
+        _late("bench.models:mixed_step", layers=8, decodes=8, chunks=chunks, tokens=32 * K, **more)
+        for chunks, more in ((1, {}), (4, {}), (4, {"long": 4 * K}))
     ],
     "first_call": [_late("bench.models:first_call", tokens=8 * K)],
     "prefill": [

@@ -132,23 +132,27 @@ class Batch:
         return max([0, *(group.length for group in self.groups)])
 
     @classmethod
-    def for_graph(cls, sequences: int, length: int, device: torch.device | str) -> "Batch":
+    def for_graph(
+        cls, sequences: int, length: int, device: torch.device | str, new_tokens: int = 1
+    ) -> "Batch":
         """Make a decode step of padding, whose tensors a CUDA graph can read at every replay.
 
         Args:
             sequences: The most sequences in a step.
             length: The most tokens that a sequence will have.
             device: Where the graph runs.
+            new_tokens: How many each sequence brings: more than one to verify drafts.
 
         Returns:
             A batch to ``fill`` before each replay.
         """
         sequences = check_count("sequences", sequences)
         length = check_count("length", length, 1, MAX_LENGTH)
+        tokens = sequences * check_count("new_tokens", new_tokens)
         with torch.inference_mode(False), torch.device(device):
-            group = Group(slice(0, sequences), torch.zeros(sequences, pages_for(length)).int(), length)
-            positions, starts, ends = (torch.zeros(sequences, dtype=torch.int32) for _ in range(3))
-            return cls(positions.long(), torch.full((sequences,), -1), starts, ends, (group,))
+            group = Group(slice(0, tokens), torch.zeros(sequences, pages_for(length)).int(), length)
+            positions, starts, ends = (torch.zeros(tokens, dtype=torch.int32) for _ in range(3))
+            return cls(positions.long(), torch.full((tokens,), -1), starts, ends, (group,))
 
     def fits(self, step: "Batch") -> bool:
         """Tell whether this batch, from ``for_graph``, can be filled with another.
@@ -157,11 +161,12 @@ class Batch:
             step: Any batch.
 
         Returns:
-            Whether it is a decode step of no more sequences, and none longer, than this one has room for.
+            Whether its sequences bring as many tokens as these, and are neither more nor longer.
         """
-        if len(step.groups) != 1 or not step.groups[0].decoding:
+        if len(step.groups) != 1 or step.groups[0].chunked:
             return False
-        return len(step) <= len(self) and step.groups[0].length <= self.groups[0].length
+        own, other = self.groups[0], step.groups[0]
+        return other.new_tokens == own.new_tokens and len(step) <= len(self) and other.length <= own.length
 
     def fill(self, step: "Batch") -> None:
         """Copy a decode step into this batch, from ``for_graph``. The remaining tokens become padding.
@@ -169,14 +174,16 @@ class Batch:
         Args:
             step: A batch that ``fits``.
         """
+        own = self.groups[0]
         if not self.fits(step):
+            each = "one token" if own.decoding else f"{own.new_tokens} tokens"
             raise ValueError(
-                f"step must bring one token each for at most {len(self)} sequences of at most "
-                f"{self.groups[0].length} tokens, got {len(step)} tokens in groups of lengths "
+                f"step must bring {each} each for at most {len(own.page_table)} sequences of at most "
+                f"{own.length} tokens, got {len(step)} tokens in groups of lengths "
                 f"{[group.length for group in step.groups]}; run it without the graph"
             )
-        count, pages = len(step), pages_for(step.groups[0].length)
-        self.groups[0].page_table[:count, :pages] = step.groups[0].page_table[:, :pages]
+        count, table = len(step), step.groups[0].page_table[:, : pages_for(step.groups[0].length)]
+        own.page_table[: table.shape[0], : table.shape[1]] = table
         for name, padding in _PADDING.items():
             getattr(self, name)[:count] = getattr(step, name)
             if count < len(self):
@@ -224,7 +231,7 @@ class Batch:
         return Batch(**tensors, groups=(replace(group, tokens=slice(0, group.size)),))
 
     def tiled(self, size: int) -> "Plan":
-        """Return its queries as one group in tiles of ``size``, if that is faster: see ``RaggedBatch``."""
+        """Join its small groups, in tiles of ``size`` queries, if that is faster: see ``RaggedBatch``."""
         return in_order(self)
 
     def to(self, device: torch.device) -> "Batch":

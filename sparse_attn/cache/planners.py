@@ -165,7 +165,7 @@ class GrowingPlanner:
 
         Args:
             rows: The new batch, as numbers of the old one's rows.
-            buffers: Those of all layers. Static ones stay in place if the batch keeps its size.
+            buffers: Those of all layers. They stay in place if the batch keeps its size.
         """
         if not self.rows:
             return
@@ -174,10 +174,13 @@ class GrowingPlanner:
         if not listed or ((rows < 0) | (rows >= before)).any():
             raise ValueError(f"rows must list one or more integers from 0 to {before - 1}, got {rows}")
         windows, length = self._windows[:, rows], self.length
-        in_place = self.capacity and len(rows) == before
+        in_place = len(rows) == before and (self.capacity or not torch.is_grad_enabled())
+        most = max((one.pages for one in buffers), default=0)
+        pages = torch.arange(most, device=rows.device).view(-1, before)[:, rows].flatten()
         for one in buffers:
-            sources = torch.arange(one.pages, device=rows.device).view(-1, before)[:, rows].flatten()
+            sources = pages[: one.pages // before * len(rows)]
             if in_place:
+                one.invalidate(everything=not torch.is_grad_enabled())
                 one.copy_pages(sources, slice(None))
             else:
                 one.rebuild(len(sources), sources, slice(None))

@@ -1,12 +1,14 @@
-"""A CUDA graph for each layer's attention, for the decode steps of a model that cannot be replayed whole.
+"""A CUDA graph for each layer's attention, for the steps of a model that cannot be replayed whole.
 
-Storing, selecting and attending take eight launches, and so longer on the host than the rest of a layer.
+Those are the steps of beams, of drafts, and those that the user calls. Storing, selecting and attending take
+eight launches, and so longer on the host than the rest of a layer.
 """
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,16 +22,18 @@ from sparse_attn.ops.modes import is_recording
 
 STEADY_STEPS = 8  # that must be alike before a capture, so that it is likely to pay
 MIN_LENGTH_STEP = 512  # a graph serves lengths up to the next multiple of this, or of an eighth or so
+MOST_NEW_TOKENS = 32  # in each row of a step
 DEVICES = ("cuda",)
 
 
 @dataclass
 class _Streak:
-    """Decode steps in a row that one graph could serve."""
+    """Steps in a row that differ only in their number of new tokens, and a graph for each usual number."""
 
     layout: tuple[object, ...]
-    steps: int = 0
-    graph: DecodeGraph | None = None
+    memory: Any  # which the graphs share
+    steps: Counter[int] = field(default_factory=Counter)
+    graphs: dict[int, DecodeGraph] = field(default_factory=dict)
 
 
 # Kept apart from the cache and the model, both of which can be copied and pickled, as a graph cannot.
@@ -37,30 +41,33 @@ _streaks: "weakref.WeakKeyDictionary[Buffers, _Streak]" = weakref.WeakKeyDiction
 
 
 def can_serve(q: Tensor, batch: Batch) -> bool:
-    """Whether this is a decode step that runs eagerly on a GPU, without gradients."""
-    if torch.is_grad_enabled() or is_recording(q):
+    """Whether this step adds a few tokens to a cache, eagerly, on a GPU and without gradients."""
+    if torch.is_grad_enabled() or is_recording(q) or q.device.type not in DEVICES or len(batch.groups) != 1:
         return False
-    return q.device.type in DEVICES and len(batch.groups) == 1 and batch.groups[0].decoding
+    group = batch.groups[0]
+    return group.new_tokens <= MOST_NEW_TOKENS and not group.prompts and not group.chunked
 
 
 def attend(
     layer: GQAAttention, heads: dict[str, Any], batch: Batch, buffers: Buffers, options: dict[str, Any]
 ) -> Tensor:
     """Return ``layer.attend`` of the ``q``, ``keys`` and ``values`` in ``heads``: by a graph, if one pays."""
-    q, length = heads["q"], _rounded_up(batch.groups[0].length)
+    q, group = heads["q"], batch.groups[0]
+    rows, new_tokens, length = len(group.page_table), group.new_tokens, _rounded_up(group.length)
     fixed = [value.data_ptr() if isinstance(value, Tensor) else value for value in options.values()]
     modes = torch.is_inference_mode_enabled(), torch.is_autocast_enabled()
-    layout = layer.selector, buffers.moves, length, q.shape, q.dtype, *fixed, *modes
+    layout = layer.selector, buffers.moves, rows, length, q.shape[1:], q.dtype, *fixed, *modes
     streak = _streaks.get(buffers)
     if streak is None or streak.layout != layout:
-        streak = _streaks[buffers] = _Streak(layout)
-    streak.steps += 1
-    if streak.steps <= STEADY_STEPS:
+        streak = _streaks[buffers] = _Streak(layout, torch.cuda.graph_pool_handle() if q.is_cuda else None)
+    streak.steps[new_tokens] += 1
+    if streak.steps[new_tokens] <= STEADY_STEPS:
         return layer.attend(**heads, batch=batch, buffers=buffers, **options)
-    if streak.graph is None:
+    if new_tokens not in streak.graphs:
         call = functools.partial(_call, layer.attend, weakref.ref(buffers), options)
-        streak.graph = DecodeGraph(call, Batch.for_graph(len(q), length, q.device))
-    return streak.graph(batch, **heads).clone()  # a hook may keep it
+        blank = Batch.for_graph(rows, length, q.device, new_tokens)
+        streak.graphs[new_tokens] = DecodeGraph(call, blank, memory=streak.memory)
+    return streak.graphs[new_tokens](batch, **heads).clone()  # a hook may keep it
 
 
 def _call(

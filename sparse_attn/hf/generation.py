@@ -17,14 +17,22 @@ from sparse_attn.hf.step import STEP_KEYWORD, Step
 from sparse_attn.hf.versions import CACHE_KEYWORD
 
 
-def wants_decode_call(model: Any, stock: Callable[..., bool], arguments: dict[str, Any], config: Any) -> bool:
-    """Stands in for the check of whether ``generate()`` should ask ``get_compiled_call`` for its step."""
-    cache = arguments.get(CACHE_KEYWORD)
+def prepare_cache(
+    model: Any, stock: Callable[..., Any], config: Any, arguments: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Stands in for what makes the cache in every mode of ``generate()``, and tells it what will come."""
+    result, cache = stock(config, arguments, *args, **kwargs), arguments.get(CACHE_KEYWORD)
     if isinstance(cache, Cache):
         setattr(cache, EXPECTED_LENGTH, config.max_length or 0)
         setattr(cache, WITHOUT_GRAPHS, bool(config.disable_compile))
+    return result
+
+
+def wants_decode_call(model: Any, stock: Callable[..., bool], arguments: dict[str, Any], config: Any) -> bool:
+    """Stands in for the check of whether ``generate()`` should ask ``get_compiled_call`` for its step."""
     if config.compile_config is not None:
         return stock(arguments, config)
+    cache = arguments.get(CACHE_KEYWORD)
     return isinstance(cache, DynamicCache | StaticCache) and not config.disable_compile and can_replay(model)
 
 

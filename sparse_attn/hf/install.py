@@ -53,6 +53,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, mask_function)
 _AROUND_THE_DECODER = {
     "forward": model_forward,
     "create_masks_for_generate": mask_for_generate,
+    "_prepare_cache_for_generation": generation.prepare_cache,
     "_valid_auto_compile_criteria": generation.wants_decode_call,
     "get_compiled_call": generation.decode_call,
     "init_continuous_batching": generation.refuse_continuous_batching,

@@ -19,12 +19,17 @@ class DecodeGraph:
         call: The step. It must depend on nothing else that changes, but for tensors that it changes in place.
         batch: One from ``Batch.for_graph``.
         host_state: Describes what the step could change on the host, and a replay would not.
+        memory: From ``torch.cuda.graph_pool_handle``, for graphs that may overwrite each other's outputs.
     """
 
     def __init__(
-        self, call: Callable[..., Any], batch: Batch, host_state: Callable[[], object] = tuple
+        self,
+        call: Callable[..., Any],
+        batch: Batch,
+        host_state: Callable[[], object] = tuple,
+        memory: Any = None,
     ) -> None:
-        self.batch, self._call, self._host_state = batch, call, host_state
+        self.batch, self._call, self._host_state, self._memory = batch, call, host_state, memory
         self._inputs: dict[str, Tensor] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
         self._tries = TRIES if batch.slots.is_cuda else 0
@@ -43,7 +48,7 @@ class DecodeGraph:
             if self._graph is None:
                 self._inputs = {name: tensor.clone() for name, tensor in inputs.items()}
                 graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
                     self._output = self._call(self.batch, **self._inputs)
                 self._graph = graph
             for name, held in self._inputs.items():

@@ -1,4 +1,4 @@
-"""Decode steps that the user calls, in which each GQA layer replays its attention."""
+"""Beams, drafts and steps that the user calls, in which each GQA layer replays its attention."""
 
 import copy
 import gc
@@ -57,3 +57,34 @@ def test_graphs_go_with_their_cache_and_can_be_turned_off(tokens, calls):
     decode(model, ids, 5)
     gc.collect()
     assert calls and not attention_graphs._streaks
+
+
+def test_beams_replay_and_give_the_eager_scores(tokens, calls, device):
+    model, ids = with_budget(make("llama", device), 208), tokens(1, 330, device)
+    options = {"num_beams": 3, "max_new_tokens": 20, "min_new_tokens": 20, "do_sample": False}
+    options |= {"output_scores": True, "return_dict_in_generate": True}
+    found, expected = (model.generate(ids, disable_compile=eager, **options) for eager in (False, True))
+    assert len(set(calls)) == model.config.num_hidden_layers
+    assert all(graph.captured == (device.type == "cuda") for graph in calls)
+    assert_near(found.sequences_scores, expected.sequences_scores)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_drafts_of_each_usual_length_replay_and_give_the_eager_logits(
+    tokens, calls, monkeypatch, device, name
+):
+    model, ids = with_budget(make(name, device), 208), tokens(1, 400, device)
+
+    @torch.no_grad()
+    def verify():
+        cache, logits = model(ids[:, :330])[CACHE_KEYWORD], []
+        for step, drafts in enumerate([5, 1] * 12 + [3]):
+            logits.append(model(ids[:, 330 + step :][:, :drafts], **{CACHE_KEYWORD: cache}).logits)
+            cache.crop(1 - drafts)
+        return torch.cat(logits, 1)
+
+    found = verify()
+    assert len(set(calls)) == 2 * model.config.num_hidden_layers
+    assert all(graph.captured == (device.type == "cuda") for graph in calls)
+    monkeypatch.setattr(attention_graphs, "DEVICES", ())
+    assert_near(found, verify())
