@@ -16,10 +16,11 @@ from sparse_attn import ops
 from sparse_attn.batch import TILE
 from sparse_attn.cache import GrowingPlanner
 from sparse_attn.hf.cache import ModelCache, adopt, has_stock_state, shared_of
-from sparse_attn.hf.gqa import by_token
+from sparse_attn.hf.gqa import GQALayer, by_token
 from sparse_attn.hf.linear import has_mamba1
 from sparse_attn.hf.masks import Marks, finished_mask, given_mask, read_marks
 from sparse_attn.hf.mla import MLASelfAttention
+from sparse_attn.hf.rope import fused_rope
 from sparse_attn.hf.step import STEP_KEYWORD, Step
 from sparse_attn.hf.versions import CACHE_KEYWORD, CACHE_KEYWORDS
 from sparse_attn.ops.checks import per_token
@@ -138,7 +139,10 @@ def _run(decoder: Any, stock: Callable[..., Any], arguments: dict[str, Any], ste
         # The oldest Qwen4 collects all positions there, for an indexer that we have replaced.
         if not torch.compiler.is_compiling() and hasattr(arguments.get(CACHE_KEYWORD), "position_ids"):
             del arguments[CACHE_KEYWORD].position_ids
-    return step.run(stock, arguments)
+    if torch.compiler.is_compiling() or not isinstance(first, GQALayer):
+        return step.run(stock, arguments)
+    with fused_rope(decoder, _first(arguments, "input_ids", "inputs_embeds").device):
+        return step.run(stock, arguments)
 
 
 def text_positions(given: Tensor | None, shape: torch.Size, device: torch.device) -> Tensor | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.config import LayerConfig, yarn_gain
+from sparse_attn.ops.dispatch import kernel_for, kernel_op
 
 # Not a buffer, which module.to(dtype) would round, nor functools.cache, which torch.compile ignores.
 _FREQUENCIES: dict[tuple[int, str, str], tuple[Tensor, float]] = {}
@@ -43,6 +44,16 @@ class Rotation:
             return torch.addcmul(pairs * self.cos.mT, pairs.flip(-1), self.sin.mT).flatten(-2)
         pairs = x.unflatten(-1, (2, -1))
         return torch.addcmul(pairs * self.cos, pairs.flip(-2), self.sin).flatten(-2)
+
+
+@kernel_op("tilelang_kernels.cache.rotate_heads")
+def _rotate_heads(q: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), keys.new_empty(keys.shape)
+
+
+def rotate_heads(q: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    """``reference.rope.rotate_heads`` on the kernel of a resolved ``backend``. It is internal."""
+    return kernel_for(backend, _rotate_heads)(q, keys, cos, sin)
 
 
 def _frequencies(config: LayerConfig, device: torch.device) -> tuple[Tensor, float]:

@@ -10,6 +10,7 @@ from sparse_attn.triton_kernels.key_codes import key_codes, store_key_codes
 from sparse_attn.triton_kernels.mlp_codes import mlp_codes, store_mlp_codes
 from sparse_attn.triton_kernels.quantization import act_quant, pack_kv, unpack_kv
 from sparse_attn.triton_kernels.rank_blocks import best_blocks, rank_blocks, threshold_blocks
+from sparse_attn.triton_kernels.rotate_heads import rotate_heads
 from sparse_attn.triton_kernels.softmax import merge_attention
 from sparse_attn.triton_kernels.sparse_mla import dense_mla, marked_sparse_mla, sparse_mla
 from sparse_attn.triton_kernels.sparse_mla_bwd import sparse_mla_backward
@@ -34,6 +35,7 @@ __all__ = [
     "mlp_codes",
     "pack_kv",
     "rank_blocks",
+    "rotate_heads",
     "rotate_newest",
     "select_tokens",
     "sparse_mla",

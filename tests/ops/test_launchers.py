@@ -27,6 +27,7 @@ from sparse_attn.ops import cache, compat
 from sparse_attn.ops.blocks import store_mlp_codes
 from sparse_attn.ops.dispatch import KERNEL_OPS, KernelOp
 from sparse_attn.ops.keys import store_key_codes
+from sparse_attn.ops.rope import rotate_heads
 from sparse_attn.selectors.base import DENSE_BLOCK
 from sparse_attn.tilelang_kernels.cache.act_quant import act_quant_kernel
 from sparse_attn.tilelang_kernels.runtime import launch
@@ -220,6 +221,8 @@ def call_inference(hopper):
     for fp8 in (False, True):
         call_mla(fp8, 0.0)
         call_gqa(HEAD_WIDTH[hopper], fp8, logit_cap=30.0 * fp8)
+    heads, angles = empty(2, 5, 8, HEAD_WIDTH[hopper]), empty(1, 5, HEAD_WIDTH[hopper])
+    rotate_heads(heads, heads[:, :, :1], angles, angles, "portable")
     call_indexer()
     call_gate()
     call_cache_writes()

@@ -11,7 +11,7 @@ import torch
 
 from sparse_attn import ops
 from sparse_attn.layout import FP8, FP8_FNUZ
-from sparse_attn.ops import cache
+from sparse_attn.ops import cache, rope
 from sparse_attn.ops.dispatch import LaunchOnMeta
 from sparse_attn.triton_kernels.runtime import GPUS, compiling_for
 
@@ -44,8 +44,8 @@ def mla(fp8, small):
         out, _ = ops.sparse_mla(q, kv, ints(4096, 8192), 0.1, value_dim=value_dim, **TRITON)
         if value_dim == 512 or not small:  # else it is refused
             out.sum().backward()
-    packed, rope = ops.pack_kv(empty(2048, 64, 576), dtype=fp8, **TRITON), (floats(1, 32),) * 2
-    ops.dense_mla(empty(1, 128, 576), packed, 0.1, rope=rope, **windows(1))
+    packed, angles = ops.pack_kv(empty(2048, 64, 576), dtype=fp8, **TRITON), (floats(1, 32),) * 2
+    ops.dense_mla(empty(1, 128, 576), packed, 0.1, rope=angles, **windows(1))
     ops.unpack_kv(packed, **TRITON)
     pages, lists = empty(9, 64, 584, dtype=torch.uint8), ints(4096, 128)
     options = {"sinks": floats(128), "extra_kv": pages, "extra_indices": lists}
@@ -71,6 +71,7 @@ def gqa(fp8):
     options = dict.fromkeys(["key_scale", "value_scale"], scales[..., 0]) | {"logit_cap": 30.0}
     ops.block_sparse_attention(empty(1, 32, 256), pages, pages, None, 128, **options, **windows(1))
     cache.store_rows(empty(5, 8, 256, dtype=fp8), empty(5, dtype=torch.int64), pages, "triton")
+    rope.rotate_heads(empty(1, 5, 8, 256), empty(1, 5, 2, 256), empty(1, 5, 256), empty(1, 5, 256), "triton")
 
 
 def gates():

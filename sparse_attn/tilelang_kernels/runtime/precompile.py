@@ -15,6 +15,7 @@ from sparse_attn.layout import coded_channels
 from sparse_attn.tilelang_kernels.block_attention import launch as block_attention
 from sparse_attn.tilelang_kernels.cache.act_quant import act_quant_kernel
 from sparse_attn.tilelang_kernels.cache.packed_kv import unpack_kv_kernel
+from sparse_attn.tilelang_kernels.cache.rotate_heads import rotate_heads_kernel
 from sparse_attn.tilelang_kernels.cache.step_metadata import advance_kernel
 from sparse_attn.tilelang_kernels.cache.store_index_keys import store_index_keys_kernel
 from sparse_attn.tilelang_kernels.cache.store_latents import store_latents_kernel
@@ -83,9 +84,10 @@ def mla(
 def gqa(
     width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, fp8: bool, capped: bool = False
 ) -> Iterator[Variant]:
-    """Yield the kernels of GQA over selected blocks, with its cache writes. ``capped``: with a soft cap."""
+    """Yield the kernels of GQA over selected blocks, its RoPE and its cache writes. ``capped``: by tanh."""
     yield from block_attention.variants(width, dtype, block_size, hopper, fp8=fp8, capped=capped)
     yield advance_kernel()
+    yield rotate_heads_kernel(width, dtype)
     yield store_rows_kernel()
     if fp8:
         yield act_quant_kernel(dtype, width, power_of_two=False)
