@@ -1,5 +1,6 @@
 """What ``generate()`` does otherwise in a sparsified model: it replays its steps from a CUDA graph."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -32,8 +33,7 @@ def wants_decode_call(model: Any, stock: Callable[..., bool], arguments: dict[st
     """Stands in for the check of whether ``generate()`` should ask ``get_compiled_call`` for its step."""
     if config.compile_config is not None:
         return stock(arguments, config)
-    cache = arguments.get(CACHE_KEYWORD)
-    return isinstance(cache, DynamicCache | StaticCache) and not config.disable_compile and can_replay(model)
+    return isinstance(arguments.get(CACHE_KEYWORD), DynamicCache | StaticCache) and not config.disable_compile
 
 
 def decode_call(model: Any, stock: Callable[..., Any], compile_config: Any) -> Callable[..., Any]:
@@ -72,12 +72,17 @@ class ReplayedStep:
     def captured(self) -> bool:
         return self._graph is not None and self._graph.captured
 
+    @functools.cached_property
+    def _can_replay(self) -> bool:
+        """Asked at the first step, so that the first token does not wait for a look at every module."""
+        return can_replay(self._model)
+
     def __call__(self, **arguments: Any) -> Any:
         ids, mask, cache = (arguments.get(name) for name in ("input_ids", "attention_mask", CACHE_KEYWORD))
         shared = shared_of(cache)
         wants_more = any(value for name, value in arguments.items() if name.startswith("output_"))
         one_token = ids is not None and ids.shape[1] == 1 and (mask is None or mask.ndim == 2)
-        if not one_token or wants_more or shared is None or shared.planner.is_empty:
+        if not one_token or wants_more or shared is None or shared.planner.is_empty or not self._can_replay:
             return self._model(**arguments)
         return self._step(shared, cache, arguments)
 

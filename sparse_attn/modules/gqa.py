@@ -85,8 +85,9 @@ class GQAAttention(Attention):
             return self._fits(group) and not logit_cap and sinks is None
 
         def chunks_of(group: Group) -> list[Group]:
-            most = max(1, LIST_ROOM * layer.CHUNK_INDICES // selector.entries(group))
-            return [group] if is_dense_prompt(group) else list(group.chunks(most))
+            if is_dense_prompt(group):
+                return [group]
+            return list(group.chunks(max(1, LIST_ROOM * layer.CHUNK_INDICES // selector.entries(group))))
 
         def attend_chunk(group: Group, q: Tensor) -> Tensor:
             if is_dense_prompt(group):
