@@ -51,7 +51,7 @@ class KeysGate(Gate):
 
     Args:
         spec: The models that it fits. They must have no indexer.
-        block_size: 16, 32, 64 or 128.
+        block_size: 16, 32, 64 or 128. By default 64, and 16 for MLA, whose attention gathers single rows.
         budget: The tokens that it keeps unless told otherwise, or ``"auto"``.
         dense_layers: Those without a gate, by default none.
     """
@@ -62,10 +62,12 @@ class KeysGate(Gate):
         self,
         spec: GateSpec,
         *,
-        block_size: int = 64,
+        block_size: int | None = None,
         budget: int | str = AUTO,
         dense_layers: Iterable[int] | None = None,
     ) -> None:
+        if block_size is None:
+            block_size = 16 if isinstance(spec, GateSpec) and spec.target == "mla" else 64
         super().__init__(spec, block_size=block_size, budget=budget, dense_layers=dense_layers or ())
         if spec.target == "indexer":
             raise ValueError(
