@@ -30,6 +30,16 @@ SCALE_SHIFT = 7  # from a scale's 8 bits to its float16
 CODE_SCALES = (2.0**-14, 61440.0)  # the least and the greatest
 MAX_SPREAD = 20.0  # of a query's norm times a key's largest channel; 4 bits then move a score by about 0.8
 
+assumed_fp8: torch.dtype | None = None  # that of another GPU, while kernels are compiled for it
+
+
+def native_fp8() -> torch.dtype:
+    """Return the format to which layers quantise on this machine. As in SGLang, its first GPU decides."""
+    if assumed_fp8 is not None:
+        return assumed_fp8
+    on_amd = torch.version.hip is not None and torch.cuda.is_available()
+    return FP8_FNUZ if on_amd and torch.cuda.get_device_properties(0).gcnArchName.startswith("gfx94") else FP8
+
 
 def packed_dtype(fp8: torch.dtype) -> torch.dtype:
     """Return the dtype of packed tokens with values in ``fp8``. Plain bytes stand for ``FP8``."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from sparse_attn import ops, reference
 from sparse_attn.cache.buffers import Buffers, BufferSpec
 from sparse_attn.config import SparseMLAConfig
-from sparse_attn.layout import FP8, LATENT_DIM, PACKED_BYTES, ROPE_DIM
+from sparse_attn.layout import LATENT_DIM, PACKED_BYTES, ROPE_DIM, native_fp8, packed_dtype
 from sparse_attn.ops.cache import store_heads
 from sparse_attn.reference.quantization import dequantize
 
@@ -16,7 +16,7 @@ def heads_spec(kv_cache: str, heads: int, width: int, dtype: torch.dtype) -> dic
     if kv_cache != "fp8":
         return dict.fromkeys(["keys", "values"], BufferSpec((heads, width), dtype))
     scales = dict.fromkeys(["key_scale", "value_scale"], BufferSpec((heads,), torch.float32))
-    return heads_spec("auto", heads, width, FP8) | scales
+    return heads_spec("auto", heads, width, native_fp8()) | scales
 
 
 def write_heads(
@@ -27,7 +27,9 @@ def write_heads(
         return
     for name, heads in ((f"{prefix}key", keys), (f"{prefix}value", values)):
         if buffers.kv_cache == "fp8":
-            heads, scales = ops.act_quant(heads.detach(), block_size=heads.shape[2], backend=backend)
+            heads, scales = ops.act_quant(
+                heads.detach(), block_size=heads.shape[2], dtype=native_fp8(), backend=backend
+            )
             buffers.write(f"{name}_scale", slots, scales[..., 0], backend)
         buffers.write(f"{name}s", slots, heads, backend)
 
@@ -55,11 +57,11 @@ def latents_spec(kv_cache: str, config: SparseMLAConfig, dtype: torch.dtype) -> 
             f'kv_cache="fp8" needs kv_lora_rank {LATENT_DIM} and qk_rope_head_dim {ROPE_DIM}, '
             f'got {widths[0]} and {widths[1]}; pass kv_cache="auto"'
         )
-    return {"latents": BufferSpec((PACKED_BYTES,), torch.uint8)}
+    return {"latents": BufferSpec((PACKED_BYTES,), packed_dtype(native_fp8()))}
 
 
 def write_latents(buffers: Buffers, slots: Tensor, keys: Tensor, backend: str) -> None:
-    rows = ops.pack_kv(keys, backend=backend) if buffers.kv_cache == "fp8" else keys
+    rows = ops.pack_kv(keys, dtype=native_fp8(), backend=backend) if buffers.kv_cache == "fp8" else keys
     buffers.write("latents", slots, rows, backend)
 
 

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from sparse_attn import ops, reference
+from sparse_attn.layout import native_fp8
 from sparse_attn.reference.keys import hadamard
 
 
@@ -10,7 +11,9 @@ def quantize_heads(heads: Tensor, backend: str = "auto") -> tuple[Tensor, Tensor
     """Apply Hadamard to ``heads`` [T, H, D]; return FP8 values and scales [T, H]."""
     width = heads.shape[2]
     mixed = heads @ hadamard(width, heads.dtype, heads.device)
-    values, scale = ops.act_quant(mixed, block_size=width, scale_fmt="ue8m0", backend=backend)
+    values, scale = ops.act_quant(
+        mixed, block_size=width, scale_fmt="ue8m0", dtype=native_fp8(), backend=backend
+    )
     return values, scale[..., 0]
 
 

@@ -10,7 +10,7 @@ from sparse_attn import ops
 from sparse_attn.batch import PAGE_SIZE, Batch, Group
 from sparse_attn.cache import Buffers, BufferSpec
 from sparse_attn.gates import GateLayer
-from sparse_attn.layout import FP8
+from sparse_attn.layout import native_fp8
 from sparse_attn.selectors.base import Inputs, Selector, Tokens
 from sparse_attn.selectors.gate import GateSelector
 
@@ -47,7 +47,8 @@ class IndexerSelector(Selector):
         return f"indexer(budget={self.budget})"
 
     def cache_spec(self, dtype: torch.dtype) -> dict[str, BufferSpec]:
-        return {"index_keys": BufferSpec((self.width,), FP8), "index_scale": BufferSpec((), torch.float32)}
+        keys = BufferSpec((self.width,), native_fp8())
+        return {"index_keys": keys, "index_scale": BufferSpec((), torch.float32)}
 
     def dense_up_to(self, group: Group) -> int:
         return self.budget

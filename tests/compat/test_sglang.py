@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,6 +35,21 @@ def test_act_quant(on, scale_fmt):
     assert torch.equal(
         values.float(), (blocks / expected[..., None]).clamp(-448, 448).to(FP8).float().flatten(2)
     )
+
+
+def test_on_mi300_keys_are_quantized_and_scored_in_its_format(monkeypatch):
+    properties = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-")
+    monkeypatch.setattr(torch.version, "hip", "7.0.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    x = torch.randn(1, 9, 128, device="cpu")
+    k, k_s = sglang.act_quant(x)
+    assert torch.equal(k_s, x.abs().amax(-1, keepdim=True) * (1 / 224))
+    assert torch.equal(k.view(torch.uint8), (x / k_s).to(torch.float8_e4m3fnuz).view(torch.uint8))
+    found = sglang.fp8_index(k[:, :, None], k_s, k, k_s)
+    torch.testing.assert_close(found, ((k.float() * k_s) @ (k.float() * k_s).mT).relu())
+    properties.gcnArchName = "gfx950"
+    assert sglang.act_quant(x)[0].dtype == FP8
 
 
 @pytest.mark.parametrize(("batch", "last_axis"), [(1, ()), (3, (1,))])

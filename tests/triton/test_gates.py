@@ -32,6 +32,15 @@ def test_block_scores(any_gpu, queries, heads, width, block_size, fp8):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_every_code_scores_its_value(any_gpu):
+    codes = torch.zeros(257 * 16, 1, 16, dtype=torch.uint8)
+    codes[:, 0, 3] = torch.arange(len(codes)) // 16 % 256
+    values = codes[:-16:16, 0, 3].view(FP8).float()
+    q = torch.eye(16)[None, 3:4].to(FP8)
+    found = ops.block_scores(q, codes.view(FP8), 16, backend="triton")[0, 0, :256].float()
+    assert torch.equal(found[~values.isnan()], values[~values.isnan()])
+
+
 def test_a_group_of_more_heads_than_a_tile():
     q, codes = integers(-3, 4, 2, 130, 64).to(FP8), integers(-3, 4, 200, 1, 64).to(FP8)
     torch.testing.assert_close(*both("block_scores", q, codes, 64), rtol=0, atol=0)

@@ -9,7 +9,8 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from sparse_attn import LatentCache, SparseMLA, SparseMLAConfig, sparsify
+from sparse_attn import KVCache, LatentCache, SparseGQA, SparseGQAConfig, SparseMLA, SparseMLAConfig, sparsify
+from tests.triton.cases import FNUZ, FP8
 
 MLA = SparseMLAConfig(
     hidden_size=64,
@@ -19,6 +20,7 @@ MLA = SparseMLAConfig(
     index_head_dim=64,
     index_topk=8,
 )
+GQA = SparseGQAConfig(hidden_size=64, num_attention_heads=4, num_key_value_heads=2, head_dim=32)
 
 
 def gap(found, expected):
@@ -44,6 +46,26 @@ def test_an_mla_layer_with_an_indexer_and_an_fp8_cache():
         cache = LatentCache("fp8")
         sides.append(torch.cat([layer(part, cache=cache) for part in x.split([19, 1, 1], 1)], 1))
     assert gap(*sides) < 0.01  # a few roundings to bfloat16; one other key in eight would be 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "cache"), [(SparseMLA, MLA, LatentCache), (SparseGQA, GQA, KVCache)]
+)
+@torch.no_grad()
+def test_on_mi300_a_cache_holds_the_same_values_in_its_own_format(monkeypatch, kind, config, cache):
+    """224 in FNUZ has the bits of 448 in the other format, so only scales and negative zeros differ."""
+    layer, x = kind(config, backend="triton").bfloat16(), torch.randn(1, 21, 64).bfloat16()
+    outs, held = [], []
+    for fp8 in (FP8, FNUZ):
+        monkeypatch.setattr("sparse_attn.layout.assumed_fp8", fp8)
+        own = cache("fp8")
+        outs.append(torch.cat([layer(part, cache=own) for part in x.split([20, 1], 1)], 1))
+        held.append(own.buffers)
+    for name in ("latents", "index_keys") if kind is SparseMLA else ("keys", "values"):
+        assert held[1][name].dtype == FNUZ
+        usual, amds = (buffers[name][0, :21, ..., :512].view(torch.uint8) for buffers in held)
+        assert torch.equal(amds, usual.where(usual != 0x80, 0))
+    assert gap(*outs) < 0.01
 
 
 @torch.no_grad()

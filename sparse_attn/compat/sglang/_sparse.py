@@ -6,8 +6,8 @@ from torch import Tensor
 from sparse_attn import ops
 from sparse_attn.compat._latents import check_queries, one_head, one_list
 from sparse_attn.compat._ragged import count_to
-from sparse_attn.layout import FP8, KEY_DIM, LATENT_DIM, PACKED_BYTES
-from sparse_attn.ops.checks import BYTES, FLOATS, check_tensor
+from sparse_attn.layout import FP8, KEY_DIM, LATENT_DIM, PACKED_BYTES, native_fp8
+from sparse_attn.ops.checks import BYTES, FLOATS, FP8_FORMATS, check_tensor
 
 
 def act_quant(x: Tensor, block_size: int = 128, scale_fmt: str | None = None) -> tuple[Tensor, Tensor]:
@@ -19,9 +19,11 @@ def act_quant(x: Tensor, block_size: int = 128, scale_fmt: str | None = None) ->
         scale_fmt: Anything but None rounds the scales up to powers of two.
 
     Returns:
-        FP8 like ``x``, and the float32 scales [..., n / block_size].
+        FP8 like ``x``, and the float32 scales [..., n / block_size]. On MI300 the format is
+        ``float8_e4m3fnuz``, scaled to 224.
     """
-    return ops.act_quant(x, block_size=block_size, scale_fmt=None if scale_fmt is None else "ue8m0")
+    scale_fmt = None if scale_fmt is None else "ue8m0"
+    return ops.act_quant(x, block_size=block_size, scale_fmt=scale_fmt, dtype=native_fp8())
 
 
 def fp8_index(q: Tensor, q_s: Tensor, k: Tensor, k_s: Tensor) -> Tensor:
@@ -36,8 +38,8 @@ def fp8_index(q: Tensor, q_s: Tensor, k: Tensor, k_s: Tensor) -> Tensor:
     Returns:
         float32 [B, M, N].
     """
-    check_tensor("q", q, ["b", "m", "h", "d"], [FP8])
-    check_tensor("k", k, [q.shape[0], "n", q.shape[3]], [FP8], q.device)
+    check_tensor("q", q, ["b", "m", "h", "d"], FP8_FORMATS)
+    check_tensor("k", k, [q.shape[0], "n", q.shape[3]], [q.dtype], q.device)
     weights, scales = _scales("q_s", q_s, q), _scales("k_s", k_s, k)
     table = None if q.shape[0] == 1 else count_to(q.shape[0], q)[:, None]  # each sequence is a page
     scores = ops.index_scores(q.flatten(0, 1), k, scales, weights.flatten(0, 1), page_table=table)
@@ -72,7 +74,7 @@ def quantize_k_cache(cache_k: Tensor, dv: int | None = None, scale_ue8m0: bool =
         scale_ue8m0: Whether to round the scales up to powers of two.
 
     Returns:
-        [pages, page_size, 1, 656] bytes, whose dtype is FP8.
+        [pages, page_size, 1, 656] bytes, whose dtype is ``float8_e4m3fn`` on every GPU, as in SGLang.
     """
     check_tensor("cache_k", cache_k, ["...", 1, KEY_DIM], FLOATS)
     _check_dv(dv)

@@ -17,7 +17,7 @@ from sparse_attn.families.selectors import in_whole_pages
 from sparse_attn.hf.models.base import FamilyConfig, no_latents
 from sparse_attn.hf.models.grouped import GroupedLayer, rotate_first
 from sparse_attn.hf.step import Step
-from sparse_attn.layout import FP8
+from sparse_attn.layout import native_fp8
 from sparse_attn.modules.indexer import LayerInputs
 from sparse_attn.ops.hadamard import quantize_heads
 from sparse_attn.selectors import Inputs, Selector, Tokens
@@ -62,7 +62,7 @@ class Shortlisted(Selector):
     def cache_spec(self, dtype: torch.dtype) -> dict[str, BufferSpec]:
         specs = {}
         for name, ratio in (("index", 1), ("summary", self.ratio)) if self.stores else ():
-            specs[f"{name}_keys"] = BufferSpec((self.width,), FP8, page_rows(ratio))
+            specs[f"{name}_keys"] = BufferSpec((self.width,), native_fp8(), page_rows(ratio))
             specs[f"{name}_scale"] = BufferSpec((), torch.float32, page_rows(ratio))
         return specs
 
