@@ -5,6 +5,9 @@ block of a span, so pooling is one maximum for each product, and threads exchang
 
 Decode reads keys in 4 bits as they are. A prefill would expand each of them once for every tile, so it first
 expands them all into a temporary copy.
+
+Codes have no scale, so MI300 cannot store them in its own FP8, whose range is half. It multiplies their
+halves instead, and a gate means the same there.
 """
 
 import math
@@ -95,8 +98,8 @@ def expand_codes_kernel(
 
 
 @triton.jit
-def _load_operand(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    return fp8.operand(load_rows(rows, wanted, WIDTH, TILE))
+def _operand(x: tl.tensor, HALVED: tl.constexpr) -> tl.tensor:
+    return fp8.halved(x) if HALVED else fp8.operand(x)
 
 
 @triton.jit
@@ -109,15 +112,16 @@ def _dots(
     group: tl.tensor,
     WIDTH: tl.constexpr,
     FOUR_BIT: tl.constexpr,
+    HALVED: tl.constexpr,
 ) -> tl.tensor:
     """Return [keys, rows]: the products of the codes at ``slot`` with ``q``."""
     rows = rows_at(codes, slot, group)
     if FOUR_BIT:
         channels = load_channels(rows, exists, WIDTH, q.shape[1])
-        keys = fp8.decode(channels) if q.dtype == tl.float16 else channels.to(q.dtype, bitcast=True)
+        keys = channels.to(q.dtype, bitcast=True) if q.dtype == tl.float8e4nv else _operand(channels, HALVED)
         dots = tl.dot(keys, q.T) * load_scales(rows, exists)[:, None]
     else:
-        dots = tl.dot(_load_operand(rows, exists, WIDTH, q.shape[1]), q.T)
+        dots = tl.dot(_operand(load_rows(rows, exists, WIDTH, q.shape[1]), HALVED), q.T)
         if scales is not None:
             dots *= tl.load(rows_at(scales, slot, group), exists, 0.0)[:, None]
     return dots
@@ -145,6 +149,7 @@ def block_scores_kernel(
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     FOUR_BIT: tl.constexpr,
+    HALVED: tl.constexpr,
     BLOCKS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -154,7 +159,7 @@ def block_scores_kernel(
     row = (query * groups + group) * tile.heads + head
     own_starts, own_ends = window(starts, ends, query, columns)
     scored = tl.maximum(own_ends - own_starts - 1, 0) // BLOCK_SIZE
-    own_q = _load_operand(q + row * WIDTH, real, WIDTH, CHANNELS)
+    own_q = _operand(load_rows(q + row * WIDTH, real, WIDTH, CHANNELS), HALVED)
     room = tl.cdiv(columns, BLOCK_SIZE * SECTOR) * SECTOR
     spans = tl.cdiv(room, BLOCKS)
     share = tl.cdiv(spans, tl.num_programs(1))
@@ -178,9 +183,11 @@ def block_scores_kernel(
                 column = start + offset + step * EACH
                 slot, exists = find_slots(table, sequence * table_width, column, wanted, slots, PAGE_SIZE)
                 slot += (sequence * sequence_slots).to(tl.int32)
-                dots = _dots(own_q, codes, scales, slot, exists, group, WIDTH, FOUR_BIT)
+                dots = _dots(own_q, codes, scales, slot, exists, group, WIDTH, FOUR_BIT, HALVED)
                 best = tl.maximum(best, dots)
             pooled = tl.max(best.reshape(BLOCKS, EACH, tile.rows), 1)
+            if HALVED:
+                pooled *= 4
             block = span * BLOCKS + lane
             pooled = tl.where(block < scored[None, :], pooled, -INF)
             tl.store(targets + span * BLOCKS, pooled, mine[None, :] & (block < room))
@@ -214,15 +221,15 @@ def _score(
     block_scores_kernel[programs, splits, groups](
         fp8.readable(q.contiguous()), codes, scales, scores, scores.stride(1), groups, sequence_slots,
         *windows, tile, BLOCK_SIZE=block_size, WIDTH=width, CHANNELS=channels, FOUR_BIT=four_bit,
-        BLOCKS=tiles.blocks, KEYS=tiles.keys, num_warps=tiles.warps,
-        num_stages=gpu.stages(1 + loads * tiles.ahead),
+        HALVED=(q.dtype, gpu.fp8) == (layout.FP8, layout.FP8_FNUZ), BLOCKS=tiles.blocks, KEYS=tiles.keys,
+        num_warps=tiles.warps, num_stages=gpu.stages(1 + loads * tiles.ahead),
     )  # fmt: skip
 
 
 def _expanded(codes: Tensor, windows: Windows, room: int) -> tuple[Cache, Cache]:
     """Return the channels and the scales of the sequences' codes, with ``room`` slots for each sequence."""
     gpu, groups, width = gpu_of(codes), codes.shape[-2], 2 * codes.shape[-1]
-    dtype = torch.uint8 if gpu.fp8 == layout.FP8 else torch.float16
+    dtype = torch.float16 if gpu.fp8 is None else torch.uint8
     expanded = codes.new_empty(groups, windows.sequences * room, width, dtype=dtype)
     scales = codes.new_empty(expanded.shape[:2], dtype=torch.float32)
     assert windows.ends is not None

@@ -53,6 +53,16 @@ def operand(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def halved(x: tl.tensor) -> tl.tensor:
+    """Return the bytes of ``float8_e4m3fn`` as FNUZ of half the value, which is exact.
+
+    Only the negative zero and NaN have other bits there.
+    """
+    bits = tl.where((x & NAN) == NAN, SIGN, tl.where(x == SIGN, 0, x))
+    return bits.to(tl.uint8).to(tl.float8e4b8, bitcast=True)
+
+
+@triton.jit
 def encode(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest even FP8, saturating at 448, or for FNUZ at 224."""
     if dtype == tl.int8:
