@@ -6,7 +6,7 @@ the work afterwards, so that ``--help`` and mistakes do not wait for transformer
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 from cyclopts import Parameter
 
@@ -124,6 +124,8 @@ class Serve:
 class Precompile(flags.KernelFlags, flags.ModelFlags):
     """Build a model's kernels in parallel, so that its first use does not wait for them."""
 
+    model: str
+    """A folder or a hub id, or a .json file with the fields of an NSAConfig."""
     dtype: Dtype | None = None
     """Of the model when it runs. By default the checkpoint's."""
     arch: Literal["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120a", "gfx942"] | None = None
@@ -132,19 +134,20 @@ class Precompile(flags.KernelFlags, flags.ModelFlags):
     """Build the kernels of the backward pass and of the indexers' loss too."""
 
     def run(self) -> None:
+        options: dict[str, Any] = {"dtype": self.dtype, "arch": self.arch, "training": self.training}
+        options["kv_cache"] = self.kv_cache or "auto"
+        if self.model.endswith(".json"):
+            if self.gate or self.indexer:
+                raise ValueError(f"{self.model} names an NSA layer, which takes no --gate and no --indexer")
+            from sparse_attn.cli.precompile import precompile_nsa
+
+            precompile_nsa(Path(self.model), **options)
+            return
         self.check_paths()
         source = self.source()
         from sparse_attn.cli.precompile import precompile
 
-        precompile(
-            source,
-            gate=self.gate,
-            indexer=self.indexer,
-            dtype=self.dtype,
-            kv_cache=self.kv_cache or "auto",
-            arch=self.arch,
-            training=self.training,
-        )
+        precompile(source, gate=self.gate, indexer=self.indexer, **options)
 
 
 @dataclass(kw_only=True)

@@ -3,14 +3,18 @@
 import json
 import os
 import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from sparse_attn import ops, sparsify
+from sparse_attn import NativeSparseAttention, NSAConfig, ops, sparsify
+from sparse_attn.hf import dry_run
 from sparse_attn.hf.families import find_decoder
 from sparse_attn.hf.source import ModelSource
-from sparse_attn.ops.dispatch import backend_for
+from sparse_attn.ops.dispatch import LaunchOnMeta, backend_for
 
 
 def precompile(
@@ -23,34 +27,66 @@ def precompile(
     arch: str | None,
     training: bool,
 ) -> None:
+    backend, model = _backend(arch), source.outline()
+    own_dtype = getattr(torch, dtype) if dtype else model.config.dtype or torch.float32
+    decoder = find_decoder(sparsify(model, gate=gate, indexer=indexer, kv_cache=kv_cache, backend=backend))
+    began = time.monotonic()
+    if backend == "triton":
+        run = partial(dry_run.run_model, decoder.to(own_dtype), own_dtype, training=training)
+        count = _build_triton(run, arch)
+    else:
+        from sparse_attn.hf.kernels import kernels_of, training_kernels_of
+
+        kernels = kernels_of(decoder, own_dtype, backend == "hopper")
+        kernels += training_kernels_of(decoder, own_dtype, backend == "hopper") if training else []
+        count = _build_tilelang(kernels, arch)
+    _report(count, began)
+
+
+def precompile_nsa(file: Path, *, dtype: str | None, kv_cache: str, arch: str | None, training: bool) -> None:
+    """``file`` holds the fields of an ``NSAConfig``, in JSON."""
+    try:
+        config = NSAConfig(**json.loads(file.read_text()))
+    except (OSError, TypeError, ValueError) as error:
+        raise ValueError(f"{file} must hold the fields of an NSAConfig, in JSON: {error}") from error
+    backend, began = _backend(arch), time.monotonic()
+    own_dtype = torch.float16 if dtype == "float16" else torch.bfloat16  # in which attention runs on a GPU
+    with dry_run.META:
+        call = dry_run.layer_call(NativeSparseAttention(config).to(own_dtype), own_dtype, kv_cache)
+    run = partial(dry_run.run_all, call, None, training=training)
+    count = _build_triton(run, arch, only_shared=backend != "triton")
+    if backend != "triton":
+        from sparse_attn.tilelang_kernels.runtime.precompile import nsa
+
+        sizes = config.head_dim, own_dtype, config.block_size, backend == "hopper"
+        count += _build_tilelang(list(nsa(*sizes, fp8=kv_cache == "fp8", training=training)), arch)
+    _report(count, began)
+
+
+def _backend(arch: str | None) -> str:
     if arch is None and not torch.cuda.is_available():
         raise ValueError("there is no GPU to compile for; name the GPU that will run it, like --arch sm_90a")
-    backend = backend_for(arch) if arch else ops.resolve_backend("cuda")
-    model = source.outline()
-    own_dtype = getattr(torch, dtype) if dtype else model.config.dtype or torch.float32
-    sparsify(model, gate=gate, indexer=indexer, kv_cache=kv_cache, backend=backend)
-    build, began = _build_triton if backend == "triton" else _build_tilelang, time.monotonic()
-    count = build(find_decoder(model), own_dtype, arch, training)
-    print(f"{count} kernels are ready, after {time.monotonic() - began:.0f} s")
+    return backend_for(arch) if arch else ops.resolve_backend("cuda")
 
 
-def _build_tilelang(decoder: Any, dtype: torch.dtype, arch: str | None, training: bool) -> int:
-    from sparse_attn.hf.kernels import kernels_of, training_kernels_of
+def _build_tilelang(kernels: list[Any], arch: str | None) -> int:
     from sparse_attn.tilelang_kernels.runtime.precompile import build
 
     if arch is not None:
         os.environ["TILELANG_DEFAULT_TARGET"] = json.dumps({"kind": "cuda", "arch": arch})
-    hopper = decoder.sparsified.backend == "hopper"
-    kernels = kernels_of(decoder, dtype, hopper)
-    if training:
-        kernels = list(dict.fromkeys(kernels + training_kernels_of(decoder, dtype, hopper)))
+    kernels = list(dict.fromkeys(kernels))
     build(kernels)
     return len(kernels)
 
 
-def _build_triton(decoder: Any, dtype: torch.dtype, arch: str | None, training: bool) -> int:
-    from sparse_attn.hf.dry_run import compile_kernels
-    from sparse_attn.triton_kernels.runtime import GPUS, present_gpu
+def _build_triton(run: Callable[[], None], arch: str | None, only_shared: bool = False) -> int:
+    from sparse_attn.triton_kernels.runtime import GPUS, compiling_for, loading_on
 
-    gpu = GPUS[arch] if arch else present_gpu(torch.cuda.current_device())
-    return len(compile_kernels(decoder, dtype, gpu, training=training))
+    target = compiling_for(GPUS[arch]) if arch else loading_on(torch.device("cuda"))
+    with target as kernels, LaunchOnMeta(only_shared):
+        run()
+    return len(kernels)
+
+
+def _report(count: int, began: float) -> None:
+    print(f"{count} kernels are ready, after {time.monotonic() - began:.0f} s")

@@ -3,6 +3,7 @@
 A long prompt runs through the whole decoder a chunk at a time, so that no activation grows with it.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from itertools import pairwise
@@ -24,6 +25,7 @@ from sparse_attn.hf.rope import fused_rope
 from sparse_attn.hf.step import STEP_KEYWORD, Step
 from sparse_attn.hf.versions import CACHE_KEYWORD, CACHE_KEYWORDS
 from sparse_attn.ops.checks import per_token
+from sparse_attn.ops.dispatch import LaunchOnMeta
 from sparse_attn.ops.modes import compute_dtype
 
 CHUNK_TOKENS = 8192
@@ -68,11 +70,19 @@ def build_kernels(decoder: Any, device: torch.device) -> None:
     sparsified = decoder.sparsified
     if device.type != "cuda" or device in sparsified.built:
         return
-    if (backend := ops.resolve_backend(device, sparsified.backend)) in ("hopper", "portable"):
+    backend = ops.resolve_backend(device, sparsified.backend)
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else decoder.dtype
+    if backend == "triton":
+        from sparse_attn.hf.dry_run import run_model
+        from sparse_attn.triton_kernels.runtime import loading_on
+
+        # A size that an op refuses is refused when a request comes to that op.
+        with loading_on(device), LaunchOnMeta(), contextlib.suppress(ValueError):
+            run_model(decoder, dtype)
+    elif backend != "reference":
         from sparse_attn.hf.kernels import kernels_of
         from sparse_attn.tilelang_kernels.runtime.precompile import build
 
-        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else decoder.dtype
         build(kernels_of(decoder, dtype, backend == "hopper"), device)
     sparsified.built.add(device)
 

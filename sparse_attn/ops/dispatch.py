@@ -76,11 +76,32 @@ TRITON_OPS: dict[str, TritonOp] = {}
 
 
 class LaunchOnMeta(TorchDispatchMode):
-    """Runs Triton's launchers for meta tensors too, which would else get only the ops' fake kernels."""
+    """Runs Triton's launchers for meta tensors too, which would else get the reference or fake kernels.
+
+    With ``only_shared``, it runs only those that TileLang's backends use as well.
+    """
+
+    active = False
+
+    def __init__(self, only_shared: bool = False) -> None:
+        super().__init__()
+        self.only_shared = only_shared
+
+    def __enter__(self) -> Any:
+        LaunchOnMeta.active = True
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        LaunchOnMeta.active = False
+        super().__exit__(*error)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "sparse_attn" and op.name().endswith(".triton"):
-            return TRITON_OPS[op.overloadpacket.__name__].run(*args)
+        name = op.overloadpacket.__name__
+        if op.namespace == "sparse_attn" and name in KERNEL_OPS:
+            if KERNEL_OPS[name].module.startswith("triton_kernels"):
+                return KERNEL_OPS[name].run(*args)
+            if not self.only_shared:
+                return TRITON_OPS[name].run(*args)
         return op(*args, **kwargs or {})
 
 
@@ -117,6 +138,8 @@ def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
     device = torch.device(device)
     wanted = _switch() if backend == "auto" else backend
+    if device.type == "meta" and LaunchOnMeta.active:
+        return "triton"
     if backend == "reference" or (backend == "auto" and device.type in ("cpu", "meta")):
         return "reference"
     if backend == "triton" and (device.type == "meta" or (device.type == "cpu" and _INTERPRETED)):

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.triton_kernels.fp8 import readable
-from sparse_attn.triton_kernels.runtime import dense
+from sparse_attn.triton_kernels.runtime import dense, strides_of
 
 
 class Cache(NamedTuple):
@@ -24,7 +24,7 @@ class Cache(NamedTuple):
 
 def as_cache(cache: Tensor, *, paged: bool, grouped: bool = False) -> Cache:
     """``cache`` is [N, ...], or if ``paged`` [pages, page_size, ...]. If ``grouped``, groups come next."""
-    strides = [stride * (size > 1) for size, stride in zip(cache.shape, cache.stride(), strict=True)]
+    strides = strides_of(cache)
     group_stride = strides[1 + paged] if grouped else 0
     if not paged or cache.shape[1] == 1:
         return Cache(readable(cache), 0, strides[0], group_stride, tl.constexpr(0))

@@ -8,7 +8,7 @@ from torch import Tensor
 from sparse_attn import layout
 from sparse_attn.triton_kernels import runtime
 from sparse_attn.triton_kernels.paging import Windows
-from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, dense, padded, row_chunks
+from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, dense, padded, row_chunks, strides_of
 from sparse_attn.triton_kernels.softmax import INF, LOWEST
 from sparse_attn.triton_kernels.topk import select
 
@@ -92,7 +92,8 @@ def _in_sectors(scores: Tensor) -> Tensor:
     spare = -scores.shape[2] % layout.SECTOR
     last = sum((size - 1) * stride for size, stride in zip(scores.shape, scores.stride(), strict=True))
     stored = scores.untyped_storage().nbytes() // scores.element_size() - scores.storage_offset()
-    if scores.stride(2) == 1 and last + spare < stored:
+    aligned = not any(place % layout.SECTOR for place in (*strides_of(scores)[:2], scores.storage_offset()))
+    if aligned and scores.stride(2) == 1 and last + spare < stored:
         return scores
     return torch.nn.functional.pad(scores, (0, spare)).contiguous()[..., : scores.shape[2]]
 
@@ -114,7 +115,7 @@ def _rank(
     tokens, groups, blocks = ranks.shape
     heads = scores.shape[1] // groups
     rank_blocks_kernel[(tokens * groups,)](
-        scores, *scores.stride()[:2], dense(starts), ends.contiguous(), ranks, ranks.stride(1),
+        scores, *strides_of(scores)[:2], dense(starts), ends.contiguous(), ranks, ranks.stride(1),
         seen, floors, threshold, blocks, groups,
         BLOCK_SIZE=block_size, PER_SPAN=max(1, layout.FORCED_SPAN // block_size),
         HEADS=heads, HEAD_TILE=padded(heads), BLOCKS=max(8, TILE // padded(heads, 4)), SOFTMAX=softmax,

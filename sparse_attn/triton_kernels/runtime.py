@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,9 +16,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
+from sparse_attn import layout
 from sparse_attn.layout import FP8, FP8_FNUZ
 
 SCRATCH_BYTES = 576 << 20
+MOST_WORKERS = 16  # that compile side by side
 MIN_DOT = 16  # the least size of a GEMM's axis
 
 Unaligned = tl.pointer_type  # annotates a tensor that callers slice anywhere, such as ``ends``
@@ -55,6 +59,7 @@ GPUS = {
 
 # Stands for the GPU where tensors are on none: in the interpreter, and while compiling ahead of time.
 absent_gpu = GPUS["sm_90a"]
+_compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)  # where launches only compile
 
 
 def gpu_of(tensor: Tensor) -> Gpu:
@@ -76,15 +81,13 @@ class Kernel:
     do: wide loads depend on their divisibility.
     """
 
-    compiled: ClassVar[list[Any] | None] = None  # while ``compiling_for`` a GPU
-
     def __init__(self, function: Callable[..., None]) -> None:
         parameters = inspect.signature(function).parameters.values()
         free = [one.name for one in parameters if one.annotation is tl.int32 or one.annotation is Unaligned]
         self.jitted = triton.jit(function, do_not_specialize=free)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
-        if (compiled := Kernel.compiled) is None:
+        if (compiled := _compiled.get()) is None:
             return self.jitted[grid]
         return lambda *args, **options: compiled.append(
             self.jitted.run(*args, grid=grid, warmup=True, **options)
@@ -92,26 +95,52 @@ class Kernel:
 
 
 @contextlib.contextmanager
-def compiling_for(gpu: Gpu, workers: int = 1) -> Iterator[list[Any]]:
-    """Make each launch on meta tensors compile its kernel for ``gpu``, into Triton's cache.
+def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
+    """Make each launch on meta tensors compile its kernel for ``gpu``, into Triton's cache on disk.
 
     At the end, the yielded list holds each compiled kernel once.
     """
-    global absent_gpu
     driver = SimpleNamespace(
         get_current_target=lambda: gpu.target, get_current_device=lambda: gpu, get_current_stream=lambda _: 0
     )
-    kernels: list[Any] = []
-    before, absent_gpu, Kernel.compiled = absent_gpu, gpu, kernels
     triton.runtime.driver.set_active(driver)
+    layout.assumed_fp8 = gpu.fp8 or FP8
     try:
-        with ThreadPoolExecutor(workers) as pool, triton.AsyncCompileMode(pool):
+        with ThreadPoolExecutor(_workers()) as pool, _compiling(gpu, pool) as kernels:
+            yield kernels
+    finally:
+        triton.runtime.driver.set_active(None)  # the default
+        layout.assumed_fp8 = None
+
+
+@contextlib.contextmanager
+def loading_on(device: torch.device) -> Iterator[list[Any]]:
+    """Like ``compiling_for`` a GPU that is present. The kernels end up on it, ready to launch."""
+    with torch.cuda.device(device):
+        index = torch.cuda.current_device()
+        with ThreadPoolExecutor(_workers(), initializer=torch.cuda.set_device, initargs=(index,)) as pool:
+            with _compiling(present_gpu(index), pool) as kernels:
+                yield kernels
+            list(pool.map(lambda kernel: kernel[1, 1, 1], kernels))  # given a grid, it builds its launcher
+
+
+@contextlib.contextmanager
+def _compiling(gpu: Gpu, pool: ThreadPoolExecutor) -> Iterator[list[Any]]:
+    global absent_gpu
+    kernels: list[Any] = []
+    before, absent_gpu, token = absent_gpu, gpu, _compiled.set(kernels)
+    try:
+        with triton.AsyncCompileMode(pool):
             yield kernels
         done = (one.result() if isinstance(one, triton.FutureKernel) else one for one in kernels)
         kernels[:] = {one.hash: one for one in done}.values()
     finally:
-        triton.runtime.driver.set_active(None)  # the default
-        absent_gpu, Kernel.compiled = before, None
+        absent_gpu = before
+        _compiled.reset(token)
+
+
+def _workers() -> int:
+    return min(len(os.sched_getaffinity(0)), MOST_WORKERS)
 
 
 def cdiv(count: int, size: int) -> int:
@@ -125,6 +154,11 @@ def padded(size: int, least: int = 1) -> int:
 
 def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
+
+
+def strides_of(tensor: Tensor) -> list[int]:
+    """Return its strides, with 0 for an axis of size 1: that stride may be anything, and cause a compile."""
+    return [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
 def with_dense_rows(tensor: Tensor) -> Tensor:

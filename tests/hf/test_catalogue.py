@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from sparse_attn import sparsify
+from sparse_attn import SequencePool, sparsify
 from sparse_attn.gates import KeysGate, MeanGate, MLPGate
-from sparse_attn.hf import describe
+from sparse_attn.hf import ModelRunner, describe
 from sparse_attn.hf.forward import build_kernels
 
 
@@ -49,6 +49,27 @@ def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family
         )
     assert len(launched) > 4
     assert len(listed) == 1 and not launched - set(listed[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "kv_cache"), [("llama", "auto"), ("deepseek_v32", "fp8")])
+def test_after_the_first_call_triton_compiles_nothing(make_model, tokens, monkeypatch, family, kv_cache):
+    import triton
+
+    model = make_model(family, "cuda", max_position_embeddings=1 << 17).bfloat16()
+    sparsify(model, kv_cache=kv_cache, backend="triton")
+    monkeypatch.setattr("sparse_attn.hf.forward.build_kernels", build_kernels)
+    model(tokens(1, 1, "cuda"))
+    late = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **what: late.append(what["key"]))
+    monkeypatch.setattr(triton.knobs.runtime, "kernel_load_start_hook", lambda *what: late.append(what[2]))
+    for batch, length, cache in [(1, 9, None), (20, 600, "static"), (3, 5001, None), (1, 70_003, None)]:
+        model.generate(tokens(batch, length, "cuda"), max_new_tokens=4, cache_implementation=cache)
+    runner = ModelRunner(model, SequencePool(20_000))
+    sequences = [runner.pool.add() for _ in range(3)]
+    for counts in [(6000, 7, 300), (1, 70, 1), (1, 1, 1), (33, 1, 2500)]:
+        runner.step({sequence: [1] * count for sequence, count in zip(sequences, counts, strict=True)})
+    assert not late
 
 
 @pytest.mark.parametrize(("backend", "builds"), [("portable", 1), ("reference", 0)])

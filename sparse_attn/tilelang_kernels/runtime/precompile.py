@@ -107,6 +107,17 @@ def gqa_training(
     yield from block_attention.backward_variants(width, dtype, block_size, hopper, capped=capped)
 
 
+def nsa(
+    width: int, dtype: torch.dtype, block_size: int, hopper: bool, *, fp8: bool, training: bool
+) -> Iterator[Variant]:
+    """Yield those of its kernels that are TileLang's. Compressed rows are never in FP8."""
+    for quantized in {False, fp8}:
+        yield from gqa(width, dtype, block_size, hopper, fp8=quantized)
+    yield from topk.variants(hopper)
+    if training:
+        yield from gqa_training(width, dtype, block_size, hopper, capped=False)
+
+
 def indexer(
     heads: int, width: int, dtype: torch.dtype, hopper: bool, *, interleaved: bool
 ) -> Iterator[Variant]:
