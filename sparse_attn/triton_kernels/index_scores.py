@@ -12,6 +12,8 @@ from sparse_attn.triton_kernels.paging import (
     Cache,
     Windows,
     as_cache,
+    candidate_columns,
+    candidate_size,
     find_slots,
     load_rows,
     require_aligned,
@@ -39,6 +41,8 @@ def index_scores_kernel(
     key_scale: Cache,
     scores: Unaligned,
     score_stride: tl.int32,
+    origins: Unaligned,
+    stored: tl.int32,
     starts: Unaligned,
     ends: Unaligned,
     table: Unaligned,
@@ -47,6 +51,7 @@ def index_scores_kernel(
     columns: tl.int32,
     slots: tl.int32,
     PAGE_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -70,8 +75,11 @@ def index_scores_kernel(
             if (step < low) | (step >= high):
                 tl.store(targets + step * score_stride, -INF, column < columns)
     if low < high:
-        seen = column < tl.max(own_ends)
-        slot, exists = find_slots(table, sequence * table_width, column, seen, slots, PAGE_SIZE)
+        key, seen = column, column < tl.max(own_ends)
+        if origins is not None:
+            key = candidate_columns(origins, first * columns, column, seen, BLOCK_SIZE)
+            seen &= (key >= 0) & (key < stored)
+        slot, exists = find_slots(table, sequence * table_width, key, seen, slots, PAGE_SIZE)
         tile = fp8.operand(load_rows(rows_at(keys, slot), exists, WIDTH, WIDTH))
         scale = tl.load(rows_at(key_scale, slot), exists, 0.0)
         head = tl.arange(0, HEAD_TILE)
@@ -96,18 +104,23 @@ def score(
     scores: Tensor,
     *,
     fill: bool,
+    origins: Tensor | None = None,
 ) -> None:
-    """Without ``fill``, the scores outside a query's window are undefined."""
+    """Without ``fill``, the scores outside a query's window are undefined.
+
+    With ``origins`` [T, n], a query scores the blocks that begin there, and its window is one over those.
+    """
     require_aligned("keys", keys)
     heads, width = q.shape[1:]
-    decoding, paged = windows.per_table == 1, keys.ndim == 3
+    decoding, paged = windows.per_table == 1 or origins is not None, keys.ndim == 3
     queries, tiles = 1 if decoding else QUERIES, choose_tiles(gpu_of(q), decoding)
     if not decoding and q.dtype != gpu_of(q).fp8:
         q = q.half()  # once, and not for every tile of keys
     runs = windows.sequences * cdiv(windows.per_table, queries)
-    index_scores_kernel[(runs * cdiv(windows.columns, tiles["KEYS"]),)](
+    index_scores_kernel[(runs * cdiv(scores.shape[1], tiles["KEYS"]),)](
         fp8.readable(q.contiguous()), weights.contiguous(),
-        as_cache(keys, paged=paged), as_cache(key_scale, paged=paged), scores, scores.stride(0), *windows,
+        as_cache(keys, paged=paged), as_cache(key_scale, paged=paged), scores, scores.stride(0),
+        origins, windows.columns, *windows._replace(columns=scores.shape[1]), candidate_size(scores, origins),
         HEADS=heads, HEAD_TILE=padded(heads, MIN_DOT), WIDTH=width, FILL=fill, QUERIES=queries, **tiles,
     )  # fmt: skip
 

@@ -28,7 +28,7 @@ def as_cache(cache: Tensor, *, paged: bool, grouped: bool = False) -> Cache:
     group_stride = strides[1 + paged] if grouped else 0
     if not paged or cache.shape[1] == 1:
         return Cache(readable(cache), 0, strides[0], group_stride, tl.constexpr(0))
-    if cache.stride(0) == cache.shape[1] * strides[1]:
+    if len(cache) == 1 or cache.stride(0) == cache.shape[1] * strides[1]:
         return Cache(readable(cache), 0, strides[1], group_stride, tl.constexpr(0))
     return Cache(readable(cache), cache.stride(0), strides[1], group_stride, tl.constexpr(cache.shape[1]))
 
@@ -80,6 +80,19 @@ class Windows(NamedTuple):
             table=None if self.table is None else self.table[sequences],
             per_table=min(self.per_table, queries.stop - queries.start),
         )
+
+
+def candidate_size(scores: Tensor, origins: Tensor | None) -> int:
+    """Return the size of the blocks that ``scores`` lay end to end. ``origins`` has their first columns."""
+    return 0 if origins is None else scores.shape[1] // origins.shape[1]
+
+
+@triton.jit
+def candidate_columns(
+    origins: tl.tensor, first: tl.tensor, place: tl.tensor, wanted: tl.tensor, BLOCK_SIZE: tl.constexpr
+) -> tl.tensor:
+    """Return the column of each ``wanted`` candidate, at ``place`` in a row that begins at ``first``."""
+    return tl.load(origins + first // BLOCK_SIZE + place // BLOCK_SIZE, wanted, 0) + place % BLOCK_SIZE
 
 
 @triton.jit

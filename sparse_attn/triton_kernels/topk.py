@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparse_attn.triton_kernels import runtime
 from sparse_attn.triton_kernels.index_scores import score
-from sparse_attn.triton_kernels.paging import Windows, find_slots, window
+from sparse_attn.triton_kernels.paging import Windows, candidate_columns, candidate_size, find_slots, window
 from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, dense, row_chunks, with_dense_rows
 
 ABSENT = tl.constexpr(0)  # the order of what lies outside the window. NaN is 1
@@ -102,6 +102,7 @@ def topk_kernel(
     candidates: Unaligned,
     floors: Unaligned,
     offsets: Unaligned,
+    origins: Unaligned,
     selected: Unaligned,
     k: tl.int32,
     room: tl.int32,
@@ -114,6 +115,7 @@ def topk_kernel(
     columns: tl.int32,
     slots: tl.int32,
     PAGE_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     query = tl.program_id(0).to(tl.int64)
@@ -143,6 +145,8 @@ def topk_kernel(
             passes &= (tied == 0) | (tl.cumsum(tied) <= ties)
             ties -= tl.sum(tied)
         column += start
+        if origins is not None:
+            column = candidate_columns(origins, query * columns, column, passes, BLOCK_SIZE)
         inside = passes & (column >= 0) & (column < places)
         slot, exists = find_slots(table, query // per_table * table_width, column, inside, slots, PAGE_SIZE)
         tl.store(selected + written + tl.cumsum(passes.to(tl.int32)) - 1, tl.where(exists, slot, -1), passes)
@@ -159,10 +163,12 @@ def select(
     *,
     floors: Tensor | None = None,
     offsets: Tensor | None = None,
+    origins: Tensor | None = None,
 ) -> None:
     """Fill ``selected`` [T, room] with the ``k`` best of each window, and all that reach its ``floors``.
 
-    ``offsets`` are added to the columns, which are then looked up in the windows' table.
+    ``offsets`` are added to the columns, which are then looked up in the windows' table. ``origins`` are as
+    for ``score``.
     """
     scores = with_dense_rows(scores)
     rows, columns = scores.shape
@@ -171,11 +177,11 @@ def select(
     most = max(1, runtime.SCRATCH_BYTES // (4 * columns)) if filtered else rows
     candidates = selected.new_empty(min(rows, most), columns) if filtered else None
     for part, sequences in row_chunks(rows, windows.sequences, most):
-        per_row = (None if given is None else given[part] for given in (floors, offsets))
+        per_row = (None if given is None else given[part] for given in (floors, offsets, origins))
         topk_kernel[(part.stop - part.start,)](
             scores[part], scores.stride(0), candidates, *per_row, selected[part], k, selected.shape[1],
             windows.columns, *windows.part(part, sequences)._replace(columns=columns),
-            LANES=lanes, num_warps=warps, num_stages=1,
+            BLOCK_SIZE=candidate_size(scores, origins), LANES=lanes, num_warps=warps, num_stages=1,
         )  # fmt: skip
 
 
@@ -215,33 +221,22 @@ def select_tokens(
     if not (columns and windows.columns and windows.slots):
         selected.fill_(-1)
         return
-    row_bytes = columns * (8 if blocks is None else 48)  # scores and candidates; and ``_within``'s steps
-    most = max(1, runtime.SCRATCH_BYTES // row_bytes)
+    most = max(1, runtime.SCRATCH_BYTES // (8 * columns))  # scores, and the top-k's candidates
     scores = weights.new_empty(min(len(q), most), columns)
     for part, sequences in row_chunks(len(q), windows.sequences, most):
-        own, own_scores = windows.part(part, sequences), scores[: part.stop - part.start]
-        if blocks is None:
-            result = own if slots else own._replace(table=None, per_table=len(own_scores), page_size=1)
-        else:
-            own, by_column = _within(blocks[part], block_size, own)
-            result = own if slots else by_column
-        score(q[part], keys, key_scale, weights[part], own, own_scores, fill=False)
-        select(own_scores, k, result, selected[part])
+        own, own_scores, origins = windows.part(part, sequences), scores[: part.stop - part.start], None
+        if blocks is not None:
+            own, origins = _within(blocks[part], block_size, own)
+        result = own if slots else own._replace(table=None, per_table=len(own_scores), page_size=1)
+        score(q[part], keys, key_scale, weights[part], own, own_scores, fill=False, origins=origins)
+        select(own_scores, k, result, selected[part], origins=origins)
 
 
-def _within(blocks: Tensor, block_size: int, windows: Windows) -> tuple[Windows, Windows]:
-    """Return the windows' parts in ``blocks``, as lists of slots and as lists of columns."""
-    start = 0 if windows.starts is None else windows.starts.clamp(0, windows.columns)[:, None]
-    end = windows.columns if windows.ends is None else windows.ends.clamp(max=windows.columns)[:, None]
-    within = torch.arange(block_size, dtype=torch.int32, device=blocks.device)
-    blocks = blocks.clamp(max=windows.columns // block_size + 1)
-    offsets = torch.add(within, blocks[:, :, None], alpha=block_size).flatten(1)
-    columns = offsets + start
-    counts = ((offsets >= 0) & (columns < end)).sum(1, dtype=torch.int32)  # they come first, as blocks ascend
-    slots = columns
-    if windows.table is not None:
-        entries = (columns // windows.page_size).clamp(0, windows.table_width - 1).long()
-        pages = windows.table.gather(1, entries.view(windows.sequences, -1)).view_as(columns)
-        pages = pages.clamp(-1, windows.slots // windows.page_size)
-        slots = torch.add(columns % windows.page_size, pages, alpha=windows.page_size)
-    return Windows.of_lists(slots, windows.slots, counts), Windows.of_lists(columns, windows.columns, counts)
+def _within(blocks: Tensor, block_size: int, windows: Windows) -> tuple[Windows, Tensor]:
+    """Return windows over the candidates, and each block's first column. Those in sight come first."""
+    end = windows.columns if windows.ends is None else windows.ends.clamp(0, windows.columns)[:, None]
+    origins = blocks.clamp(-1, windows.columns // block_size + 1).contiguous() * block_size
+    if windows.starts is not None:
+        origins += windows.starts.clamp(0, windows.columns)[:, None]
+    counts = ((end - origins).clamp(0, block_size) * (blocks >= 0)).sum(1, dtype=torch.int32)
+    return windows._replace(starts=None, ends=counts), origins

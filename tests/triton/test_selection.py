@@ -51,7 +51,7 @@ def test_mapped_topk(monkeypatch):
 @pytest.mark.parametrize("slots", [False, True])
 @pytest.mark.parametrize("candidates", [False, True])
 def test_select_tokens_in_chunks(monkeypatch, slots, candidates):
-    monkeypatch.setattr(SCRATCH_BYTES, 8000 if candidates else 3500)
+    monkeypatch.setattr(SCRATCH_BYTES, 1400 if candidates else 3500)
     inputs, options = indexer(6)
     if candidates:
         options |= {"blocks": ints(0, 2, 4, 9, -1).repeat(6, 1), "block_size": 16}
