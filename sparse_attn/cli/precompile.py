@@ -30,16 +30,16 @@ def precompile(
     backend, model = _backend(arch), source.outline()
     own_dtype = getattr(torch, dtype) if dtype else model.config.dtype or torch.float32
     decoder = find_decoder(sparsify(model, gate=gate, indexer=indexer, kv_cache=kv_cache, backend=backend))
-    began = time.monotonic()
-    if backend == "triton":
-        run = partial(dry_run.run_model, decoder.to(own_dtype), own_dtype, training=training)
-        count = _build_triton(run, arch)
-    else:
+    began, count = time.monotonic(), 0
+    if backend != "triton":
         from sparse_attn.hf.kernels import kernels_of, training_kernels_of
 
         kernels = kernels_of(decoder, own_dtype, backend == "hopper")
         kernels += training_kernels_of(decoder, own_dtype, backend == "hopper") if training else []
-        count = _build_tilelang(kernels, arch)
+        count += _build_tilelang(kernels, arch)
+    if dry_run.launches_triton(decoder, backend):
+        run = partial(dry_run.run_model, decoder.to(own_dtype), own_dtype, training=training)
+        count += _build_triton(run, arch, backend)
     _report(count, began)
 
 
@@ -54,7 +54,7 @@ def precompile_nsa(file: Path, *, dtype: str | None, kv_cache: str, arch: str | 
     with dry_run.META:
         call = dry_run.layer_call(NativeSparseAttention(config).to(own_dtype), own_dtype, kv_cache)
     run = partial(dry_run.run_all, call, None, training=training)
-    count = _build_triton(run, arch, only_shared=backend != "triton")
+    count = _build_triton(run, arch, backend)
     if backend != "triton":
         from sparse_attn.tilelang_kernels.runtime.precompile import nsa
 
@@ -79,11 +79,11 @@ def _build_tilelang(kernels: list[Any], arch: str | None) -> int:
     return len(kernels)
 
 
-def _build_triton(run: Callable[[], None], arch: str | None, only_shared: bool = False) -> int:
+def _build_triton(run: Callable[[], None], arch: str | None, backend: str) -> int:
     from sparse_attn.triton_kernels.runtime import GPUS, compiling_for, loading_on
 
     target = compiling_for(GPUS[arch]) if arch else loading_on(torch.device("cuda"))
-    with target as kernels, LaunchOnMeta(only_shared):
+    with target as kernels, LaunchOnMeta(backend):
         run()
     return len(kernels)
 

@@ -19,6 +19,7 @@ from sparse_attn.hf.models.base import FamilyLayer, StockRotation
 from sparse_attn.hf.step import Sparsified, Step
 from sparse_attn.modules import SparseMLA
 from sparse_attn.modules.indexer import LayerInputs
+from sparse_attn.ops.rope import rotate_heads
 from sparse_attn.selectors import Selector
 from sparse_attn.selectors.shared import SharedIndices
 
@@ -44,6 +45,12 @@ def run_all(call: Call, longest: int | None, *, training: bool) -> None:
         if rows * length <= TRAINING_TOKENS:
             with torch.enable_grad():
                 call((rows, length), 0).sum().backward()
+
+
+def launches_triton(decoder: Any, backend: str) -> bool:
+    """Whether a sparsified ``decoder`` launches any of Triton's kernels on a resolved ``backend``."""
+    indexed = any(getattr(layer, "indexer", None) for layer in decoder.sparsified.layers.values())
+    return backend == "triton" or (backend == "portable" and indexed)
 
 
 def run_model(decoder: Any, dtype: torch.dtype, *, training: bool = False) -> None:
@@ -81,6 +88,10 @@ def model_call(decoder: Any, dtype: torch.dtype, *, training: bool = False) -> C
         if isinstance(layer, GQALayer):
             counts = config.num_attention_heads, layers[number].groups, layers[number].groups
             q, keys, values = (_inputs(dtype, len(batch), count, layer.head_dim) for count in counts)
+            angles = q.new_empty(*shape, layer.head_dim)
+            rotate_heads(
+                q.detach().unflatten(0, shape), keys.detach().unflatten(0, shape), angles, angles, "triton"
+            )
             cap = getattr(config, "attn_logit_softcapping", None) or 0.0
             return layer.attend(q, keys, values, batch, buffers, logit_cap=cap)
         x = _inputs(dtype, *shape, layer.config.hidden_size)

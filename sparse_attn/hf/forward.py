@@ -16,6 +16,7 @@ from transformers import Cache, DynamicCache
 from sparse_attn import ops
 from sparse_attn.batch import TILE
 from sparse_attn.cache import GrowingPlanner
+from sparse_attn.hf import dry_run
 from sparse_attn.hf.cache import ModelCache, adopt, has_stock_state, shared_of
 from sparse_attn.hf.gqa import GQALayer, by_token
 from sparse_attn.hf.linear import has_mamba1
@@ -72,18 +73,17 @@ def build_kernels(decoder: Any, device: torch.device) -> None:
         return
     backend = ops.resolve_backend(device, sparsified.backend)
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else decoder.dtype
-    if backend == "triton":
-        from sparse_attn.hf.dry_run import run_model
-        from sparse_attn.triton_kernels.runtime import loading_on
-
-        # A size that an op refuses is refused when a request comes to that op.
-        with loading_on(device), LaunchOnMeta(), contextlib.suppress(ValueError):
-            run_model(decoder, dtype)
-    elif backend != "reference":
+    if backend in ("hopper", "portable"):
         from sparse_attn.hf.kernels import kernels_of
         from sparse_attn.tilelang_kernels.runtime.precompile import build
 
         build(kernels_of(decoder, dtype, backend == "hopper"), device)
+    if dry_run.launches_triton(decoder, backend):
+        from sparse_attn.triton_kernels.runtime import loading_on
+
+        # A size that an op refuses is refused when a request comes to that op.
+        with loading_on(device), LaunchOnMeta(backend), contextlib.suppress(ValueError):
+            dry_run.run_model(decoder, dtype)
     sparsified.built.add(device)
 
 

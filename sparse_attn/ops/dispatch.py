@@ -73,19 +73,20 @@ def _without_hopper(op: KernelOp) -> Callable[..., None]:
 
 KERNEL_OPS: dict[str, KernelOp] = {}
 TRITON_OPS: dict[str, TritonOp] = {}
+_SCORING_OPS = ("index_scores", "select_tokens")  # which have no portable kernel of TileLang's
 
 
 class LaunchOnMeta(TorchDispatchMode):
     """Runs Triton's launchers for meta tensors too, which would else get the reference or fake kernels.
 
-    With ``only_shared``, it runs only those that TileLang's backends use as well.
+    It runs those of the ops for which a resolved ``backend`` launches a kernel of Triton's.
     """
 
     active = False
 
-    def __init__(self, only_shared: bool = False) -> None:
+    def __init__(self, backend: str = "triton") -> None:
         super().__init__()
-        self.only_shared = only_shared
+        self.backend = backend
 
     def __enter__(self) -> Any:
         LaunchOnMeta.active = True
@@ -100,7 +101,7 @@ class LaunchOnMeta(TorchDispatchMode):
         if op.namespace == "sparse_attn" and name in KERNEL_OPS:
             if KERNEL_OPS[name].module.startswith("triton_kernels"):
                 return KERNEL_OPS[name].run(*args)
-            if not self.only_shared:
+            if self.backend == "triton" or (self.backend == "portable" and name in _SCORING_OPS):
                 return TRITON_OPS[name].run(*args)
         return op(*args, **kwargs or {})
 

@@ -119,7 +119,7 @@ def test_added_indexers_bring_their_kernels(names, tmp_path):
 def test_other_cards_and_the_switch_get_portable_kernels(names, monkeypatch, arch, switch):
     monkeypatch.setattr(dispatch, "_SWITCH", switch)
     listed = names(*MODEL, "--gate", str(EXAMPLES / "gates/tiny-dsa"), "--arch", arch)
-    assert "index_scores_portable" in listed
+    assert "sparse_mla_portable" in listed
     assert not [name for name in listed if "hopper" in name]
 
 

@@ -52,12 +52,17 @@ def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "kv_cache"), [("llama", "auto"), ("deepseek_v32", "fp8")])
-def test_after_the_first_call_triton_compiles_nothing(make_model, tokens, monkeypatch, family, kv_cache):
+@pytest.mark.parametrize(
+    ("family", "kv_cache", "backend"),
+    [("llama", "auto", "triton"), ("deepseek_v32", "fp8", "triton"), ("deepseek_v32", "auto", "portable")],
+)
+def test_after_the_first_call_triton_compiles_nothing(
+    make_model, tokens, monkeypatch, family, kv_cache, backend
+):
     import triton
 
     model = make_model(family, "cuda", max_position_embeddings=1 << 17).bfloat16()
-    sparsify(model, kv_cache=kv_cache, backend="triton")
+    sparsify(model, kv_cache=kv_cache, backend=backend)
     monkeypatch.setattr("sparse_attn.hf.forward.build_kernels", build_kernels)
     model(tokens(1, 1, "cuda"))
     late = []

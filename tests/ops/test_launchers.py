@@ -107,6 +107,7 @@ def gpu(request, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: H100)
     monkeypatch.setattr(KernelOp, "launcher", lambda op: seen.ops.add(op.name) or launcher(op))
     monkeypatch.setattr(Variant, "__call__", lambda v, *a: seen.variants.add(v) or check_launch(v, *a))
+    monkeypatch.setattr("sparse_attn.triton_kernels.index_scores.score", lambda *_, **__: None)
     with RunLaunchers():
         yield seen
     launch.sm_count.cache_clear()

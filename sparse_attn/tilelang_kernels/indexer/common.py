@@ -1,4 +1,4 @@
-"""What both index-score kernels share: their arguments, and how a thread block finds its columns.
+"""The index-score kernel's arguments, and how a thread block finds its columns.
 
 A thread block takes a few consecutive queries of one sequence, and one split of the tiles that
 their windows touch. So the work follows the windows, not the width of the result.

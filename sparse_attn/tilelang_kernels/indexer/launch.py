@@ -1,4 +1,4 @@
-"""Launching the index-score kernels."""
+"""Launching the index-score kernels. Other GPUs than Hopper run Triton's."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,6 @@ from torch import Tensor
 from sparse_attn.tilelang_kernels.indexer.columns import Columns
 from sparse_attn.tilelang_kernels.indexer.common import TILE
 from sparse_attn.tilelang_kernels.indexer.key_loads import RUN
-from sparse_attn.tilelang_kernels.indexer.scores_sm80 import index_scores_portable_kernel
 from sparse_attn.tilelang_kernels.indexer.scores_sm90 import index_scores_hopper_kernel
 from sparse_attn.tilelang_kernels.runtime.jit import Variant
 from sparse_attn.tilelang_kernels.runtime.launch import (
@@ -71,19 +70,17 @@ def shared_variant(heads: int, width: int, *, filtering: bool) -> Variant:
     return index_scores_hopper_kernel(width, padded_heads(heads), group_queries, WARPGROUPS, filtering)
 
 
-def single_variant(heads: int, width: int, hopper: bool) -> Variant:
-    """Return the kernel whose thread blocks score one query."""
-    if hopper:
-        return index_scores_hopper_kernel(
-            width, padded_heads(heads), group_queries=1, warpgroups=1, filtering=False
-        )
-    return index_scores_portable_kernel(width, padded_heads(heads))
+def single_variant(heads: int, width: int) -> Variant:
+    """Return Hopper's kernel whose thread blocks score one query."""
+    return index_scores_hopper_kernel(
+        width, padded_heads(heads), group_queries=1, warpgroups=1, filtering=False
+    )
 
 
 def variants(heads: int, width: int, hopper: bool) -> Iterator[Variant]:
-    """Yield what ``score`` can launch."""
-    yield single_variant(heads, width, hopper)
+    """Yield what ``score`` can launch of TileLang's."""
     if hopper:
+        yield single_variant(heads, width)
         yield shared_variant(heads, width, filtering=False)
 
 
@@ -104,21 +101,32 @@ def index_scores(
 
 def score(indexer: Indexer, columns: Columns, scores: Tensor, *, fill: bool) -> None:
     """Write the scores inside the windows, and with ``fill`` -inf outside them."""
+    if not indexer.hopper:
+        _score_on_triton(indexer, columns, scores, fill)
+        return
     tokens, heads, width = indexer.q.shape
     if indexer.shares_tiles(columns):
         kernel = shared_variant(heads, width, filtering=False)
         blocks, splits = _shared_grid(indexer, columns, scores.shape[1], scores.shape[1])
     else:
-        kernel = single_variant(heads, width, indexer.hopper)
+        kernel = single_variant(heads, width)
         tiles, resident = math.ceil(scores.shape[1] / TILE), SINGLE_RESIDENT * sm_count(scores.device)
         # Short blocks even out sequences of unlike lengths.
         planned = min(tiles, PLANNED_CANDIDATES // TILE) if len(columns.origins) else tiles
         blocks, splits = tokens, min(tiles, max(resident // tokens, math.ceil(planned / SINGLE_TILES)), 65535)
     group = tokens // columns.sequences
-    extras = (scores.new_empty(0), optional(None, 2, scores)) if indexer.hopper else ()
+    extras = scores.new_empty(0), optional(None, 2, scores)
     kernel(
         *indexer[:4], *columns.tensors, scores, group, blocks, splits, columns.block_bits, int(fill), *extras
     )
+
+
+def _score_on_triton(indexer: Indexer, columns: Columns, scores: Tensor, fill: bool) -> None:
+    from sparse_attn.triton_kernels import index_scores, paging
+
+    starts, ends, origins, table = (tensor if len(tensor) else None for tensor in columns.tensors)
+    windows = paging.Windows.of(len(indexer.q), indexer.key_scale.shape, starts, ends, table)
+    index_scores.score(*indexer[:4], windows, scores, fill=fill, origins=origins)
 
 
 def score_into_lists(indexer: Indexer, columns: Columns, thresholds: Tensor, scores: Tensor) -> Tensor:
