@@ -1,9 +1,11 @@
 """Exact top-k, alone and behind the index scores.
 
 A program takes a row. It finds the k-th best score bit by bit, counting the scores that reach each trial,
-and then lists those in the order of their columns. A long row is first cut down to candidates: each of its
-lanes keeps a maximum, and no score under the k-th best of those can be selected.
+and then lists those in the order of their columns. Three kernels first cut a long row down to candidates:
+each of its lanes keeps a maximum, and no score under the k-th best of those can be selected.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,10 +16,22 @@ from sparse_attn.triton_kernels import runtime
 from sparse_attn.triton_kernels.index_scores import score
 from sparse_attn.triton_kernels.paging import Windows, candidate_columns, candidate_size, find_slots, window
 from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, dense, row_chunks, with_dense_rows
+from sparse_attn.triton_kernels.softmax import INF
 
 ABSENT = tl.constexpr(0)  # the order of what lies outside the window. NaN is 1
 SHORT_ROWS = {256: 1, 1024: 1, 2048: 2}  # the lanes that hold a whole row, and their warps
 LANES, WARPS = 4096, 8
+SLICE_BITS = tl.constexpr(6)
+SLICES = tl.constexpr(1 << SLICE_BITS.value)  # of a long row, which are filtered side by side
+STEP = tl.constexpr(256)  # scores in a row that a program of the prefilter reads at a time
+
+
+class Candidates(NamedTuple):
+    """Those of one row. Each slice lists its own from its first column on."""
+
+    columns: tl.tensor
+    firsts: tl.tensor  # how many lie in the slices before each
+    slice_length: tl.tensor
 
 
 @triton.jit
@@ -29,29 +43,35 @@ def _order(scores: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load(row: tl.tensor, candidates: tl.tensor, at: tl.tensor, count: tl.tensor) -> tl.tuple:
+def _load(row: tl.tensor, candidates: Candidates, at: tl.tensor, count: tl.tensor) -> tl.tuple:
     """Return the order and the column of the entries ``at``: of the ``candidates``, or else of the row."""
     column = at
     if candidates is not None:
-        column = tl.load(candidates + at, at < count, 0)
+        own = at * 0  # the slice, by bisection
+        for bit in tl.static_range(SLICE_BITS):
+            trial = own + (SLICES >> (bit + 1))
+            own = tl.where(tl.load(candidates.firsts + trial) <= at, trial, own)
+        place = own * candidates.slice_length + at - tl.load(candidates.firsts + own)
+        column = tl.load(candidates.columns + place, at < count, 0)
     return tl.where(at < count, _order(tl.load(row + column, at < count)), ABSENT), column
 
 
 @triton.jit
 def _reaching(
-    held: tl.tensor, row: tl.tensor, candidates: tl.tensor, count: tl.tensor, bound: tl.tensor
+    held: tl.tensor, row: tl.tensor, candidates: Candidates, count: tl.tensor, bound: tl.tensor
 ) -> tl.tensor:
     """Count the entries from ``bound`` up. The first are ``held``, and any others are read again."""
     reached = tl.sum((held >= bound).to(tl.int32))
-    for first in range(held.shape[0], count, held.shape[0]):
-        order, _ = _load(row, candidates, first + tl.arange(0, held.shape[0]), count)
-        reached += tl.sum((order >= bound).to(tl.int32))
+    if row is not None:
+        for first in range(held.shape[0], count, held.shape[0]):
+            order, _ = _load(row, candidates, first + tl.arange(0, held.shape[0]), count)
+            reached += tl.sum((order >= bound).to(tl.int32))
     return reached
 
 
 @triton.jit
 def _cut(
-    held: tl.tensor, row: tl.tensor, candidates: tl.tensor, count: tl.tensor, k: tl.tensor, floor: tl.tensor
+    held: tl.tensor, row: tl.tensor, candidates: Candidates, count: tl.tensor, k: tl.tensor, floor: tl.tensor
 ) -> tl.tuple:
     """Return the highest bound that ``k`` entries reach, and how many do. Stop early if just ``k`` do.
 
@@ -75,31 +95,77 @@ def _cut(
 
 
 @triton.jit
-def _prefilter(
-    row: tl.tensor, candidates: tl.tensor, count: tl.tensor, k: tl.tensor, LANES: tl.constexpr
-) -> tl.tensor:
-    """List the columns that may be among the ``k`` best in ``candidates``, and return how many they are."""
-    lane = tl.arange(0, LANES)
-    best = tl.zeros((LANES,), tl.uint32)
-    for first in tl.range(0, count, LANES, loop_unroll_factor=2):
-        order, _ = _load(row, None, first + lane, count)
-        best = tl.maximum(best, order)
-    bound, _reached, _k = _cut(best, row, None, tl.minimum(count, LANES), k, None)
+def _row(
+    scores: tl.tensor, score_stride: tl.tensor, starts: tl.tensor, ends: tl.tensor, columns: tl.tensor
+) -> tl.tuple:
+    """Return this program's query, the start of its window, the address of that, and its length."""
+    query = tl.program_id(0).to(tl.int64)
+    start, end = window(starts, ends, query, columns)
+    return query, start, scores + query * score_stride + start, end - start
+
+
+@triton.jit
+def _slice_length(count: tl.tensor) -> tl.tensor:
+    return tl.cdiv(count, SLICES * STEP) * STEP
+
+
+@Kernel
+def lane_maxima_kernel(
+    scores: Unaligned,
+    score_stride: tl.int32,
+    starts: Unaligned,
+    ends: Unaligned,
+    columns: tl.int32,
+    maxima: tl.tensor,
+    LANES: tl.constexpr,
+) -> None:
+    query, _start, row, count = _row(scores, score_stride, starts, ends, columns)
+    lane = tl.program_id(1) * STEP + tl.arange(0, STEP)
+    best = tl.full((8, STEP), -INF, tl.float32)
+    for first in range(0, count, 8 * LANES):
+        at = first + tl.arange(0, 8)[:, None] * LANES + lane[None, :]
+        best = tl.maximum(best, tl.load(row + at, at < count, -INF))  # which skips NaN
+    highest = tl.max(best, 0)  # -inf may stand for no score at all, so it bounds nothing
+    tl.store(maxima + query * LANES + lane, tl.where(highest == -INF, ABSENT + 1, _order(highest)))
+
+
+@Kernel
+def lower_bound_kernel(maxima: tl.tensor, bounds: Unaligned, k: tl.int32, LANES: tl.constexpr) -> None:
+    query = tl.program_id(0).to(tl.int64)
+    held = tl.load(maxima + query * LANES + tl.arange(0, LANES))
+    bound, _reached, _k = _cut(held, None, None, tl.full((), LANES, tl.int32), k, None)
+    tl.store(bounds + query, bound)
+
+
+@Kernel
+def prefilter_kernel(
+    scores: Unaligned,
+    score_stride: tl.int32,
+    starts: Unaligned,
+    ends: Unaligned,
+    columns: tl.int32,
+    bounds: Unaligned,
+    candidates: Unaligned,
+    counts: tl.tensor,
+) -> None:
+    """List a slice's columns that reach the bound, from the slice's own first place in ``candidates``."""
+    query, _start, row, count = _row(scores, score_stride, starts, ends, columns)
+    bound, low = tl.load(bounds + query), tl.program_id(1) * _slice_length(count)
     kept = 0
-    for first in range(0, count, LANES):
-        order, column = _load(row, None, first + lane, count)
+    for first in range(low, tl.minimum(low + _slice_length(count), count), STEP):
+        order, column = _load(row, None, first + tl.arange(0, STEP), count)
         passes = (order >= bound).to(tl.int32)
-        tl.store(candidates + kept + tl.cumsum(passes) - 1, column, passes != 0)
+        tl.store(candidates + query * columns + low + kept + tl.cumsum(passes) - 1, column, passes != 0)
         kept += tl.sum(passes)
-    tl.debug_barrier()
-    return kept
+    tl.store(counts + query * SLICES + tl.program_id(1), kept)
 
 
 @Kernel
 def topk_kernel(
     scores: Unaligned,
     score_stride: tl.int32,
-    candidates: Unaligned,
+    listed: Unaligned,
+    counts: tl.tensor,
     floors: Unaligned,
     offsets: Unaligned,
     origins: Unaligned,
@@ -118,12 +184,18 @@ def topk_kernel(
     BLOCK_SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    query = tl.program_id(0).to(tl.int64)
-    start, end = window(starts, ends, query, columns)
-    row, count, lane = scores + query * score_stride + start, end - start, tl.arange(0, LANES)
-    if candidates is not None:
-        candidates += query * columns
-        count = _prefilter(row, candidates, count, k, LANES)
+    query, start, row, count = _row(scores, score_stride, starts, ends, columns)
+    lane = tl.arange(0, LANES)
+    if listed is None:
+        candidates: tl.constexpr = None
+    else:
+        firsts = counts + query * SLICES
+        own_counts = tl.load(firsts + tl.arange(0, SLICES))
+        tl.debug_barrier()
+        tl.store(firsts + tl.arange(0, SLICES), tl.cumsum(own_counts) - own_counts)
+        tl.debug_barrier()
+        candidates = Candidates(listed + query * columns, firsts, _slice_length(count))
+        count = tl.sum(own_counts)
     held, _ = _load(row, candidates, lane, count)
     if floors is None:
         bound, reached, k = _cut(held, row, candidates, count, k, None)
@@ -175,14 +247,29 @@ def select(
     lanes, warps = next((tile for tile in SHORT_ROWS.items() if columns <= tile[0]), (LANES, WARPS))
     filtered = columns > lanes and floors is None
     most = max(1, runtime.SCRATCH_BYTES // (4 * columns)) if filtered else rows
-    candidates = selected.new_empty(min(rows, most), columns) if filtered else None
     for part, sequences in row_chunks(rows, windows.sequences, most):
+        own = windows.part(part, sequences)._replace(columns=columns)
+        candidates = _prefilter(scores[part], k, own) if filtered else (None, None)
         per_row = (None if given is None else given[part] for given in (floors, offsets, origins))
         topk_kernel[(part.stop - part.start,)](
-            scores[part], scores.stride(0), candidates, *per_row, selected[part], k, selected.shape[1],
-            windows.columns, *windows.part(part, sequences)._replace(columns=columns),
-            BLOCK_SIZE=candidate_size(scores, origins), LANES=lanes, num_warps=warps, num_stages=1,
+            scores[part], scores.stride(0), *candidates, *per_row, selected[part], k, selected.shape[1],
+            windows.columns, *own, BLOCK_SIZE=candidate_size(scores, origins),
+            LANES=lanes, num_warps=warps, num_stages=1,
         )  # fmt: skip
+        del candidates  # before the next chunk's are allocated
+
+
+def _prefilter(scores: Tensor, k: int, windows: Windows) -> tuple[Tensor, Tensor]:
+    """Return the candidates of each slice of each row, and how many they are."""
+    rows, inputs = len(scores), (scores, scores.stride(0), windows.starts, windows.ends, windows.columns)
+    maxima, bounds = (scores.new_empty(rows, size, dtype=torch.uint32) for size in (LANES, 1))
+    candidates, counts = (
+        scores.new_empty(rows, size, dtype=torch.int32) for size in (windows.columns, SLICES.value)
+    )
+    lane_maxima_kernel[rows, LANES // STEP.value](*inputs, maxima, LANES, num_stages=1)
+    lower_bound_kernel[(rows,)](maxima, bounds, k, LANES)
+    prefilter_kernel[rows, SLICES.value](*inputs, bounds, candidates, counts, num_warps=1, num_stages=1)
+    return candidates, counts
 
 
 def topk(scores: Tensor, k: int, starts: Tensor | None, ends: Tensor | None, selected: Tensor) -> None:

@@ -30,7 +30,7 @@ def test_causal_scores_of_more_than_one_run_of_queries():
     torch.testing.assert_close(*both("index_scores", *inputs, ends=ends), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("columns", "k"), [(1, 3), (300, 40), (1500, 1), (9001, 700), (9001, 5000)])
+@pytest.mark.parametrize(("columns", "k"), [(1, 3), (300, 40), (1500, 1), (4500, 700), (17_001, 5000)])
 def test_topk_is_exact(columns, k):
     scores = torch.randn(5, columns)
     scores[1], scores[2] = scores[1].round(), 0.0
