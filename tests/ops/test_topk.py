@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparse_attn import ops
+from sparse_attn.ops.dispatch import has_nvcc
 
 
 def bounds(values, device):
@@ -127,7 +128,8 @@ def test_rows_of_every_kind(device, length, k):
     assert picks(scores, k, device, starts=starts, ends=ends) == expected
     if device.type == "cuda":  # the kernels for many rows, and for cards without clusters
         windows = {"starts": bounds(starts, device), "ends": bounds(ends, device)}
-        assert ops.topk(scores.cuda(), k, **windows, backend="portable").tolist() == expected
+        if has_nvcc():
+            assert ops.topk(scores.cuda(), k, **windows, backend="portable").tolist() == expected
         for n in (3, 20):
             assert picks(scores.repeat(n, 1), k, device, starts=starts * n, ends=ends * n) == expected * n
 
