@@ -55,6 +55,9 @@ def mla(fp8, small):
 def indexer(fp8):
     keys = empty(2048, 64, 128, dtype=fp8), floats(2048, 64)
     ops.select_tokens(empty(64, 128, 128, dtype=fp8), *keys, floats(64, 128), 2048, slots=True, **windows(64))
+    ops.select_tokens(
+        empty(1, 128, 128, dtype=fp8), *keys, floats(1, 128), 9, blocks=ints(1, 4), **windows(1)
+    )
     learners, teacher = (leaf(9, 64, 128), leaf(99, 128), leaf(9, 64)), (empty(9, 128, 1088), empty(99, 1088))
     ops.indexer_loss(*learners, *teacher, 0.1, lse=floats(9, 128), **TRITON)
 
