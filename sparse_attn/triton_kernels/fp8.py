@@ -33,12 +33,15 @@ def readable(tensor: Tensor) -> Tensor:
 def decode(x: tl.tensor) -> tl.tensor:
     """Return FP8 as float16, which holds it exactly."""
     if x.dtype.is_int():
-        bits = x.to(tl.uint8, bitcast=True).to(tl.uint16)
-        moved = ((bits & NAN) << 7 | (bits & SIGN) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
+        bits = (
+            x.to(tl.int8, bitcast=True).to(tl.int32) << 7 & 0xBF80
+        )  # the sign fills two bits, and keeps one
+        moved = bits.to(tl.int16).to(tl.float16, bitcast=True)
         if x.dtype == tl.int8:
-            half = tl.where(bits == SIGN, float("nan"), moved * 128.0)
+            half = tl.where(bits == 0x8000, float("nan"), moved * 128.0)
         else:
-            half = tl.where((bits & NAN) == NAN, float("nan"), moved * 256.0)
+            half = moved * 256.0
+            half += half * 140.0 * 0.0  # only NaN's bits, which read as 480, overflow
     else:
         half = x
     return half.to(tl.float16)

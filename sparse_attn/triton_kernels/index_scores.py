@@ -114,7 +114,7 @@ def score(
     heads, width = q.shape[1:]
     decoding, paged = windows.per_table == 1 or origins is not None, keys.ndim == 3
     queries, tiles = 1 if decoding else QUERIES, choose_tiles(gpu_of(q), decoding)
-    if not decoding and q.dtype != gpu_of(q).fp8:
+    if q.dtype != gpu_of(q).fp8:
         q = q.half()  # once, and not for every tile of keys
     runs = windows.sequences * cdiv(windows.per_table, queries)
     index_scores_kernel[(runs * cdiv(scores.shape[1], tiles["KEYS"]),)](
