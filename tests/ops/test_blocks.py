@@ -5,6 +5,7 @@ import torch
 
 from sparse_attn import ops
 from sparse_attn.ops.blocks import store_mlp_codes
+from sparse_attn.ops.dispatch import kernel_for
 
 FP8 = torch.float8_e4m3fn
 SCRATCH_BYTES = "sparse_attn.tilelang_kernels.runtime.launch.SCRATCH_BYTES"
@@ -542,5 +543,5 @@ def test_mlp_codes_are_stored_at_their_slots():
     pages = torch.full((3, 2, 64, 32), 7, dtype=torch.uint8, device="cuda").transpose(1, 2)
     expected = pages.flatten(0, 1).clone()
     expected[slots[slots >= 0]] = ops.mlp_codes(x, *weights).view(torch.uint8)[slots >= 0]
-    store_mlp_codes(x, *weights, slots.cuda(), pages.view(FP8))
+    kernel_for(ops.resolve_backend("cuda"), store_mlp_codes)(x, *weights, slots.cuda(), pages.view(FP8))
     assert torch.equal(pages.flatten(0, 1), expected)
