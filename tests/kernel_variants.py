@@ -13,6 +13,7 @@ from sparse_attn.selectors.base import DENSE_BLOCK
 from sparse_attn.tilelang_kernels.block_attention import launch as block_attention
 from sparse_attn.tilelang_kernels.cache.packed_kv import pack_kv_kernel
 from sparse_attn.tilelang_kernels.indexer import loss
+from sparse_attn.tilelang_kernels.nsa import launch as nsa
 from sparse_attn.tilelang_kernels.runtime import precompile
 from sparse_attn.tilelang_kernels.runtime.jit import Factory
 from sparse_attn.tilelang_kernels.sparse_mla import dense
@@ -58,6 +59,7 @@ def training(hopper):
         yield next(block_attention.variants(*sizes, fp8=False, capped=capped))  # the prefill kernel
         yield from block_attention.backward_variants(*sizes, capped=capped)
     yield from loss.variants(HEADS, HEADS, INDEX_WIDTH, hopper, Rows())
+    yield from nsa.variants(DTYPE) if hopper else ()
 
 
 def other_ops(hopper):

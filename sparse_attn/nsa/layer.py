@@ -1,12 +1,10 @@
 """The layer: three branches of attention over one cache, added with learned gates."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparse_attn import ops
 from sparse_attn.batch import PAGE_SIZE, Batch, Group, finished_blocks, join, split
 from sparse_attn.cache import Buffers, BufferSpec, KVCache, formats
 from sparse_attn.modules.layer import AttentionLayer
@@ -14,7 +12,7 @@ from sparse_attn.nsa.compression import make_pooling
 from sparse_attn.nsa.config import NSAConfig
 from sparse_attn.nsa.selector import CompressedSelector
 from sparse_attn.ops.modes import compute_dtype
-from sparse_attn.ops.nsa import gated_sum, selected_attention
+from sparse_attn.ops.nsa import Branch, GatedAttention
 from sparse_attn.ops.rope import Rotation
 from sparse_attn.reference.nsa import compressed_windows
 
@@ -117,8 +115,8 @@ class NativeSparseAttention(AttentionLayer):
             self._store_compressed(batch, group, buffers, dtype)
 
         def attend_group(group: Group, q: Tensor, gates: Tensor) -> Tensor:
-            branches = self._branches(q, batch, group, buffers)
-            return gated_sum(gates[..., : len(branches)], branches, self.backend)
+            attention = self._branches(q, batch, group, buffers)
+            return attention.sum(gates[..., : len(attention.branches)])
 
         q, groups = q.to(dtype), list(batch.groups)
         parts = map(attend_group, groups, split(q, groups), split(gates, groups))
@@ -133,29 +131,22 @@ class NativeSparseAttention(AttentionLayer):
             pooled = pool(tokens.unflatten(0, blocks.slots.shape), blocks.positions)
             buffers.write(f"pooled_{name}s", rows, pooled, self.backend)
 
-    def _branches(self, q: Tensor, batch: Batch, group: Group, buffers: Buffers) -> list[Tensor]:
+    def _branches(self, q: Tensor, batch: Batch, group: Group, buffers: Buffers) -> GatedAttention:
         config, starts, ends = self.config, batch.starts[group.tokens], batch.ends[group.tokens]
 
-        def over(prefix: str, starts: Tensor, ends: Tensor) -> dict[str, Any]:
-            """The arguments of attention over these columns of some buffers."""
-            names = "keys", "values", "key_scale", "value_scale"
-            common = {"starts": starts, "ends": ends, "page_table": group.page_table, "backend": self.backend}
-            return {name: buffers.get(prefix + name) for name in names} | common
+        def over(prefix: str, starts: Tensor, ends: Tensor, blocks: Tensor | None = None) -> Branch:
+            heads = buffers[f"{prefix}keys"], buffers[f"{prefix}values"]
+            scales = buffers.get(f"{prefix}key_scale"), buffers.get(f"{prefix}value_scale")
+            return Branch(*heads, *scales, starts, ends, blocks)
 
-        every_block: dict[str, Any] = {"blocks": None, "block_size": config.block_size}
+        attention = GatedAttention(q, group.page_table, config.block_size, self.backend)
         rows = compressed_windows(starts, ends, config.compress_size, config.compress_stride)
-        compressed, lse = ops.block_sparse_attention(q, **every_block, **over("pooled_", *rows))
-
-        blocks, size, _, whole = self.selector.select(q, lse, batch, group, buffers)  # type: ignore[misc]
-        selected = selected_attention(
-            q, blocks=None if whole else blocks, block_size=size, **over("", starts, ends)
-        )
-        if config.window_size is None:
-            return [compressed, selected]
-
-        latest = starts.maximum(ends - config.window_size)
-        window, _ = ops.block_sparse_attention(q, **every_block, **over(self._window, latest, ends))
-        return [compressed, selected, window]
+        lse = attention.attend(over("pooled_", *rows))
+        blocks, _, _, whole = self.selector.select(q, lse, batch, group, buffers)  # type: ignore[misc]
+        attention.attend(over("", starts, ends, None if whole else blocks))
+        if config.window_size is not None:
+            attention.attend(over(self._window, starts.maximum(ends - config.window_size), ends))
+        return attention
 
     def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
         specs = formats.heads_spec(kv_cache, self.config.num_key_value_heads, self.config.head_dim, dtype)

@@ -14,6 +14,8 @@ from torch import Tensor
 from sparse_attn.reference.paging import sequences
 
 FORCED_BLOCKS = 3  # the first, the previous and the query's own
+BY_KEY_SIZES = 128, 64  # the head width and block size that Hopper's own backward pass serves
+BUCKET_COLUMNS = 1 << 24  # a bucket's number, modulo this, is its block's first column
 
 
 def compressed_windows(starts: Tensor, ends: Tensor, size: int, stride: int) -> tuple[Tensor, Tensor]:
@@ -61,6 +63,23 @@ def rank_by_compressed(
 def count_blocks(keys: Tensor, page_table: Tensor, stride: int, block_size: int) -> int:
     """Return the most blocks in a sequence whose compressed rows are in ``keys``."""
     return -(-page_table.shape[1] * keys.shape[1] * stride // block_size)
+
+
+def entries_by_block(
+    blocks: Tensor, block_size: int, starts: Tensor, per_sequence: int, chunk_size: int
+) -> tuple[Tensor, Tensor]:
+    """Sort the entries of ``blocks`` [T, G, n] into buckets: by group, chunk of queries, and block.
+
+    Return each entry's bucket, or -1 for padding, and its int32 owner, ``query * G + group``.
+    """
+    tokens, groups, listed = blocks.shape
+    query = torch.arange(tokens, device=blocks.device)
+    chunk = query - query % per_sequence % chunk_size  # by its first query
+    chunk = chunk[:, None] + torch.arange(groups, device=blocks.device) * tokens
+    origins = chunk * BUCKET_COLUMNS + starts[:, None]
+    buckets = torch.add(origins[..., None], blocks, alpha=block_size).masked_fill_(blocks < 0, -1)
+    buckets, order = buckets.flatten().sort(stable=True)
+    return buckets, (order // listed).int()
 
 
 def gated_sum(gates: Tensor, branches: Sequence[Tensor]) -> Tensor:

@@ -6,35 +6,18 @@ many entries, however popular their blocks are. Sorting by chunk of queries firs
 their gradients in the L2 cache. Sums are in float32 and have no fixed order.
 """
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
+from sparse_attn.reference.nsa import BUCKET_COLUMNS, entries_by_block
 from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, gpu_of, padded
 from sparse_attn.triton_kernels.softmax import LOG2_E
 
-COLUMNS = tl.constexpr(1 << 24)  # a bucket's number, modulo this, is its block's first column
+COLUMNS = tl.constexpr(BUCKET_COLUMNS)
 CHUNK_ROWS = 32768  # (query, head) pairs in a chunk
 PROGRAM_ROWS = 2048  # and in a program's entries
-DELTA_ROWS = 32
 HOPPER_TILE = 128, 8, 3  # rows, warps and stages, for heads of up to 128 channels
 SMALL_TILE = 32, 4, 2
-
-
-@Kernel
-def delta_kernel(
-    out: tl.tensor,
-    d_out: tl.tensor,
-    delta: tl.tensor,
-    rows: tl.int32,
-    WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    row, channel = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, CHANNELS)
-    at, inside = row[:, None] * WIDTH + channel[None, :], (row < rows)[:, None] & (channel < WIDTH)[None, :]
-    products = tl.load(out + at, inside, 0.0).to(tl.float32) * tl.load(d_out + at, inside, 0.0)
-    tl.store(delta + row, tl.sum(products, 1), row < rows)
 
 
 @Kernel
@@ -117,8 +100,8 @@ def selected_attention_backward(
     starts: Tensor,
     ends: Tensor,
     page_table: Tensor,
-    out: Tensor,
     lse: Tensor,
+    delta: Tensor,
     d_out: Tensor,
     scale: float,
     block_size: int,
@@ -126,16 +109,10 @@ def selected_attention_backward(
     d_keys: Tensor,
     d_values: Tensor,
 ) -> None:
-    tokens, groups, listed = blocks.shape
+    tokens, groups, _ = blocks.shape
     heads, width, per_sequence = q.shape[1] // groups, q.shape[2], tokens // len(page_table)
-    channels, d_out = padded(width), d_out.contiguous()
-    delta = lse.new_empty(lse.shape)
-    delta_kernel[(cdiv(lse.numel(), DELTA_ROWS),)](
-        out.contiguous(), d_out, delta, lse.numel(), WIDTH=width, CHANNELS=channels, ROWS=DELTA_ROWS
-    )
-    buckets, order = _buckets(blocks, block_size, starts, per_sequence, heads).flatten().sort(stable=True)
-    owners = (order // listed).int()
-    sums = [torch.zeros_like(gradient, dtype=torch.float32) for gradient in (d_q, d_keys, d_values)]
+    channels = padded(width)
+    buckets, owners = entries_by_block(blocks, block_size, starts, per_sequence, max(1, CHUNK_ROWS // heads))
     gpu = gpu_of(q)
     rows, warps, stages = HOPPER_TILE if gpu.is_hopper and channels <= 128 else SMALL_TILE
     tile_keys = min(block_size, 64 if channels <= 128 else 32)
@@ -145,7 +122,9 @@ def selected_attention_backward(
         buckets,
         owners,
         ends[owners // groups],
-        *sums,
+        d_q,
+        d_keys,
+        d_values,
         scale,
         len(buckets),
         per_sequence,
@@ -161,15 +140,3 @@ def selected_attention_backward(
         num_warps=warps,
         num_stages=gpu.stages(stages),
     )
-    for gradient, total in zip((d_q, d_keys, d_values), sums, strict=True):
-        gradient.copy_(total)
-
-
-def _buckets(blocks: Tensor, block_size: int, starts: Tensor, per_sequence: int, heads: int) -> Tensor:
-    """Number each entry by its group, its chunk of one sequence's queries, and its block's first column."""
-    tokens, groups, _ = blocks.shape
-    query = torch.arange(tokens, device=blocks.device)
-    chunk = query - query % per_sequence % max(1, CHUNK_ROWS // heads)  # by its first query
-    chunk = chunk[:, None] + torch.arange(groups, device=blocks.device) * tokens
-    origins = chunk * COLUMNS.value + starts[:, None]
-    return torch.add(origins[..., None], blocks, alpha=block_size).masked_fill_(blocks < 0, -1)

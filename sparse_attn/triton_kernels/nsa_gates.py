@@ -1,4 +1,4 @@
-"""The gated sum of NSA's branches, and its gradients, each in one pass. Sums are in float32."""
+"""The gated sum of NSA's branches, and the gates' gradients, each in one pass. Sums are in float32."""
 
 from collections.abc import Sequence
 
@@ -30,12 +30,10 @@ def gated_sum_kernel(
 
 
 @Kernel
-def gated_sum_backward_kernel(
-    gates: Unaligned,
-    branches: tl.tuple,
+def gate_gradients_kernel(
     d_out: tl.tensor,
+    branches: tl.tuple,
     d_gates: tl.tensor,
-    d_branches: tl.tuple,
     rows: tl.int32,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -45,29 +43,24 @@ def gated_sum_backward_kernel(
     at, inside = row[:, None] * WIDTH + channel[None, :], (row < rows)[:, None] & (channel < WIDTH)[None, :]
     d_total = tl.load(d_out + at, inside, 0.0).to(tl.float32)
     for branch in tl.static_range(len(branches)):
-        gate_at = row * len(branches) + branch
-        tl.store(
-            d_gates + gate_at, tl.sum(d_total * tl.load(branches[branch] + at, inside, 0.0), 1), row < rows
-        )
-        tl.store(d_branches[branch] + at, d_total * tl.load(gates + gate_at, row < rows)[:, None], inside)
+        products = d_total * tl.load(branches[branch] + at, inside, 0.0)
+        tl.store(d_gates + branch * rows.to(tl.int64) + row, tl.sum(products, 1), row < rows)
 
 
 def gated_sum(gates: Tensor, branches: Sequence[Tensor], out: Tensor) -> None:
     _launch(gated_sum_kernel, gates, branches, out)
 
 
-def gated_sum_backward(
-    gates: Tensor, branches: Sequence[Tensor], d_out: Tensor, d_gates: Tensor, d_branches: Tensor
-) -> None:
-    _launch(gated_sum_backward_kernel, gates, branches, d_out.contiguous(), d_gates, d_branches.unbind())
+def gate_gradients(d_out: Tensor, branches: Sequence[Tensor], d_gates: Tensor) -> None:
+    _launch(gate_gradients_kernel, d_out, branches, d_gates)
 
 
-def _launch(kernel: Kernel, gates: Tensor, branches: Sequence[Tensor], *others: object) -> None:
+def _launch(kernel: Kernel, factors: Tensor, branches: Sequence[Tensor], result: Tensor) -> None:
     tokens, heads, width = branches[0].shape
     kernel[(cdiv(tokens * heads, ROWS),)](
-        gates.contiguous(),
+        factors.contiguous(),
         tuple(branch.contiguous() for branch in branches),
-        *others,
+        result,
         tokens * heads,
         WIDTH=width,
         CHANNELS=padded(width),

@@ -22,11 +22,24 @@ def compile_kernels(name):
             lse, gates, blocks = torch.empty(99, 32), torch.empty(99, 32, 3), torch.empty(99, 2, 16).int()
             windows = torch.empty(99).int(), torch.empty(99).int(), torch.empty(1, 2).int()
             launch("rank_by_compressed", q, keys[:, : 64 // stride], lse, *windows, 0.1, 32, stride, 64)
-            launch("selected_attention_backward", q, keys, keys, blocks, *windows, q, lse, q, 0.1, 64)
+            launch(
+                "selected_attention_backward",
+                q,
+                keys,
+                keys,
+                blocks,
+                *windows,
+                lse,
+                lse,
+                q,
+                0.1,
+                64,
+                q.float(),
+            )
             launch("gated_sum", gates, [q] * 3)
-            launch("gated_sum_backward", gates, [q] * 3, q)
+            launch("gate_gradients", q, [q] * 3)
     needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
-    assert len(needs) == 10
+    assert len(needs) == 8
     assert all(size <= GPUS[name].shared_bytes for _, size in needs), needs
 
 

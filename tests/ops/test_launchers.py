@@ -27,6 +27,7 @@ from sparse_attn.ops import cache, compat
 from sparse_attn.ops.blocks import store_mlp_codes
 from sparse_attn.ops.dispatch import KERNEL_OPS, KernelOp
 from sparse_attn.ops.keys import store_key_codes
+from sparse_attn.ops.nsa import _backward_by_key
 from sparse_attn.ops.rope import rotate_heads
 from sparse_attn.selectors.base import DENSE_BLOCK
 from sparse_attn.tilelang_kernels.cache.act_quant import act_quant_kernel
@@ -245,6 +246,10 @@ def call_training(hopper):
         indexer = leaf(600, HEADS, INDEX_WIDTH), leaf(*leading, INDEX_WIDTH), leaf(600, HEADS)
         for seen in (windows, {"indices": indices, "lse": floats(600, HEADS)}):
             ops.indexer_loss(*indexer, q, kv, 0.1, **seen).backward()
+    for blocks in (None, ints(600, 2, 16)) if hopper else ():
+        q, pages, rows = empty(600, 8, 128), empty(20, PAGE, 2, 128), floats(600, 8)
+        windows = ints(600), ints(600), ints(2, 10)
+        _backward_by_key(q, pages, pages, blocks, *windows, rows, rows, q, 0.1, 64, q.float())
 
 
 def call_other_ops():
@@ -298,7 +303,7 @@ def test_every_op_launches_just_the_listed_variants_with_the_arguments_that_they
     call_other_ops()
     assert gpu.variants == set(kernel_variants.listed(gpu.hopper))
     ops.merge_attention(empty(3, 5, 8, 96), floats(3, 5, 8))
-    assert gpu.ops == set(TILELANG_OPS)
+    assert gpu.ops == set(TILELANG_OPS) - (set() if gpu.hopper else {"backward_by_key"})
 
 
 @pytest.mark.slow

@@ -147,8 +147,8 @@ def test_the_indexers_loss(listed):
 
 
 def test_every_op_of_tilelangs_has_a_launcher():
-    """But for the fused preprocessing, in whose place the layers run their PyTorch code."""
+    """But for the fused preprocessing, in whose place the layers run their PyTorch code, and NSA's."""
     from sparse_attn.triton_kernels import launchers
 
     theirs = {name for name, op in dispatch.KERNEL_OPS.items() if op.module.startswith("tilelang_kernels")}
-    assert theirs - set(launchers.__all__) == {"store_latents", "store_index_keys"}
+    assert theirs - set(launchers.__all__) == {"store_latents", "store_index_keys", "backward_by_key"}

@@ -47,11 +47,15 @@ def step_from_shared(
     b: T.Buffer,
     b_bytes: T.PrimExpr,
     add: T.PrimExpr,
+    across: bool = False,
 ) -> T.PrimExpr:
-    """Start ``result = A B^T``, or ``+=`` if ``add``. Each operand is a descriptor and bytes past it."""
+    """Start ``result = A B^T``, or ``+=`` if ``add``. Each operand is a descriptor and bytes past it.
+
+    With ``across``, both 16-bit operands are read across their rows, which gives ``A^T B``.
+    """
     name, shape = DTYPE_NAMES[dtype], f"m64n{n}k{32 if dtype == 'float8_e4m3fn' else 16}"
     operands = a.data, a_bytes // 16, b.data, b_bytes // 16, result.data, 0, T.Select(add, 1, 0)
-    return T.ptx_wgmma_ss(T.float32, shape, True, True, name, name, "fp32", *operands, 1, 1)
+    return T.ptx_wgmma_ss(T.float32, shape, not across, not across, name, name, "fp32", *operands, 1, 1)
 
 
 def step_from_registers(

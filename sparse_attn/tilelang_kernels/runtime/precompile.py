@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from sparse_attn.layout import coded_channels
+from sparse_attn.reference.nsa import BY_KEY_SIZES
 from sparse_attn.tilelang_kernels.block_attention import launch as block_attention
 from sparse_attn.tilelang_kernels.cache.act_quant import act_quant_kernel
 from sparse_attn.tilelang_kernels.cache.packed_kv import unpack_kv_kernel
@@ -26,6 +27,7 @@ from sparse_attn.tilelang_kernels.gate.launch import choice_variants, score_vari
 from sparse_attn.tilelang_kernels.gate.rank_blocks import rank_blocks_kernel
 from sparse_attn.tilelang_kernels.indexer import loss
 from sparse_attn.tilelang_kernels.indexer.candidates import candidates_kernel
+from sparse_attn.tilelang_kernels.nsa import launch as nsa_backward
 from sparse_attn.tilelang_kernels.runtime.jit import BUILDING_THREADS, Variant
 from sparse_attn.tilelang_kernels.sparse_mla import launch as sparse_mla
 from sparse_attn.tilelang_kernels.sparse_mla.block_slots import block_slots_kernel
@@ -116,6 +118,8 @@ def nsa(
     yield from topk.variants(hopper)
     if training:
         yield from gqa_training(width, dtype, block_size, hopper, capped=False)
+    if training and hopper and (width, block_size) == BY_KEY_SIZES:
+        yield from nsa_backward.variants(dtype)
 
 
 def indexer(

@@ -1,0 +1,1 @@
+"""The backward pass of Native Sparse Attention's branches on Hopper."""
