@@ -1,4 +1,4 @@
-"""An indexer whose keys each pool several tokens, and its loss."""
+"""An indexer whose keys each pool several tokens, and the losses of the families' indexers."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,11 +9,11 @@ from torch import Tensor
 from sparse_attn import ops
 from sparse_attn.batch import Group
 from sparse_attn.cache import GrowingPlanner
-from sparse_attn.families.grouped import as_latent_queries
 from sparse_attn.families.pooling import FinishedGroups, Pooling, ScratchTail, in_rows, page_rows
 from sparse_attn.modules.indexer import Indexer, LayerInputs
 from sparse_attn.modules.indexer_loss import IndexerLoss
 from sparse_attn.ops.cache import store_rows
+from sparse_attn.ops.grouped import as_latent_queries
 from sparse_attn.ops.rope import Rotation
 from sparse_attn.selectors.base import every_block
 from sparse_attn.selectors.indexer import Index
@@ -92,13 +92,30 @@ class PooledTokensLoss(PooledRowsLoss):
         return super().add(values, group, q, slots, None)
 
 
-class GroupedTokensLoss(PooledTokensLoss):
-    """The same for grouped-query attention, as the mean of each KV head's loss, which has that gradient."""
+class GroupedLoss(IndexerLoss):
+    """For grouped-query attention: the mean of each KV head's loss. Each may have its own slots."""
+
+    def _by_group(self, index_q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the index heads [T * G, I, D] that score for each KV head, and their weights."""
+        groups = self._latents.shape[2]
+        return index_q.repeat_interleave(groups, 0), weights.repeat_interleave(groups, 0)
 
     def _divergence(self, index_q: Tensor, weights: Tensor, q: Tensor, **seen: Any) -> Tensor:
         groups, scale = self._latents.shape[2], self._indexer.config.softmax_scale
         q, slots = as_latent_queries(q, seen["indices"], groups)
-        index_q, weights = (rows.repeat_interleave(groups, 0) for rows in (index_q, weights))
+        index_q, weights = self._by_group(index_q, weights)
         index = index_q, self._keys.repeat_interleave(groups, 1), weights
         attention = q, self._latents.flatten(1, 2), scale
         return ops.indexer_loss(*index, *attention, indices=slots, backend=self._indexer.backend) / groups
+
+
+class GroupedTokensLoss(PooledTokensLoss, GroupedLoss):
+    """For one indexer over groups of tokens. It gets the gradient of the loss against all heads' mean."""
+
+
+class OwnHeadLoss(GroupedLoss):
+    """For an index head of each KV head, whose score is a plain product: ``relu(x) - relu(-x)``."""
+
+    def _by_group(self, index_q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        index_q, weights = index_q.flatten(0, 1), weights.flatten()
+        return torch.stack([index_q, -index_q], 1), torch.stack([weights, -weights], 1)

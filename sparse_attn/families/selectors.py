@@ -18,6 +18,7 @@ from sparse_attn.gates.selection import Selection, rule_for
 from sparse_attn.layout import FP8
 from sparse_attn.modules.layer import make_selector
 from sparse_attn.ops.checks import check_block_size
+from sparse_attn.ops.grouped import latest_and_best_blocks
 from sparse_attn.reference.codes import to_codes
 from sparse_attn.selectors import (
     Blocks,
@@ -199,15 +200,10 @@ class BestBlocks(Selector):
         return q
 
     def choose(self, q: Tensor, state: Tensor, batch: Batch, group: Group, buffers: Buffers) -> Blocks:
-        windows, size, heads = batch.windows(group), self.block_size, state.shape[1]
+        windows, size = batch.windows(group), self.block_size
         scores = ops.block_scores(
             state[group.tokens], buffers["index_keys"], size, **windows, backend=self.backend
         )
-        seen = (windows["ends"] - windows["starts"] + (size - 1)) // size
-        older = (seen - self.local).clamp(min=0)[:, None].expand(-1, heads).flatten()
-        best = ops.topk(
-            scores.flatten(0, 1).float(), self.count - self.local, ends=older, backend=self.backend
-        )
-        latest = seen[:, None, None] - torch.arange(self.local, 0, -1, dtype=torch.int32, device=q.device)
-        blocks = torch.cat([best.unflatten(0, (-1, heads)), latest.clamp(min=-1).expand(-1, heads, -1)], 2)
-        return Blocks(blocks, size, windows["starts"])
+        starts, ends = windows["starts"], windows["ends"]
+        blocks = latest_and_best_blocks(scores, self.count, self.local, size, starts, ends, self.backend)
+        return Blocks(blocks, size, starts)

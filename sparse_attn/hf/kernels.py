@@ -79,13 +79,11 @@ def _family_attention(layer: Any, dtype: torch.dtype, hopper: bool, *, fp8: bool
     budget = selector.dense_up_to(None)  # no list is longer than a context that is read whole
     yield from (precompile.advance_kernel(), precompile.store_rows_kernel(), precompile.block_slots_kernel())
     if isinstance(layer, GroupedLayer):
-        heads, rows = heads // layer.stock.config.num_key_value_heads, Rows(2 * config.v_head_dim, 0)
         for size in (DENSE_BLOCK, selector.block_size):
             if size in BLOCK_SIZES and config.v_head_dim in HEAD_WIDTHS:
                 yield from precompile.gqa(config.v_head_dim, torch.bfloat16, size, hopper, fp8=False)
-        if selector.block_size in BLOCK_SIZES:
-            return
-    elif isinstance(layer, DeepseekV4Layer):
+        return
+    if isinstance(layer, DeepseekV4Layer):
         rows, options = (
             Rows(config.v_head_dim, 0),
             {"extra": layer.compressor is not None, "with_sinks": True},
@@ -103,7 +101,6 @@ def _family_indexer(layer: Any, dtype: torch.dtype, hopper: bool) -> Iterator[Va
         return
     if isinstance(selector, BestBlocks):
         yield from precompile.score_variants(width, selector.block_size, hopper, four_bit=False)
-        yield from precompile.topk.variants(hopper)
         return
     yield from precompile.indexer(
         config.index_n_heads, width, dtype, hopper, interleaved=config.indexer_rope_interleave

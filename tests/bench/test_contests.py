@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import adapters, backward, blocks, deepseek_v4, kernels, pipelines, prompts, serving
+from bench import adapters, backward, blocks, deepseek_v4, grouped, kernels, pipelines, prompts, serving
 from bench import contest as contests
 from bench.accuracy import gap, wrong_picks
 from bench.case import OURS, Case, Options
@@ -26,6 +26,8 @@ SMALL = [
     (deepseek_v4.decode, {"batch": 2, "heads": 3, "topk": 64, "keys": 512}),
     (backward.sparse_mla, {"keys": 2100, "heads": 3, "queries": 5}),
     (backward.block_sparse, {"keys": 384, "blocks": 2}),
+    (grouped.qwen4, {"batch": 2, "queries": 1, "keys": 3072}),
+    (grouped.minimax, {"batch": 2, "queries": 1, "keys": 3072}),
     (kernels.scores, {"keys": 300, "queries": 20}),
     (kernels.paged_scores, {"batch": 3, "keys": 256}),
     (kernels.topk, {"rows": 3, "keys": 4096}),

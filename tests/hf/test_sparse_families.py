@@ -5,6 +5,7 @@ Every other way to bring the same tokens must then give the logits of that one p
 """
 
 import copy
+import inspect
 import itertools
 import warnings
 from contextlib import contextmanager
@@ -181,7 +182,7 @@ VARIANTS = [
 EVERYTHING = 4096  # a budget that covers every context here
 FULL = dict.fromkeys(["index_topk", "indexer_budget", "index_topk_blocks"], EVERYTHING)
 FULL["index_pool_size"] = 2 * EVERYTHING
-UNTRAINED = ("minimax_m3_vl", "kolibri1_1")  # whose indexers have no loss, no gate and no reuse
+UNGATED = ("minimax_m3_vl", "kolibri1_1")  # whose indexers take no gate and no reuse
 LENGTH = 150  # over two pages, and two of DeepSeek-V4's long groups
 GREEDY = {"max_new_tokens": 7, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 
@@ -337,7 +338,7 @@ def test_gradients_are_the_stock_models(tokens, monkeypatch, device, name, field
     ours = dict(model.named_parameters())
     assert list(ours) == [key for key, _ in stock.named_parameters()]
     for key, weight in stock.named_parameters():
-        if ".indexer." in key and name not in UNTRAINED:  # which stock leaves untrained
+        if ".indexer." in key:  # which stock leaves untrained
             assert ours[key].grad.isfinite().all() and ours[key].grad.any(), key
         elif weight.grad is not None:
             error = (ours[key].grad - weight.grad).norm()
@@ -512,22 +513,51 @@ def test_checkpointing_changes_no_gradient_and_the_indexers_learn(tokens, name):
     torch.testing.assert_close(*gradients)
 
     before = indexer_loss(model)
-    if name in UNTRAINED:
-        assert before is None
-        return
     indexers = [weight for key, weight in model.named_parameters() if ".indexer." in key]
+    if name == "kolibri1_1":  # which searches with its attention's own heads
+        assert before is None and not indexers
+        return
     torch.optim.SGD(indexers, lr=0.05).step()
     model(ids, labels=ids, use_cache=False)
     assert indexer_loss(model) < before
 
 
+def test_each_of_minimax_s_index_heads_learns_its_group_s_attention(tokens, monkeypatch, device):
+    layers = {"sparse_attention_config": {"sparse_attention_freq": [1]}, "mlp_layer_types": ["dense"]}
+    stock, ids = make("minimax_m3_vl", device, num_hidden_layers=1, **layers), tokens(1, 90, device)
+    model, layer = sparsify(copy.deepcopy(stock)).requires_grad_().train(), stock.model.layers[0]
+    with following(stock, monkeypatch):
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        (attention,) = stock(ids, use_cache=False, output_attentions=True).attentions
+    target = attention[0].unflatten(0, (2, -1)).mean(1)
+
+    indexer, x = (
+        layer.self_attn.indexer.requires_grad_(),
+        layer.input_layernorm(stock.model.embed_tokens(ids)),
+    )
+    q = indexer.q_norm(indexer.q_proj(x).view(1, 90, 2, -1)).transpose(1, 2)
+    keys = indexer.k_norm(indexer.k_proj(x))[:, None]
+    tables = stock.model.rotary_emb(x, torch.arange(90, device=device)[None])
+    q, keys = inspect.getmodule(indexer).apply_rotary_pos_emb(q, keys, *tables)
+    scores = (q @ keys.mT * q.shape[3] ** -0.5)[0].where(target > 0, -1e9)
+    expected = (target.xlogy(target) - target * scores.log_softmax(2)).sum() / (
+        2 * 89
+    )  # the first has one key
+    expected.backward()
+    tolerance = 0.05 if ids.is_cuda else 1e-3
+    assert float(indexer_loss(model)) == pytest.approx(expected.item(), rel=tolerance)
+    for key, weight in model.model.layers[0].self_attn.indexer.named_parameters():
+        exact = indexer.get_parameter(key).grad
+        assert (weight.grad - exact).norm() < tolerance * exact.norm(), key
+
+
 def test_a_saved_model_loads_with_its_settings(tokens, tmp_path, name):
-    model, ids = sparsify(make(name), budget=32, reuse=1 if name in UNTRAINED else 2), tokens(1, 140)
+    model, ids = sparsify(make(name), budget=32, reuse=1 if name in UNGATED else 2), tokens(1, 140)
     model.save_pretrained(tmp_path)
     found = load_model(tmp_path, device="cpu")(ids).logits
     assert_near(found, model(ids).logits)
     assert (
-        found - sparsify(model, budget=64 if name in UNTRAINED else 32, reuse=1)(ids).logits
+        found - sparsify(model, budget=64 if name in UNGATED else 32, reuse=1)(ids).logits
     ).abs().max() > 0.01
 
 

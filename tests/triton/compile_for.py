@@ -11,7 +11,7 @@ import torch
 
 from sparse_attn import ops
 from sparse_attn.layout import FP8, FP8_FNUZ
-from sparse_attn.ops import cache, rope
+from sparse_attn.ops import cache, grouped, rope
 from sparse_attn.ops.dispatch import LaunchOnMeta
 from sparse_attn.triton_kernels.runtime import GPUS, compiling_for
 
@@ -77,6 +77,14 @@ def gqa(fp8):
     rope.rotate_heads(empty(1, 5, 8, 256), empty(1, 5, 2, 256), empty(1, 5, 256), empty(1, 5, 256), "triton")
 
 
+def families():
+    for tokens in (1, 4096):
+        q = empty(tokens, 24, 256)
+        grouped.token_attention(q, empty(9, 64, 2, 512), ints(tokens, 2052), 0.1, q, "triton")
+    scores = empty(5, 4, 512, dtype=torch.float16)
+    grouped.latest_and_best_blocks(scores, 16, 1, 128, ints(5), ints(5), "triton")
+
+
 def gates():
     for tokens, width in [(1, 256), (4096, 128), (4096, 256), (4096, 576)]:
         codes = ops.key_codes(empty(2048 * 64, 1, width), **TRITON).unflatten(0, (2048, 64))
@@ -93,6 +101,7 @@ if __name__ == "__main__":
         mla(fp8, small=gpu.shared_bytes == 99 << 10)
         indexer(fp8)
         gqa(fp8)
+        families()
         gates()
     needs = [(one.name, one.metadata.shared, getattr(one.metadata, "tmem_size", 0) or 0) for one in kernels]
     print(json.dumps(needs))

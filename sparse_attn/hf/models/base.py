@@ -87,7 +87,7 @@ class FamilyLayer(MLASelfAttention):
     indexer_type: type[Indexer] = FamilyIndexer
     shares_indices = True  # whether a layer without an indexer attends to what an earlier one selected
     has_deepseek_latents = False  # whether every layer caches just 512 + 64 channels, which can be packed
-    has_deepseek_scores = True  # whether a gate, `reuse` and the indexer's loss apply
+    has_deepseek_scores = True  # whether a gate and `reuse` apply
     counts_positions = False  # whether the default positions skip padding
 
     def __init__(self, attention: Any, family: Any, config: FamilyConfig, backend: str = "auto") -> None:
@@ -185,9 +185,6 @@ class FamilyLayer(MLASelfAttention):
         if torch.is_grad_enabled() and not step.latents[source].differentiable:
             raise ValueError("layers that share keys and values need checkpointing with use_reentrant=False")
         return step.latents[source]
-
-    def open_aux_loss(self) -> Any:
-        return super().open_aux_loss() if self.has_deepseek_scores else None
 
     def run(self, x: Tensor, batch: Batch, buffers: Buffers, shared: Any = None) -> NoReturn:
         raise _only_in_model(self)

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from sparse_attn.batch import Group, join, split
 from sparse_attn.cache import BufferSpec
-from sparse_attn.families.grouped import grouped_attention
+from sparse_attn.families.grouped import grouped_attention, query_chunks, selected_slots
 from sparse_attn.hf.models.base import FamilyLayer
 from sparse_attn.hf.step import Step
-from sparse_attn.modules import layer
 from sparse_attn.modules.indexer import LayerInputs
 from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.rope import Rotation
@@ -45,30 +44,33 @@ class GroupedLayer(FamilyLayer):
         """Cache ``keys`` and ``values`` [T, G, D]."""
         inputs.buffers.write("latents", inputs.batch.slots, torch.cat([keys, values], 2), self.backend)
 
-    def attend_heads(self, inputs: LayerInputs, q: Tensor, step: Step, index: Any = None) -> Tensor:
+    def attend_heads(
+        self, inputs: LayerInputs, q: Tensor, step: Step, index: Any = None, gate: Tensor | None = None
+    ) -> Tensor:
         """Select and attend for ``q`` [T, H, D]. Return [rows, seq, H * D].
 
-        ``index`` stands in for the indexer's ``prepare``.
+        ``index`` stands in for the indexer's ``prepare``. The sigmoid of ``gate`` scales the heads.
         """
         x, batch, buffers, rows = inputs.x, inputs.batch, inputs.buffers, inputs.buffers["latents"]
-        chunks = [chunk for group in batch.groups for chunk in self._chunks(group)]
+        chunks = query_chunks(batch, self.selector)
         loss = self.open_loss(inputs, chunks, step)
         index = index or (self.indexer and partial(self.indexer.prepare, inputs))
         state = self.selector.update(Inputs(q, None, step.indices, index), batch, buffers)  # type: ignore[arg-type]
 
-        def attend(group: Group, q: Tensor) -> Tensor:
+        def attend(group: Group, q: Tensor, gate: Tensor | None) -> Tensor:
             selection = self.selector.select(q, state, batch, group, buffers)
             out = grouped_attention(
-                q, rows, selection, batch, group, scale=self.config.scale, backend=self.backend
+                q, rows, selection, batch, group, scale=self.config.scale, gate=gate, backend=self.backend
             )
-            return loss.add(out, group, q, selection.to_slots(batch, group, self.backend)) if loss else out
+            return (
+                loss.add(out, group, q, selected_slots(selection, batch, group, self.backend))
+                if loss
+                else out
+            )
 
-        heads = join(map(attend, chunks, split(q.to(rows.dtype), chunks)), q)
+        gates = [None] * len(chunks) if gate is None else split(gate, chunks)
+        heads = join(map(attend, chunks, split(q.to(rows.dtype), chunks), gates), q)
         return heads.reshape(*x.shape[:2], -1).to(compute_dtype(x))
-
-    def _chunks(self, group: Group) -> list[Group]:
-        tokens = self.selector.entries(group) * min(self.selector.block_size, self.config.index_ratio)
-        return list(group.chunks(max(1, min(layer.CHUNK_TOKENS, layer.CHUNK_INDICES // tokens))))
 
     def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
         return {

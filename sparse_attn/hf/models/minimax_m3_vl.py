@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparse_attn.families.indexer import OwnHeadLoss
 from sparse_attn.families.selectors import BestBlocks
 from sparse_attn.hf.models.base import FamilyConfig, FamilyIndexer
 from sparse_attn.hf.models.grouped import GroupedLayer, rotate_first
 from sparse_attn.hf.step import Step
 from sparse_attn.modules.indexer import LayerInputs
+from sparse_attn.ops.rope import Rotation
 from sparse_attn.selectors import Selector
 
 
@@ -18,19 +20,24 @@ class MiniMaxM3Indexer(FamilyIndexer):
     k_proj: nn.Module
     q_norm: nn.Module
 
+    def keys(self, x: Tensor, rotation: Rotation) -> Tensor:
+        return rotate_first(self.k_norm(self.k_proj(x).unsqueeze(-2)), rotation)
+
+    def queries(self, x: Tensor, q_latent: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        heads = self.config.index_n_heads
+        q = rotate_first(self.q_norm(self.q_proj(x).unflatten(-1, (heads, -1))), rotation)
+        return q, q.new_full(q.shape[:2], heads**0.5)  # which undoes the factor of DeepSeek's weights
+
     @torch.no_grad()
     def prepare(self, inputs: LayerInputs, queries: bool = True, for_gate: bool = False) -> Any:
         """Return the queries [T, G, D] and the keys [T, 1, D]."""
-        x, heads = inputs.x, (-1, self.config.index_head_dim)
-        q, keys = (
-            self.q_norm(self.q_proj(x).unflatten(2, heads)),
-            self.k_norm(self.k_proj(x).unflatten(2, heads)),
-        )
-        return rotate_first(q, inputs.rotation), rotate_first(keys, inputs.rotation)
+        x, rotation = inputs.x, inputs.rotation
+        return self.queries(x, x, rotation)[0], self.keys(x, rotation)
 
 
 class MiniMaxM3Layer(GroupedLayer):
     indexer_type = MiniMaxM3Indexer
+    loss_type = OwnHeadLoss
     has_deepseek_scores = False
 
     @classmethod

@@ -66,5 +66,5 @@ class Qwen4Layer(GroupedLayer):
         keys = rotate_first(self.k_norm(self.by_head(self.k_proj(x))), rotation)
         self.store_heads(inputs, keys, self.by_head(self.v_proj(x)).flatten(0, 1))
         inputs = inputs._replace(pooling=self.pooling(inputs, step, ratio, ratio))
-        heads = self.attend_heads(inputs, rotate_first(self.q_norm(q), rotation), step)
-        return self.o_proj(heads * gate.flatten(2).sigmoid())
+        q = rotate_first(self.q_norm(q), rotation)
+        return self.o_proj(self.attend_heads(inputs, q, step, gate=gate.flatten(0, 1)))
