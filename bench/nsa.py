@@ -4,7 +4,11 @@ Inputs are random, so neighbouring queries share only their forced blocks. That 
 """
 
 import importlib.util
+import sys
+import sysconfig
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,13 +17,16 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from bench.accuracy import check_error, gap, sample_rows
 from bench.blocks import heads_first
+from bench.case import OURS, Options, Results
 from bench.contest import Contest
 from bench.peers import NotInstalled
 from bench.sources import normal
 from bench.timing import Run
 from sparse_attn import Buffers, GrowingPlanner, NativeSparseAttention, NSAConfig
 
+ROOT = Path(__file__).parents[1]
 WIDTH = 128
+LEFT_OUT = {"site-packages", "dist-packages", "test", "encodings", "pydoc_data"}  # of the standard library
 LIMITS = {"gap": 2e-4}
 
 
@@ -62,6 +69,26 @@ def against_dense(backend: str, *, keys: int, heads: int = 64, groups: int = 4, 
         return run
 
     return Contest(job.run_of(job.ours), {}, job.judge, LIMITS, LIMITS, references={"cuDNN, dense": cudnn})
+
+
+def twin(options: Options, *, dense: int, seed: int) -> Results:
+    """One side of ``training/compare_nsa.py`` with its defaults, on Python's standard library."""
+    sys.path.append(str(ROOT / "training"))
+    recipe = importlib.import_module("compare_nsa")
+    with tempfile.TemporaryDirectory() as out, torch.enable_grad():
+        text = Path(out, "text.txt")
+        text.write_text(_standard_library(), encoding="utf-8")
+        paths = "--tokenizer", ROOT / "examples/tiny-dsa", "--data", text, "--output_dir", out
+        flags = map(str, [*paths, "--bf16", "--dense", bool(dense), "--seed", seed, "--disable_tqdm", True])
+        return {OURS: recipe.compare(*recipe.make_parser().parse_args_into_dataclasses(list(flags)))}
+
+
+def _standard_library() -> str:
+    root = Path(sysconfig.get_path("stdlib"))
+    sources = (
+        path for path in sorted(root.rglob("*.py")) if LEFT_OUT.isdisjoint(path.relative_to(root).parts)
+    )
+    return "".join(path.read_text(encoding="utf-8", errors="ignore") for path in sources)
 
 
 class _Job:

@@ -11,6 +11,7 @@ from bench import (
     ceilings,
     deepseek_v4,
     engine,
+    grouped,
     kernels,
     nsa,
     pipelines,
@@ -177,6 +178,12 @@ SUITES: dict[str, list[Case]] = {
     "block_backward": [_contest(backward.block_sparse, keys=128 * K, blocks=55)],
     "nsa_fla": [_contest(nsa.against_fla, keys=64 * K, backward=backward) for backward in (0, 1)],
     "nsa_dense": [_contest(nsa.against_dense, keys=64 * K, heads=64, groups=groups) for groups in (4, 16)],
+    "nsa_twins": [Case(nsa.twin, {"dense": dense, "seed": 0}) for dense in (1, 0)],
+    "grouped": [
+        _adapter(family, batch=batch, queries=queries, keys=64 * K)
+        for family in (grouped.qwen4, grouped.minimax)
+        for batch, queries in ((1, 64 * K), (16, 1))
+    ],
     "layer": [
         _late("bench.layer:alone", tokens=128 * K),
         _late("bench.layer:alone", tokens=128 * K // 10),

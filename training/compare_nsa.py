@@ -5,8 +5,8 @@
 Both read the same samples: the text, with facts planted in it. A fact is a run of random tokens that comes
 twice. It is found if the model predicts the last tokens of the repeat. The result is one line of JSON.
 
-Three aids let so small a model learn to copy within minutes: its output layer starts as its embedding, it
-embeds the previous token too, and its first steps are on short rows full of repeats.
+Several aids, the same for both, let so small a model learn to retrieve within a minute. It embeds each
+token's context too, its weights start aligned, it trains with Muon, and it begins on rows full of repeats.
 """
 
 import json
@@ -15,9 +15,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from einops import repeat
 from finetune import read_samples
 from pretrain_nsa import TRAINING_DEFAULTS, Recipe
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import HfArgumentParser, Trainer, TrainingArguments, set_seed
 
 from sparse_attn.hf import load_tokenizer
@@ -25,51 +27,110 @@ from sparse_attn.hf import load_tokenizer
 FACT = 24  # tokens
 ASKED = 3  # its last
 TOKENS_PER_FACT = 96
-SHORT_ROWS = {0.15: 64, 0.25: 512, 0.35: 4096}  # up to each share of the steps, their length
+STAGES = {0.1: 64, 0.15: 512, 0.3: 4096, 0.6: 1 << 24}  # up to each share of the steps, the longest row
+CONTEXT = 16  # the latest tokens, whose sum is embedded
+MUON_RATE = 2.5  # its learning rate over AdamW's
 HELD_OUT = 8  # samples
 DISTANCES = {"in the window": (0, 500), "up to 4K back": (500, 4096), "further": (4096, 1 << 24)}
+COMPARISON_DEFAULTS = {
+    "max_steps": 600,
+    "per_device_train_batch_size": 2,
+    "learning_rate": 4e-3,
+    "warmup_steps": 30,
+    "logging_steps": 50,
+    "save_strategy": "no",
+}
 
 
 @dataclass
 class Comparison(Recipe):
     layers: int = 2
+    hidden_size: int = 384
+    rope_theta: float = 1e20  # so that four in five channels hardly turn within a sample
     dense: bool = False
 
 
-class WithPrevious(nn.Module):
-    """Adds an embedding of the previous token to a model's own."""
-
-    def __init__(self, own: nn.Embedding) -> None:
-        super().__init__()
-        self.own, self.project = own, nn.Linear(own.embedding_dim, own.embedding_dim, bias=False)
-        nn.init.orthogonal_(self.project.weight)
+class WithContext(nn.Embedding):
+    """Embeds a token, the previous one and the sum of the latest, side by side."""
 
     def forward(self, ids: Tensor) -> Tensor:
-        x = self.own(ids)
-        return x + self.project(nn.functional.pad(x, (0, 0, 1, -1)))
+        x = super().forward(ids)
+        latest = pad(x, (0, 0, CONTEXT - 1, 0)).unfold(1, CONTEXT, 1).sum(3)
+        return torch.cat([x, pad(x, (0, 0, 1, -1)), latest / 2], 2)
 
 
-class ShortFirst(Trainer):
-    """Begins on short rows, of which every other is a run of random tokens over and over."""
+@torch.no_grad()
+def prepare_to_retrieve(model: Any) -> None:
+    """Embed contexts, and start each head attending to similar ones and copying their tokens.
+
+    That is mimetic initialisation (arXiv 2305.09828). NSA's choice of blocks has no gradient, so from random
+    weights its selected branch seldom sees a distant fact, and has nothing to learn from.
+    """
+    vocab_size, hidden = model.lm_head.weight.shape
+    width = hidden // 3
+    model.embed_tokens = WithContext(vocab_size, width)
+    model.lm_head.weight.copy_(pad(model.embed_tokens.weight, (0, 2 * width)) * model.lm_head.weight.std())
+    for attention in (layer.attention for layer in model.layers):
+        config = attention.config
+        rotation = nn.init.orthogonal_(torch.empty(len(attention.k_proj.weight), width))
+        keys, values = 0.35 * rotation.repeat(1, 3), 0.7 * pad(rotation, (0, 2 * width))
+        for name, weight in attention.named_parameters():
+            gain = config.compress_size**0.5 if name.startswith("compress_") else 1  # which a mean takes away
+            if name.endswith(("k_proj.weight", "v_proj.weight")):
+                weight.copy_(gain * (keys if "k_proj" in name else values))
+            elif name.endswith("_pool.down_proj.weight"):
+                weight.zero_()
+        heads = config.num_attention_heads // config.num_key_value_heads
+        keys, values = (repeat(w, "(g d) c -> (g h d) c", h=heads, d=config.head_dim) for w in (keys, values))
+        attention.q_proj.weight.mul_(0.5).add_(keys)
+        attention.o_proj.weight.mul_(0.5).add_(values.T, alpha=0.5)
+
+
+class WithMuon(torch.optim.AdamW):
+    """Leaves the hidden matrices to Muon, whose learning rate follows its own."""
+
+    def __init__(self, model: nn.Module, **options: Any) -> None:
+        matrices: list[Tensor] = []
+        others: list[Tensor] = []
+        for name, weight in model.named_parameters():
+            hidden = weight.ndim == 2 and not any(
+                part in name for part in ("embed_tokens", "lm_head", "g_proj")
+            )
+            (matrices if hidden else others).append(weight)
+        super().__init__(others, **options)
+        self.muon = torch.optim.Muon(matrices, weight_decay=options["weight_decay"])
+
+    def step(self, closure: Any = None) -> Any:
+        self.muon.param_groups[0]["lr"] = MUON_RATE * self.param_groups[0]["lr"]
+        self.muon.step()
+        return super().step(closure)
+
+
+class RepeatsFirst(Trainer):
+    """Begins on rows that grow by ``STAGES``, of which every other is all repeats."""
 
     train_dataset: "Planted"
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Any:
         ids, step = inputs["input_ids"], self.state.global_step
-        for until, length in SHORT_ROWS.items():
+        for until, longest in STAGES.items():
             if step < until * self.state.max_steps:
-                ids = ids.view(-1, math.gcd(length, ids.shape[1])).clone()
-                ids[::2] = repeated_runs(ids[::2].shape, self.train_dataset.vocab_size, seed=step)
+                length = ids.shape[1] if longest > ids.shape[1] else math.gcd(longest, ids.shape[1])
+                ids = ids.view(-1, length).clone()
+                ids[::2] = repeats(ids[::2].shape, self.train_dataset.vocab_size, seed=step)
                 break
         return model(ids, labels=ids).loss
 
 
-def repeated_runs(shape: torch.Size, vocab_size: int, seed: int) -> Tensor:
+def repeats(shape: torch.Size, vocab_size: int, seed: int) -> Tensor:
+    """Return rows of facts in a random order. A row too short for that is one run over and over."""
     rows, length = shape
     generator = torch.Generator().manual_seed(seed)
-    tokens = torch.randint(vocab_size, (rows, length), generator=generator)
-    periods = torch.randint(1, length // 2 + 2, (rows, 1), generator=generator)
-    return tokens.gather(1, torch.arange(length) % periods)
+    tokens, column = torch.randint(vocab_size, (rows, length), generator=generator), torch.arange(length)
+    if length < 4 * FACT:
+        return tokens.gather(1, column % torch.randint(1, length // 2 + 2, (rows, 1), generator=generator))
+    facts = torch.rand(rows, math.ceil(length / FACT), generator=generator).argsort(1) // 2
+    return tokens.gather(1, facts[:, column // FACT] * FACT + column % FACT)
 
 
 class Planted(torch.utils.data.Dataset[dict[str, Tensor]]):
@@ -123,6 +184,8 @@ def score(model: Any, texts: Tensor, planted: Planted) -> dict[str, Any]:
 
 
 def compare(recipe: Comparison, arguments: TrainingArguments) -> dict[str, Any]:
+    if recipe.hidden_size % 3:
+        raise ValueError(f"--hidden_size must be a multiple of 3, got {recipe.hidden_size}")
     tokenizer = load_tokenizer(recipe.tokenizer)
     texts = torch.stack(
         [sample["input_ids"] for sample in read_samples(tokenizer, recipe.data, recipe.length)]
@@ -137,11 +200,15 @@ def compare(recipe: Comparison, arguments: TrainingArguments) -> dict[str, Any]:
     sizes, count = (recipe.length, len(tokenizer)), arguments.max_steps * batch
     set_seed(arguments.seed)
     model = recipe.model(len(tokenizer), recipe.dense)
-    model.lm_head.weight.data = model.embed_tokens.weight.data * model.lm_head.weight.data.std()
-    model.embed_tokens = WithPrevious(model.embed_tokens)  # type: ignore[assignment]
-    trainer = ShortFirst(
-        model, arguments, train_dataset=Planted(texts[HELD_OUT:].flatten(), *sizes, count, seed=1)
+    prepare_to_retrieve(model)
+    optimizer = WithMuon(
+        model.to(arguments.device),  # type: ignore[arg-type]
+        lr=arguments.learning_rate,
+        betas=(arguments.adam_beta1, arguments.adam_beta2),
+        weight_decay=arguments.weight_decay,
     )
+    samples = Planted(texts[HELD_OUT:].flatten(), *sizes, count, seed=arguments.seed + 1)
+    trainer = RepeatsFirst(model, arguments, train_dataset=samples, optimizers=(optimizer, None))
     trainer.train()
     curve = {entry["step"]: round(entry["loss"], 4) for entry in trainer.state.log_history if "loss" in entry}
     scores = score(
@@ -150,11 +217,14 @@ def compare(recipe: Comparison, arguments: TrainingArguments) -> dict[str, Any]:
     return {"dense": recipe.dense, "tokens": count * recipe.length, "losses": curve} | scores
 
 
-def main(argv: list[str] | None = None) -> None:
+def make_parser() -> HfArgumentParser:
     parser = HfArgumentParser([Comparison, TrainingArguments], description=__doc__)  # type: ignore[list-item]
-    parser.set_defaults(
-        **TRAINING_DEFAULTS | {"max_steps": 2000, "logging_steps": 100, "save_strategy": "no"}
-    )
+    parser.set_defaults(**TRAINING_DEFAULTS | COMPARISON_DEFAULTS)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = make_parser()
     try:
         print(json.dumps(compare(*parser.parse_args_into_dataclasses(argv))))
     except (OSError, ValueError) as error:

@@ -3,7 +3,8 @@
     <!-- bench: NAME -->
     <!-- /bench -->
 
-NAME is a suite, ``models``, ``headline``, ``versions``, or one of the plots ``ratios`` and ``latency``.
+NAME is a suite, ``models``, ``headline``, ``versions``, or one of the plots ``ratios``, ``latency``
+and ``losses``.
 """
 
 import re
@@ -15,7 +16,7 @@ from bench.report.records import Record
 
 BLOCK = re.compile(r"<!-- bench: (\w+) -->(?:(?!<!-- bench:).)*?<!-- /bench -->", re.DOTALL)
 OVERVIEWS = {"headline": tables.headline_table, "versions": tables.versions_table}
-PLOTS = {"ratios": plots.ratios, "latency": plots.latency}
+PLOTS = {"ratios": plots.ratios, "latency": plots.latency, "losses": plots.losses}
 
 
 def rewrite(page: Path, groups: list[list[Record]]) -> None:
@@ -39,7 +40,10 @@ def _content(name: str, page: Path, groups: list[list[Record]]) -> str:
     if name == "models":
         return tables.models_table(groups)
     if name in PLOTS:
-        plots.save(PLOTS[name](groups[0]), page.parent / "figures" / f"{name}.svg")
+        twins = [record for group in groups for record in group if record.suite == "nsa_twins"]
+        plots.save(
+            PLOTS[name](twins if name == "losses" else groups[0]), page.parent / "figures" / f"{name}.svg"
+        )
         return f"![{PLOTS[name].__doc__}](figures/{name}.svg)"
     suites = [
         tables.suite_table(records, _ceilings(group))

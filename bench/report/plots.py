@@ -52,6 +52,19 @@ def latency(records: list[Record]) -> Figure:
     return figure
 
 
+def losses(records: list[Record]) -> Figure:
+    """The training loss of one model, with dense attention and with NSA."""
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for record in records:
+        if curve := record.results[OURS].get("losses"):
+            label = "Dense" if record.params["dense"] else "NSA"
+            axes.plot(list(map(int, curve)), list(curve.values()), marker="o", label=label)
+    axes.set(xlabel="Step", ylabel="Mean loss since the last point")
+    axes.legend()
+    return figure
+
+
 def _lines(records: list[Record], suite: str) -> dict[str, dict[int, float]]:
     """Return each side's milliseconds by the number of keys, on random inputs."""
     lines: dict[str, dict[int, float]] = {}

@@ -130,6 +130,35 @@ def _layer_rows(job: str, record: Record) -> list[dict[str, str]]:
     ]
 
 
+def _family_rows(record: Record) -> list[dict[str, str]]:
+    ours = record.results[OURS]
+    row = {
+        "Layer": record.case.partition(" tokens=")[0],
+        f"{record.params['tokens'] // K}K tokens": _shown(ours, _milliseconds),
+        "Working memory": _shown(ours, lambda f: f"{f['working_bytes'] / 2**30:.2f} GiB"),
+    }
+    if stock := record.results.get("transformers"):
+        row["Stock's longest prompt"] = f"{stock['tokens']:,}"
+        row["Stock's time there"] = _milliseconds(stock)
+        row["Ours"] = _milliseconds(record.results[f"{OURS}, as long as stock"])
+    return [row]
+
+
+def _milliseconds(figures: Figures) -> str:
+    return f"{figures['ms']:,.{1 if figures['ms'] < 100 else 0}f} ms"
+
+
+def _twin_rows(record: Record) -> list[dict[str, str]]:
+    figures, row = record.results[OURS], {"Attention": "Dense" if record.params["dense"] else "NSA"}
+    if "error" in figures:
+        return [row | {"Final loss": "failed"}]
+    row["Final loss"] = f"{list(figures['losses'].values())[-1]:.3f}"
+    row["On held-out text"] = f"{figures['held-out loss']:.3f}"
+    return [
+        row | {f"Facts {where}": f"{found} of {count}" for where, (found, count) in figures["facts"].items()}
+    ]
+
+
 def _generate_rows(record: Record) -> list[dict[str, str]]:
     return [
         {
@@ -185,6 +214,8 @@ _OWN_ROWS: dict[str, Callable[[Record], list[dict[str, str]]]] = {
     "generate": _generate_rows,
     "layer": partial(_layer_rows, "Prefill"),
     "training_layer": partial(_layer_rows, "Forward and backward"),
+    "families": _family_rows,
+    "nsa_twins": _twin_rows,
     "offload": _offload_rows,
     "quality": _quality_rows,
     "ceilings": _ceiling_rows,

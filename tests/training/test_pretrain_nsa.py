@@ -10,9 +10,10 @@ import torch
 from torch.nn.functional import one_hot
 
 from sparse_attn import KVCache
+from sparse_attn.nsa import selector
 
 ROOT = Path(__file__).parents[2]
-SIZES = "--length 128 --layers 1 --hidden_size 32 --heads 2 --head_dim 16"
+SIZES = "--length 128 --layers 1 --hidden_size 36 --heads 2 --head_dim 16"
 TRAINING = (
     "--max_steps 32 --warmup_steps 0 --learning_rate 2e-2 --logging_steps 1 --use_cpu --disable_tqdm true"
 )
@@ -61,11 +62,26 @@ def test_further_fields_reach_the_layer_or_are_refused(recipe):
 
 def test_the_comparison_trains_either_attention(recipe, tmp_path, capsys):
     results = []
-    for more in ("", "--dense"):
+    for more in ('--nsa {"compress_size":4,"compress_stride":4}', "--dense"):
         recipe("compare_nsa").main(flags(tmp_path, more))
         results.append(json.loads(capsys.readouterr().out.splitlines()[-1]))
     assert [result["dense"] for result in results] == [False, True]
     assert all(result["held-out loss"] < result["losses"]["1"] - 0.5 for result in results)
+
+
+@torch.no_grad()
+def test_nsa_selects_a_distant_fact_s_block_from_the_start(recipe, monkeypatch):
+    comparison, lists = recipe("compare_nsa"), []
+    torch.manual_seed(0)
+    model = comparison.Comparison("", [], layers=1, nsa='{"block_count": 5}').model(4096)
+    comparison.prepare_to_retrieve(model)
+    ids, pairs = comparison.Planted(torch.randint(4096, (3072,)), 3072, 4096, count=1, seed=3).draw(0)
+    choose = selector.choose_blocks
+    monkeypatch.setattr(selector, "choose_blocks", lambda *a, **k: lists.append(choose(*a, **k)) or lists[0])
+    model(ids[None])
+    stated, repeated = (pairs[pairs.diff()[:, 0] > 256] + comparison.FACT - 2).T
+    assert len(stated) > 4
+    assert (lists[0][repeated - 1, 0] == stated[:, None] // 64).any(1).float().mean() > 0.5  # by chance, 0.1
 
 
 @pytest.mark.parametrize("reach", [0, 500, 8192])
