@@ -44,6 +44,21 @@ def test_the_headline_shows_real_inputs_with_the_share_that_the_gate_keeps(tmp_p
     assert "1.4%" not in page
 
 
+def test_twins_get_a_row_and_a_curve_each_and_a_family_one_row(tmp_path):
+    def twin(dense, last):
+        figures = {"losses": {"50": 7.0, "100": last}, "held-out loss": 3.0, "facts": {"further": [7, 9]}}
+        return record("nsa_twins", f"dense={dense}", {OURS: figures}, dense=dense)
+
+    sides = {OURS: 179.2, f"{OURS}, as long as stock": 22.7, "transformers": 310.0}
+    sides = {side: {"tokens": 17408, "ms": ms, "working_bytes": 2**29} for side, ms in sides.items()}
+    family = record("families", "hy_v4 tokens=128K", sides, tokens=131072)
+    blocks = block("nsa_twins") + block("losses") + block("families")
+    page = render(tmp_path, blocks, twin(1, 2.5), twin(0, 2.25), family)
+    assert "| Dense | 2.500 | 3.000 | 7 of 9 |\n| NSA | 2.250 | 3.000 | 7 of 9 |" in page
+    assert "| hy_v4 | 179 ms | 0.50 GiB | 17,408 | 310 ms | 22.7 ms |" in page
+    assert ">NSA<" in (tmp_path / "figures/losses.svg").read_text(encoding="utf-8")
+
+
 def test_a_model_is_set_against_stocks_fastest_mode_or_against_none(tmp_path):
     def case(tokens, flash):
         times = {OURS: (4, 2), DISTILLED: (2, 1), "cuDNN": (6, 9)}
