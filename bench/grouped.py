@@ -55,7 +55,10 @@ def qwen4(backend: str, *, batch: int, queries: int, keys: int) -> Contest:
             job.index_keys.to(dtype).view(-1, page // QWEN4_RATIO, 1, INDEX_WIDTH),
         )
         heads, table = job.rows.view(-1, page, *job.rows.shape[2:]).chunk(2, 3), job.table(page)
-        visible, owners = job.batch.ends // QWEN4_RATIO, torch.arange(batch).int().repeat_interleave(queries)
+        visible, owners = (
+            job.batch.ends // QWEN4_RATIO,
+            torch.arange(batch, device=job.q.device).int().repeat_interleave(queries),
+        )
         out, chosen = torch.empty_like(job.q), job.batch.ends.new_empty(len(job.q), count)
         steps = list(job.vllm_steps())
 
@@ -159,7 +162,8 @@ class _Job:
         self.batch = Batch(positions, torch.full_like(positions, -1), torch.zeros_like(ends), ends, (group,))
 
     def table(self, page_size: int) -> Tensor:
-        return torch.arange(self.sequences * self.keys // page_size).int().view(self.sequences, -1)
+        pages = self.sequences * self.keys // page_size
+        return torch.arange(pages, device=self.q.device).int().view(self.sequences, -1)
 
     def ours(
         self,

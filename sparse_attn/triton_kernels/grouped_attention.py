@@ -19,9 +19,8 @@ from sparse_attn.triton_kernels.runtime import (
 )
 from sparse_attn.triton_kernels.softmax import INF, LOG2_E, LOWEST, finish, split_results
 
-TILE = 32, 4, 2, False
+TILE_KEYS = 32
 RESIDENT = 3  # programs on an SM
-SPLITS = 1
 
 
 @Kernel
@@ -41,7 +40,6 @@ def grouped_attention_kernel(
     CHANNELS: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     KEYS: tl.constexpr,
-    SWAP: tl.constexpr,
 ) -> None:
     query, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     group = tl.program_id(2) % GROUPS
@@ -54,31 +52,19 @@ def grouped_attention_kernel(
     slots += query * listed
 
     highest = tl.full((TILE_HEADS,), LOWEST, tl.float32)
-    if SWAP:
-        totals = tl.zeros((KEYS, TILE_HEADS), tl.float32)
-        sums = tl.zeros((CHANNELS, TILE_HEADS), tl.float32)
-    else:
-        totals = tl.zeros((TILE_HEADS, KEYS), tl.float32)
-        sums = tl.zeros((TILE_HEADS, CHANNELS), tl.float32)
+    totals = tl.zeros((TILE_HEADS, KEYS), tl.float32)
+    sums = tl.zeros((TILE_HEADS, CHANNELS), tl.float32)
     slot = tl.load(slots + split * each + key, split * each + key < stop, -1)
     for first in range(split * each, stop, KEYS):
         keys = rows + (slot.to(tl.int64) * GROUPS + group)[:, None] * (2 * WIDTH) + channel
         exists = (slot >= 0)[:, None] & (channel < WIDTH)
         key_tile, value_tile = tl.load(keys, exists, 0.0), tl.load(keys + WIDTH, exists, 0.0)
-        if SWAP:
-            logits = tl.where((slot >= 0)[:, None], tl.dot(key_tile, heads.T) * (scale * LOG2_E), -INF)
-            higher = tl.maximum(highest, tl.max(logits, 0))
-            weights, decay = tl.exp2(logits - higher[None, :]), tl.exp2(highest - higher)[None, :]
-            sums = tl.dot(value_tile.T, weights.to(value_tile.dtype), sums * decay)
-        else:
-            logits = tl.where((slot >= 0)[None, :], tl.dot(heads, key_tile.T) * (scale * LOG2_E), -INF)
-            higher = tl.maximum(highest, tl.max(logits, 1))
-            weights, decay = tl.exp2(logits - higher[:, None]), tl.exp2(highest - higher)[:, None]
-            sums = tl.dot(weights.to(value_tile.dtype), value_tile, sums * decay)
+        logits = tl.where((slot >= 0)[None, :], tl.dot(heads, key_tile.T) * (scale * LOG2_E), -INF)
+        higher = tl.maximum(highest, tl.max(logits, 1))
+        weights, decay = tl.exp2(logits - higher[:, None]), tl.exp2(highest - higher)[:, None]
+        sums = tl.dot(weights.to(value_tile.dtype), value_tile, sums * decay)
         totals, highest = totals * decay + weights, higher
         slot = tl.load(slots + first + KEYS + key, first + KEYS + key < stop, -1)
-    if SWAP:
-        sums, totals = sums.T, totals.T
 
     result, own_lse = finish(sums, highest, tl.sum(totals, 1))
     if gate is not None:  # merging is linear, so each split can take it
@@ -92,10 +78,9 @@ def grouped_attention(
     q: Tensor, rows: Tensor, slots: Tensor, scale: float, gate: Tensor | None, out: Tensor, lse: Tensor
 ) -> None:
     (tokens, heads, width), groups, gpu = q.shape, rows.shape[1], gpu_of(q)
-    keys, warps, stages, swap = TILE
     gate = None if gate is None else with_dense_rows(gate.flatten(0, 1))
     tiles = groups * cdiv(heads // groups, MIN_DOT)
-    splits = max(SPLITS, split_count(tokens * tiles, cdiv(slots.shape[1], keys), RESIDENT * gpu.sms, 1))
+    splits = split_count(tokens * tiles, cdiv(slots.shape[1], TILE_KEYS), RESIDENT * gpu.sms, 1)
     with split_results(out, lse, splits) as results:
         grouped_attention_kernel[tokens, splits, tiles](
             q.contiguous(),
@@ -111,8 +96,7 @@ def grouped_attention(
             WIDTH=width,
             CHANNELS=padded(width, MIN_DOT),
             TILE_HEADS=MIN_DOT,
-            KEYS=keys,
-            SWAP=swap,
-            num_warps=warps,
-            num_stages=gpu.stages(stages),
+            KEYS=TILE_KEYS,
+            num_warps=4,
+            num_stages=gpu.stages(2),
         )
