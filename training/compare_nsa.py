@@ -63,8 +63,8 @@ class WithContext(nn.Embedding):
 def prepare_to_retrieve(model: Any) -> None:
     """Embed contexts, and start each head attending to similar ones and copying their tokens.
 
-    That is mimetic initialisation (arXiv 2305.09828). NSA's choice of blocks has no gradient, so from random
-    weights its selected branch seldom sees a distant fact, and has nothing to learn from.
+    NSA's choice of blocks has no gradient, so from random weights its selected branch seldom sees a distant
+    fact, and has nothing to learn from.
     """
     vocab_size, hidden = model.lm_head.weight.shape
     width = hidden // 3
