@@ -25,6 +25,7 @@ WARPGROUPS, WARPGROUP_COLUMNS = 4, 128  # of a Hopper block that scores several 
 SHARED_FROM = 4  # queries per sequence; fewer get a block each
 SPLIT_OVERHEAD = 8  # starting a block of several queries, in tiles' worth of time
 SINGLE_RESIDENT, SINGLE_TILES = 4, 64  # one-query blocks: how many share an SM, and their most tiles
+CANDIDATES_RESIDENT = 3  # over candidates: with 4, a step of 16 sequences takes a fourteenth longer
 PLANNED_CANDIDATES = 8192  # longer lists are mostly padding, and a plan for all of it would split too finely
 SHORTEST_LIST = 112  # pairs; nearly twice what a list is offered on average if it is one of only TILE
 
@@ -110,7 +111,8 @@ def score(indexer: Indexer, columns: Columns, scores: Tensor, *, fill: bool) -> 
         blocks, splits = _shared_grid(indexer, columns, scores.shape[1], scores.shape[1])
     else:
         kernel = single_variant(heads, width)
-        tiles, resident = math.ceil(scores.shape[1] / TILE), SINGLE_RESIDENT * sm_count(scores.device)
+        per_sm = CANDIDATES_RESIDENT if len(columns.origins) else SINGLE_RESIDENT
+        tiles, resident = math.ceil(scores.shape[1] / TILE), per_sm * sm_count(scores.device)
         # Short blocks even out sequences of unlike lengths.
         planned = min(tiles, PLANNED_CANDIDATES // TILE) if len(columns.origins) else tiles
         blocks, splits = tokens, min(tiles, max(resident // tokens, math.ceil(planned / SINGLE_TILES)), 65535)
