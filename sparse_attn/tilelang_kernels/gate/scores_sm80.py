@@ -1,8 +1,8 @@
 """Code scores with the max-pool fused in, on ``mma.sync``: for few queries, and for GPUs before Hopper.
 
 Each of four warps holds the same (query, head) pairs in registers, and reads a quarter of a round. It starts
-the loads of a whole tile at once, and then multiplies 16 keys at a time. Codes become float16 by shifts and
-masks alone, which is exact.
+the loads of a whole tile at once, looks up the next tile's pages, and then multiplies 16 keys at a time.
+Codes become float16 by shifts and masks alone, which is exact.
 
 Compiles once per format, block size and row count.
 """
@@ -78,10 +78,16 @@ def _hold_queries(loop: Mainloop, q: T.Buffer, rows: Rows) -> None:
 
 
 @T.macro
-def _load(loop: Mainloop, run: Run, first: T.PrimExpr, words: T.Buffer) -> None:
-    """Start reading the tile from position ``first`` on. A row of ``words`` is one of eight keys."""
+def _look_up(run: Run, first: T.PrimExpr, addresses: T.Buffer) -> None:
+    """Find the codes of the tile from position ``first`` on."""
+    for j in tuple(range(int(addresses.shape[0]))):
+        addresses[j] = run.address(first + 32 * j + T.get_thread_binding() % 32)
+
+
+@T.macro
+def _load(loop: Mainloop, run: Run, addresses: T.Buffer, words: T.Buffer) -> None:
+    """Start reading a tile. A row of ``words`` is one of eight keys."""
     lane, keys = T.get_thread_binding() % 32, tile_keys(loop.form)
-    addresses = [run.address(first + at + lane) for at in range(0, keys, 32)]
     T.clear(words)
     for j in tuple(range(keys // 8)):
         address = once(T.shfl_sync(addresses[j // 4], j % 4 * 8 + lane // 4))
@@ -129,11 +135,16 @@ def _score(loop: Mainloop, run: Run) -> None:
     keys, round_keys = tile_keys(loop.form), loop.results.blocks * loop.block_size
     words = T.alloc_local((keys // 8, loop.form.lane_words), T.int32)
     best = T.alloc_local((2 * loop.octets,), T.float32)
+    addresses = T.alloc_local((-(-keys // 32),), T.uint32)
+    tiles, warp_first = round_keys // WARPS // keys, T.get_thread_binding() // 32 * (round_keys // WARPS)
     T.fill(best, -T.infinity(T.float32))
+    _look_up(run, run.first_round * round_keys + warp_first, addresses)
     for number in T.serial(run.first_round, run.first_round + run.rounds):
-        for tile in T.unroll(round_keys // WARPS // keys, unroll_factor=1):
-            first = T.get_thread_binding() // 32 * (round_keys // WARPS) + tile * keys
-            _load(loop, run, number * round_keys + first, words)
+        for tile in T.unroll(tiles, unroll_factor=1):
+            first = warp_first + tile * keys
+            _load(loop, run, addresses, words)
+            following = T.Select(tile + 1 < tiles, first + keys, round_keys + warp_first)
+            _look_up(run, number * round_keys + following, addresses)
             for at in T.unroll(0, keys, 16):
                 _multiply(loop, words, at // 8, best)
                 if (first + at + 16) % loop.block_size == 0:
