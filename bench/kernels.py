@@ -62,12 +62,16 @@ def picking(backend: str, values: Tensor, ends: Tensor) -> Contest:
         pick = peers.sglang_topk(ends)
         return lambda: (pick(values),)
 
+    def deepselect() -> Run:
+        pick = peers.deepselect_topk(values, ends)
+        return lambda: (pick(),)
+
     def pytorch() -> Run:
         return lambda: (values.topk(TOPK, sorted=False).indices,)
 
     return Contest(
         ours=lambda: (ops.topk(values, TOPK, ends=ends, backend=backend),),
-        peers={"SGLang": sglang, "torch.topk": pytorch},
+        peers={"SGLang": sglang, "DeepSelect": deepselect, "torch.topk": pytorch},
         judge=lambda picks: {"wrong_picks": wrong_picks(picks[sample], values[sample])},
         limits={"wrong_picks": 0},
         peer_limits={},

@@ -1,4 +1,4 @@
-"""FlashMLA, SGLang's kernels (both from ``sglang-kernel``) and DeepGEMM (``sgl-deep-gemm``).
+"""FlashMLA, SGLang's kernels (both from ``sglang-kernel``), DeepGEMM (``sgl-deep-gemm``) and DeepSelect.
 
 Each function does the set-up that a server would do once for all its layers, and returns the call to
 time. That call's result is a view in the layout of our op.
@@ -93,6 +93,14 @@ def sglang_topk(ends: Tensor, page_table: Tensor | None = None) -> Callable[[Ten
         return picks
 
     return pick
+
+
+def deepselect_topk(scores: Tensor, ends: Tensor) -> Callable[[], Tensor]:
+    """Unsorted indices without values, which is its fastest mode."""
+    _locate("deep_select")
+    topk = importlib.import_module("deep_select").topk
+    options = {"indices_type": torch.int32, "return_value": False, "abort_when_nan_found": False}
+    return lambda: topk(scores, TOPK, end=ends, **options)[1]
 
 
 def sglang_quant(x: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
