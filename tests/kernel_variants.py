@@ -23,7 +23,7 @@ from sparse_attn.tilelang_kernels.sparse_mla.rotate_newest import rotate_newest_
 
 # The sizes that take the most shared memory.
 DTYPE = torch.bfloat16
-HEADS = 128
+HEADS, FEW_HEADS = 128, 16
 INDEX_WIDTH = 128
 CODE_WIDTH = 64
 HIDDEN = 128
@@ -81,8 +81,16 @@ def other_rows(hopper):
         yield from loss.variants(HEADS, HEADS, INDEX_WIDTH, hopper, rows)
 
 
+def few_heads(hopper):
+    """With so few heads, Hopper unites the lists of neighbouring queries."""
+    yield from sparse_mla.variants(FEW_HEADS, hopper, Rows())
+    yield from sparse_mla.backward_variants(FEW_HEADS, hopper, Rows())
+
+
 def listed(hopper):
-    return list(dict.fromkeys([*inference(hopper), *training(hopper), *other_ops(hopper)]))
+    return list(
+        dict.fromkeys([*inference(hopper), *training(hopper), *other_ops(hopper), *few_heads(hopper)])
+    )
 
 
 def samples(hopper):

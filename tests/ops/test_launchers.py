@@ -263,6 +263,13 @@ def call_other_ops():
     ops.pack_kv(empty(5, KEY_DIM))
 
 
+def call_few_heads():
+    for tokens, splits in [(1, None), (4, 1), (4, 3), (603, None), (600, None)]:
+        torch.use_deterministic_algorithms(tokens % 2 == 1)
+        q = empty(kernel_variants.FEW_HEADS, tokens, KEY_DIM).transpose(0, 1).requires_grad_()
+        ops.sparse_mla(q, empty(99, KEY_DIM), ints(tokens, 2048), 0.1, splits=splits)[0].sum().backward()
+
+
 def call_other_rows():
     sinks, pages = floats(HEADS).requires_grad_(), empty(9, PAGE, 584, dtype=torch.uint8)
     for tokens, splits in [(1, None), (4, 2), (4, 4), (4, 3), (600, None)]:
@@ -301,6 +308,7 @@ def test_every_op_launches_just_the_listed_variants_with_the_arguments_that_they
     assert gpu.variants == set(kernel_variants.inference(gpu.hopper))
     call_training(gpu.hopper)
     call_other_ops()
+    call_few_heads()
     assert gpu.variants == set(kernel_variants.listed(gpu.hopper))
     ops.merge_attention(empty(3, 5, 8, 96), floats(3, 5, 8))
     assert gpu.ops == set(TILELANG_OPS) - (set() if gpu.hopper else {"backward_by_key"})

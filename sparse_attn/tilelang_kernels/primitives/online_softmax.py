@@ -52,12 +52,15 @@ def remaining_scale(scale: T.PrimExpr, cap: T.PrimExpr, capped: bool) -> T.PrimE
 
 
 @T.macro
-def keep_columns(logits: T.Buffer, word: int, bits: T.PrimExpr, lane: T.PrimExpr) -> None:
-    """Of the 32 columns from ``32 * word``, hide those whose bit is clear."""
+def keep_columns(
+    logits: T.Buffer, word: int, bits: T.PrimExpr, lane: T.PrimExpr, row: int | None = None
+) -> None:
+    """Of the 32 columns from ``32 * word``, hide those whose bit is clear: in one ``row``, or in both."""
     own = once(bits >> T.cast(lane % 4 * 2, T.uint32))
     for i in T.unroll(16):
         kept = own & T.uint32(1) << T.cast(i // 4 * 8 + i % 2, T.uint32) != 0
-        logits[word * 16 + i] = T.Select(kept, logits[word * 16 + i], -T.infinity(T.float32))
+        if row is None or i // 2 % 2 == row:
+            logits[word * 16 + i] = T.Select(kept, logits[word * 16 + i], -T.infinity(T.float32))
 
 
 @T.macro

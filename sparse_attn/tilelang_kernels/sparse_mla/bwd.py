@@ -32,6 +32,7 @@ from sparse_attn.tilelang_kernels.backward.pipeline import (
 from sparse_attn.tilelang_kernels.primitives.online_softmax import LOG2_E, remaining_scale
 from sparse_attn.tilelang_kernels.primitives.ptx import exp2, once
 from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit
+from sparse_attn.tilelang_kernels.sparse_mla import list_union
 from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
 
 SPAN = 128  # channels of a GEMM. Longer ones keep more of the keys' addresses than the registers hold
@@ -55,12 +56,18 @@ def _gather_keys(latent: T.Buffer, rope: T.Buffer, kv: T.Buffer, row_of: RowOf, 
 
 
 @hopper_jit
-def sparse_mla_backward_kernel(cache: Rows, wide: bool, capped: bool, repeatable: bool) -> T.PrimFunc:
+def sparse_mla_backward_kernel(
+    cache: Rows, wide: bool, capped: bool, repeatable: bool, united: bool = False
+) -> T.PrimFunc:
+    """If ``united``, the wide kernel takes the groups with a ``list_union``, and the narrow one the rest."""
     block_heads, keys, threads = WIDE if wide else NARROW
     width, has_rope = cache.latent, cache.rope > 0
     warps = Warps(threads, wide)
     pipeline = Pipeline(warps, keys)
     tokens, rows, k, slot_count = T.dynamic("tokens, rows, k, slot_count")
+    masked = united and wide
+    Members = list_union.members_annotation(tokens) if masked else T.int32
+    UnionEnds = T.Tensor((T.dynamic("groups"),), T.int32) if united and not wide else T.int32
     Sums, Grid = scatter.annotations(slot_count, cache.width, repeatable)
 
     @T.prim_func
@@ -78,6 +85,8 @@ def sparse_mla_backward_kernel(cache: Rows, wide: bool, capped: bool, repeatable
         scale: T.float32,
         cap: T.float32,
         heads: T.int32,
+        members: Members,
+        union_ends: UnionEnds,
     ) -> None:
         head_blocks = T.ceildiv(heads, block_heads)
         with T.Kernel(tokens * head_blocks, threads=pipeline.threads, prelude=scatter.PRELUDE) as block:
@@ -96,6 +105,8 @@ def sparse_mla_backward_kernel(cache: Rows, wide: bool, capped: bool, repeatable
             token = once(T.truncdiv(block, head_blocks))
             row_of = head_rows(token, once((block - token * head_blocks) * block_heads), heads)
             count = once(counts[token])
+            if united:
+                list_union.exit_if(count == 0 if wide else union_ends[token // list_union.GROUP] > 0)
             scheduler = scatter.join(sums, T.ceildiv(count, keys), pipeline.threads)
 
             if thread >= threads:
@@ -108,6 +119,7 @@ def sparse_mla_backward_kernel(cache: Rows, wide: bool, capped: bool, repeatable
                 d_dots = T.alloc_fragment((block_heads, keys), T.float32)
                 own_lse = T.alloc_fragment((block_heads,), T.float32)
                 own_delta = T.alloc_fragment((block_heads,), T.float32)
+                own_members = T.alloc_fragment((block_heads,), T.int32) if masked else None
                 d_q_latent = T.alloc_fragment((block_heads, width), T.float32)
                 d_q_rope = T.alloc_fragment((block_heads, ROPE_DIM), T.float32)
                 slots[0, thread % keys] = listed(
@@ -128,7 +140,13 @@ def sparse_mla_backward_kernel(cache: Rows, wide: bool, capped: bool, repeatable
 
                 for step in T.serial(scheduler.tiles):
                     ahead = listed(indices, token, scheduler.tile(step + 1) * keys + thread % keys, count)
-                    left = once(count - scheduler.tile(step) * keys)
+                    tile = scheduler.tile(step)
+                    left = once(count - tile * keys)
+                    if masked:  # a warpgroup has one word's keys
+                        for h in T.Parallel(block_heads):
+                            own_members[h] = members[
+                                token, tile * 2 + thread // 128, list_union.query_of(h, heads)
+                            ]
                     warps.settle()
                     T.clear(d_dots)
                     if has_rope:
@@ -143,7 +161,8 @@ def sparse_mla_backward_kernel(cache: Rows, wide: bool, capped: bool, repeatable
                         logit = T.tanh(dots[h, key] * (scale / cap)) if capped else dots[h, key]
                         slope = scale * (1 - logit * logit) if capped else scale
                         weight = exp2(logit * remaining_scale(scale, cap, capped) - own_lse[h])
-                        dots[h, key] = T.Select(key < left, weight, T.float32(0))
+                        listed_here = own_members[h] >> key % 32 & 1 != 0 if masked else key < left
+                        dots[h, key] = T.Select(listed_here, weight, T.float32(0))
                         d_dots[h, key] = dots[h, key] * (d_dots[h, key] - own_delta[h]) * slope
                     await_room(pipeline)
                     T.copy(dots, weights)

@@ -22,7 +22,7 @@ from sparse_attn.tilelang_kernels.primitives.ptx import once
 from sparse_attn.tilelang_kernels.primitives.warp import ballot
 from sparse_attn.tilelang_kernels.primitives.windows import Windows
 from sparse_attn.tilelang_kernels.runtime.jit import portable_jit
-from sparse_attn.tilelang_kernels.sparse_mla import common, sinks
+from sparse_attn.tilelang_kernels.sparse_mla import common, list_union, sinks
 from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
 from sparse_attn.tilelang_kernels.sparse_mla.lists import HEADER as LISTS_HEADER
 from sparse_attn.tilelang_kernels.sparse_mla.lists import lists_of
@@ -106,13 +106,16 @@ def sparse_mla_portable_kernel(
     capped: bool,
     windowed: bool = False,
     with_max_logits: bool = False,
+    united: bool = False,
 ) -> T.PrimFunc:
+    """``united``, it leaves out the queries whose group has a ``list_union``."""
     args = common.signature(
         rows, extra=extra, partial=partial, windowed=windowed, with_max_logits=with_max_logits
     )
     warps = warp_count(rows)
     channels = rows.latent // warps  # of the output, that a warp owns
     splits, tokens, heads = args.lse.shape
+    UnionEnds = T.Tensor((T.dynamic("groups"),), T.int32) if united else T.int32
     prelude = PRELUDE + LISTS_HEADER if extra else PRELUDE
 
     @T.prim_func
@@ -131,6 +134,7 @@ def sparse_mla_portable_kernel(
         starts: args.starts,
         ends: args.ends,
         max_logits: args.max_logits,
+        union_ends: UnionEnds,
     ) -> None:
         with T.Kernel(tokens * T.ceildiv(heads, HEADS), splits, threads=32 * warps, prelude=prelude) as (
             block,
@@ -155,6 +159,8 @@ def sparse_mla_portable_kernel(
             token, first_head, first_key, tiles, window = common.locate(
                 args, lists, block, split, splits, HEADS, KEYS, windows
             )
+            if united:
+                list_union.exit_if(union_ends[token // list_union.GROUP] > 0)
             loop = common.Mainloop(rows, lists, latent, rope, slots, token, first_key, tiles, thread, window)
 
             common.fetch_slots(loop, 0)

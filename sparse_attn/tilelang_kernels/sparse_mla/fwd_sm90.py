@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
+from tvm import tirx
 
 from sparse_attn.layout import ROPE_DIM
 from sparse_attn.tilelang_kernels.primitives import online_softmax as softmax
@@ -28,7 +29,7 @@ from sparse_attn.tilelang_kernels.primitives.ptx import once, store_matrices, wh
 from sparse_attn.tilelang_kernels.primitives.warp import ballot
 from sparse_attn.tilelang_kernels.primitives.windows import Windows
 from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit
-from sparse_attn.tilelang_kernels.sparse_mla import common, sinks, split_kv
+from sparse_attn.tilelang_kernels.sparse_mla import common, list_union, sinks, split_kv
 from sparse_attn.tilelang_kernels.sparse_mla.common import CHUNK, Rows
 from sparse_attn.tilelang_kernels.sparse_mla.lists import HEADER as LISTS_HEADER
 from sparse_attn.tilelang_kernels.sparse_mla.lists import lists_of
@@ -135,6 +136,22 @@ def _start_dots(
     T.warpgroup_commit_batch()
 
 
+def _read_listed(loop: common.Mainloop, tile: T.PrimExpr, members: tirx.Buffer | None) -> list[T.PrimExpr]:
+    """A lane's two slots of a tile. Of a union, one of the eight words that say which query lists them."""
+    if members is None:
+        return [once(loop.slot(tile, first + loop.thread % 32)) for first in (0, 32)]
+    word, query = loop.thread // list_union.GROUP % 2, loop.thread % list_union.GROUP
+    return [once(T.reinterpret(members[loop.token, tile * 2 + word, query], T.uint32))]
+
+
+@T.macro
+def _keep_members(logits: T.Buffer, words: T.PrimExpr, queries: list[T.PrimExpr], thread: T.PrimExpr) -> None:
+    for row, query in tuple(enumerate(queries)):
+        for word in (0, 1):
+            bits = once(T.shfl_sync(words, word * list_union.GROUP + query))
+            softmax.keep_columns(logits, word, bits, thread, row)
+
+
 @T.macro
 def _share_weights(loop: common.Mainloop, stage: T.PrimExpr, weights: T.Buffer) -> None:
     head, key = _matrix_row(loop.thread)
@@ -207,18 +224,20 @@ def sparse_mla_hopper_kernel(
     cluster: int,
     windowed: bool = False,
     with_max_logits: bool = False,
+    united: bool = False,
 ) -> T.PrimFunc:
     """Splits are merged here if they form a ``cluster``, or else written out as ``partial`` results.
 
     The grid covers ``at_once`` queries, which must be all of them if they are split or ``windowed``.
     ``with_max_logits``, which allows no splits, also writes each head's highest logit. With ``extra`` there
-    is a second source of rows.
+    is a second source of rows. ``united``, the queries are groups, and the windows their ``list_union``.
     """
     args = common.signature(
         rows, extra=extra, partial=partial, windowed=windowed, with_max_logits=with_max_logits
     )
     packed, width = rows.packed, rows.latent
     parts, tokens, heads = args.lse.shape
+    Members = list_union.members_annotation(tokens) if united else T.int32
     splits = parts if cluster == 1 else cluster
     whole = cluster == 1 and not partial
     persistent = whole and not windowed
@@ -241,6 +260,7 @@ def sparse_mla_hopper_kernel(
         ends: args.ends,
         max_logits: args.max_logits,
         at_once: T.int32,
+        members: Members,
     ) -> None:
         blocks = at_once * T.ceildiv(heads, HEADS), splits
         with T.ClusterKernel(*blocks, cluster_dims=(1, cluster, 1), threads=THREADS, prelude=prelude) as at:
@@ -264,6 +284,8 @@ def sparse_mla_hopper_kernel(
             first_token, first_head, first_key, own_tiles, window = common.locate(
                 args, lists, block, split, splits, HEADS, KEYS, windows
             )
+            if united:
+                list_union.exit_if(own_tiles == 0)
             # A refill looks that far ahead, and must not pass the next query.
             tiles = T.max(T.ceildiv(lists.length, KEYS), STAGES) if persistent else own_tiles
             token, start = T.alloc_var(T.int32, init=first_token), T.alloc_var(T.int32, init=1)
@@ -280,6 +302,7 @@ def sparse_mla_hopper_kernel(
                 state = softmax.allocate()
                 descriptors = _describe(loop, q_tail, q_rope)
                 sinks.prefetch(own_sinks, first_head + thread % HEADS)
+                own = [list_union.query_of(_first_head(thread) + r, heads) for r in (0, 8)] if united else []
                 ring.wait(loaded, -1)
                 for _ in T.serial(queries):
                     _hold_queries(loop, ring.stage(-1), q_held, q_tail, q_rope)
@@ -290,20 +313,20 @@ def sparse_mla_hopper_kernel(
                         stage = ring.stage(tile)
                         ring.wait(loaded, tile)
                         T.fence_proxy_async()
-                        for word in T.unroll(2):
-                            slots[word] = loop.slot(tile, word * 32 + thread % 32)
+                        listed = _read_listed(loop, tile, members if united else None)
                         _start_dots(rows, stage, logits, q_held, descriptors)
                         # Handed over only now, the last tile's GEMM runs under this tile's softmax. A packed
                         # cache is bound by its loads instead, and wants the stage back early.
                         if tile > 0 and not packed:
                             T.barrier_arrive(scored[ring.stage(tile - 1)])
-                        low = ballot(loop.in_cache(tile, slots[0]))
-                        high = ballot(loop.in_cache(tile, slots[1]))
+                        valid = [] if united else [ballot(loop.in_cache(tile, slot)) for slot in listed]
                         wgmma.wait(logits)
                         softmax.apply_cap(logits, scale, cap, capped)
-                        if once(~(low & high) != 0):
-                            softmax.keep_columns(logits, 0, low, thread)
-                            softmax.keep_columns(logits, 1, high, thread)
+                        if united:
+                            _keep_members(logits, listed[0], own, thread)
+                        elif once(~(valid[0] & valid[1]) != 0):
+                            softmax.keep_columns(logits, 0, valid[0], thread)
+                            softmax.keep_columns(logits, 1, valid[1], thread)
                         softmax.step(state, logits, softmax.remaining_scale(scale, cap, capped), highest)
                         _share_weights(loop, stage, logits)
                         _share_rows(state.rescale, factors, stage, thread)

@@ -23,10 +23,11 @@ from sparse_attn.tilelang_kernels.runtime.launch import (
     with_positive_scale,
     without_idle_strides,
 )
-from sparse_attn.tilelang_kernels.sparse_mla import fwd_sm80, fwd_sm90, merge
+from sparse_attn.tilelang_kernels.sparse_mla import fwd_sm80, fwd_sm90, list_union, merge
 from sparse_attn.tilelang_kernels.sparse_mla.bwd import sparse_mla_backward_kernel
 from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
 from sparse_attn.tilelang_kernels.sparse_mla.list_ends import list_ends, list_ends_kernel
+from sparse_attn.tilelang_kernels.sparse_mla.list_union import GROUP, as_groups
 from sparse_attn.tilelang_kernels.sparse_mla.lists import LIST_ALIGNMENT
 
 # In tiles' worth of time:
@@ -71,6 +72,9 @@ def variants(
     options = {"extra": extra, "capped": capped, "windowed": windowed}
     for launch in (whole, split, *clusters):
         yield _forward_variant(launch, rows, **options, with_max_logits=False)
+    if can_unite(heads, hopper, rows) and not extra and not windowed:
+        yield list_union.list_union_kernel()
+        yield from _united_variants(rows, capped)
     if mark_empty:
         yield _forward_variant(whole, rows, **options, with_max_logits=True)
     yield from merge.variants(rows.latent, torch.bfloat16, mark_empty=mark_empty, with_sinks=with_sinks)
@@ -86,6 +90,11 @@ def backward_variants(heads: int, hopper: bool, rows: Rows, *, capped: bool = Fa
     """Yield what ``sparse_mla_backward`` can launch."""
     for repeatable in (False, True):
         yield sparse_mla_backward_kernel(rows, is_wide(heads, hopper, rows.latent), capped, repeatable)
+        if can_unite(heads, hopper, rows):
+            for wide in (True, False):
+                yield sparse_mla_backward_kernel(rows, wide, capped, repeatable, united=True)
+    if can_unite(heads, hopper, rows):
+        yield list_union.list_union_kernel()
     yield softmax_delta_kernel(rows.latent, torch.bfloat16)
     yield sort_indices_kernel()
 
@@ -170,6 +179,13 @@ def attend(
     rows = Rows(out.shape[2], width - out.shape[2], packed=sources[0].kv.element_size() == 1)
     _require_room(rows, q.device)
     k = _last_list_start(sources) + sources[-1].indices.shape[1]
+    q, scale = with_positive_scale(q, scale)
+    sources = [Source(_as_pages(kv, rows), indices.contiguous()) for kv, indices in sources]
+    sinks = None if sinks is None else sinks.contiguous()
+    plain = len(sources) == 1 and splits is None and windows is None
+    if plain and _unites(q, sources[0], hopper, rows):
+        _attend_united(q, sources[0], rows, (int(mark_empty), scale, logit_cap), sinks, out, lse)
+        return
     launch = plan(tokens, heads, k if windows is None else min(k, PLANNED_WINDOW), splits, hopper, sms, rows)
     kernel = _forward_variant(
         launch,
@@ -179,10 +195,7 @@ def attend(
         windowed=windows is not None,
         with_max_logits=max_logits is not None,
     )
-    q, scale = with_positive_scale(q, scale)
-    lists = [part for kv, indices in sources for part in (_as_pages(kv, rows), indices.contiguous())]
-    inputs = as_loadable(q), *lists, *([0, 0] if len(sources) == 1 else [])
-    sinks = None if sinks is None else sinks.contiguous()
+    inputs = as_loadable(q), *sources[0], *(sources[1] if len(sources) > 1 else (0, 0))
     own_sinks = 0 if launch.parts > 1 else lse.new_empty(0) if sinks is None else sinks
     options = [own_sinks, int(mark_empty), scale, logit_cap, *(windows or (0, 0))]
     options.append(0 if max_logits is None else max_logits)
@@ -191,7 +204,28 @@ def attend(
         persistent = launch.parts * launch.cluster == 1 and windows is None
         options.append(min(tokens, resident) if persistent else tokens)
     with merge.split_results(out, lse, launch.parts, mark_empty, sinks) as results:
-        kernel(*inputs, *results, *options)
+        kernel(*inputs, *results, *options, 0)
+
+
+def _attend_united(
+    q: Tensor,
+    source: Source,
+    rows: Rows,
+    options: tuple[int, float, float],
+    sinks: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+) -> None:
+    """Run the groups that have a union on Hopper's kernel, and the other queries on the portable one."""
+    wide, narrow = _united_variants(rows, capped=options[2] > 0)
+    sinks = lse.new_empty(0) if sinks is None else sinks
+    groups, group_sinks = as_loadable(as_groups(q)), sinks.repeat(GROUP)
+    union = list_union.list_union(source.indices, source.kv.shape[:2].numel())
+    results = as_groups(out)[None], as_groups(lse)[None]
+    windows = union.ends[:0], union.ends
+    inputs = groups, source.kv, union.indices, 0, 0
+    wide(*inputs, *results, group_sinks, *options, *windows, 0, len(groups), union.members)
+    narrow(as_loadable(q), *source, 0, 0, out[None], lse[None], sinks, *options, 0, 0, 0, union.ends)
 
 
 def sparse_mla_backward(
@@ -215,15 +249,47 @@ def sparse_mla_backward(
         d_q.zero_()
         return
     kv, (_, heads, latent) = as_rows(kv), out.shape
-    per_row = aligned(lse).flatten(), delta.flatten()
-    inputs = as_rows(q), kv, *sort_indices(indices, len(kv)), as_rows(d_out), *per_row, as_rows(d_q)
     rows, wide = Rows(latent, q.shape[2] - latent), is_wide(heads, hopper, latent)
-    kernel = sparse_mla_backward_kernel(rows, wide, logit_cap > 0, scatter.repeatable())
-    scatter.summed(lambda *sums: kernel(*inputs, *sums, scale, logit_cap, heads), d_kv)
+    lists, queries = sort_indices(indices, len(kv)), as_rows(q)
+    per_row = as_rows(d_out), aligned(lse).flatten(), delta.flatten(), as_rows(d_q)
+    united = _unites(q, Source(kv, indices), hopper, rows)
+    union = list_union.list_union(lists[0], len(kv)) if united else None
+
+    def launch(*sums: Tensor) -> None:
+        constants, arguments = (logit_cap > 0, scatter.repeatable()), (*per_row, *sums, scale, logit_cap)
+        if union is not None:
+            kernel = sparse_mla_backward_kernel(rows, True, *constants, united=True)
+            counts = union.ends[: len(union.indices)]
+            kernel(queries, kv, union.indices, counts, *arguments, GROUP * heads, union.members, 0)
+        kernel = sparse_mla_backward_kernel(rows, wide, *constants, united=united)
+        kernel(queries, kv, *lists, *arguments, heads, 0, 0 if union is None else union.ends)
+
+    scatter.summed(launch, d_kv)
 
 
 def is_wide(heads: int, hopper: bool, latent: int = LATENT_DIM) -> bool:
     return hopper and heads > fwd_sm80.HEADS and latent <= fwd_sm90.MAX_LATENT
+
+
+def can_unite(heads: int, hopper: bool, rows: Rows) -> bool:
+    """Whether a group's heads fit one block of Hopper's kernels, and rows are wide enough to gain."""
+    return hopper and GROUP * heads <= fwd_sm90.HEADS and rows.latent == LATENT_DIM
+
+
+def _unites(q: Tensor, source: Source, hopper: bool, rows: Rows) -> bool:
+    """Whether to look for unions. There must be a group for each SM."""
+    fits = (
+        source.indices.shape[1] <= list_union.MOST_K and source.kv.shape[:-1].numel() <= list_union.MOST_SLOTS
+    )
+    return can_unite(q.shape[1], hopper, rows) and len(q) >= GROUP * sm_count(q.device) and fits
+
+
+def _united_variants(rows: Rows, capped: bool) -> tuple[Variant, Variant]:
+    options = {"extra": False, "partial": False, "capped": capped, "united": True}
+    return (
+        fwd_sm90.sparse_mla_hopper_kernel(rows, **options, cluster=1, windowed=True),
+        fwd_sm80.sparse_mla_portable_kernel(rows, **options),
+    )
 
 
 @functools.lru_cache(maxsize=4096)
