@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
-from sparse_attn.layout import ROPE_DIM
+from sparse_attn.layout import LATENT_DIM, ROPE_DIM
 from sparse_attn.tilelang_kernels.backward import atomic_scatter as scatter
 from sparse_attn.tilelang_kernels.backward.gather import (
     BY_COLUMN,
@@ -90,6 +90,8 @@ def sparse_mla_backward_kernel(
     ) -> None:
         head_blocks = T.ceildiv(heads, block_heads)
         with T.Kernel(tokens * head_blocks, threads=pipeline.threads, prelude=scatter.PRELUDE) as block:
+            if not wide and width <= LATENT_DIM:  # one block alone leaves the atomic units idle
+                T.annotate_min_blocks_per_sm(2)
             q_latent = T.alloc_shared((block_heads, width), T.bfloat16)
             q_rope = T.alloc_shared((block_heads, ROPE_DIM), T.bfloat16)
             d_mixed = T.alloc_shared((block_heads, width), T.bfloat16)
