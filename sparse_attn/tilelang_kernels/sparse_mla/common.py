@@ -35,6 +35,7 @@ CHUNK = 8  # bfloat16 values in a 16-byte copy
 LANES = 8
 LINE = LANES * CHUNK
 BLOCKS = LATENT_DIM // SCALE_BLOCK
+PIECES = range(2 * BLOCKS)  # that a thread dequantizes of a tile: each block, in each of its two rows
 SCALES_COLUMN = LATENT_DIM - LINE
 V4_SCALES_COLUMN = V4_FP8_CHANNELS - LINE // 2
 
@@ -328,14 +329,14 @@ def _dequantize_by_exponent(
 
 
 @T.macro
-def dequantize_keys(loop: Mainloop, stage: T.PrimExpr) -> None:
+def dequantize_keys(loop: Mainloop, stage: T.PrimExpr, pieces: range = PIECES) -> None:
     """Turn the packed rows that this warp gathered, two a thread, into bfloat16 once they have landed."""
     latent = loop.latent
     raw = T.alloc_local((2, 12), T.bfloat16)  # the next block is read before this one is written
     T.sync_warp()
-    _read_block(loop, stage, 0, raw)
-    for piece in T.unroll(2 * BLOCKS):
-        if piece + 1 < 2 * BLOCKS:
+    _read_block(loop, stage, pieces.start, raw)
+    for piece in T.unroll(pieces.start, pieces.stop):
+        if piece + 1 < pieces.stop:
             _read_block(loop, stage, piece + 1, raw)
         T.sync_warp()
         turn = piece % 2

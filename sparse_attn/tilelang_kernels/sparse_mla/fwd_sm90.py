@@ -30,7 +30,7 @@ from sparse_attn.tilelang_kernels.primitives.warp import ballot
 from sparse_attn.tilelang_kernels.primitives.windows import Windows
 from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit
 from sparse_attn.tilelang_kernels.sparse_mla import common, list_union, sinks, split_kv
-from sparse_attn.tilelang_kernels.sparse_mla.common import CHUNK, Rows
+from sparse_attn.tilelang_kernels.sparse_mla.common import CHUNK, PIECES, Rows
 from sparse_attn.tilelang_kernels.sparse_mla.lists import HEADER as LISTS_HEADER
 from sparse_attn.tilelang_kernels.sparse_mla.lists import lists_of
 
@@ -43,6 +43,8 @@ STEP = 16  # channels in a GEMM step
 SCORERS, ACCUMULATORS = 128, 256  # threads
 THREADS = SCORERS + ACCUMULATORS
 SCORER_BARRIER, ACCUMULATOR_BARRIER = 15, 14
+# A block with many tiles dequantizes the first pieces of each after the next gather, whose latency they hide.
+FIRST_PIECES, LAST_PIECES = PIECES[:5], PIECES[5:]
 BY_COLUMN = T.GemmWarpPolicy.FullCol
 
 
@@ -190,12 +192,16 @@ def _refill(loop: common.Mainloop, ring: Ring, turn: T.PrimExpr) -> None:
 
 
 @T.macro
-def _dequantize(loop: common.Mainloop, ring: Ring, turn: T.PrimExpr, later_gathers: int) -> None:
+def _dequantize(
+    loop: common.Mainloop, ring: Ring, turn: T.PrimExpr, pieces: range, later_gathers: int = 1
+) -> None:
     if loop.rows.packed:
         with when(ring.has_keys(loop, turn)):
-            T.ptx_wait_group(later_gathers)
-            common.dequantize_keys(loop, ring.stage(turn))
-            T.barrier_arrive(ring.loaded[ring.stage(turn)])
+            if pieces.start == PIECES.start:
+                T.ptx_wait_group(later_gathers)
+            common.dequantize_keys(loop, ring.stage(turn), pieces)
+            if pieces.stop == PIECES.stop:
+                T.barrier_arrive(ring.loaded[ring.stage(turn)])
 
 
 @T.macro
@@ -361,7 +367,9 @@ def sparse_mla_hopper_kernel(
                         ring.wait(scored, -1)
                     _refill(loop, ring, turn)
                     if turn > 0:
-                        _dequantize(loop, ring, turn - 1, 1)
+                        _dequantize(loop, ring, turn - 1, FIRST_PIECES if persistent else PIECES)
+                    if persistent and turn == 1:
+                        _dequantize(loop, ring, 0, LAST_PIECES)
 
                 for _ in T.serial(queries):
                     T.clear(result)
@@ -374,12 +382,19 @@ def sparse_mla_hopper_kernel(
                             for h, d in T.Parallel(HEADS, width):
                                 result[h, d] *= factors[stage, h]
                         T.wgmma_gemm(rope[stage, :, :], latent[stage, :, :], result, policy=BY_COLUMN)
-                        _dequantize(loop, ring, tile + STAGES - 1, 0)
+                        if persistent:
+                            _dequantize(loop, ring, tile + 1, LAST_PIECES)
+                        else:
+                            _dequantize(loop, ring, tile + STAGES - 1, PIECES, 0)
                         T.wait_wgmma(0)
                         T.warpgroup_fence_operand(result, num_regs=HEADS * width // ACCUMULATORS)
                         T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
                         _refill(loop, ring, tile + STAGES)
+                        if persistent:
+                            _dequantize(loop, ring, tile + STAGES - 1, FIRST_PIECES)
 
+                    if persistent:
+                        _dequantize(loop, ring, tiles + 1, LAST_PIECES)
                     ring.wait(scored, tiles)
                     for h, d in T.Parallel(HEADS, width):
                         result[h, d] *= factors[ring.stage(tiles), h]
@@ -389,8 +404,8 @@ def sparse_mla_hopper_kernel(
                         for h, d in T.Parallel(HEADS, width):
                             part.put(h, d, result[h, d])
                     if persistent:
-                        _dequantize(loop, ring, tiles + STAGES - 1, 0)
                         _refill(loop, ring, tiles + STAGES)
+                        _dequantize(loop, ring, tiles + STAGES - 1, FIRST_PIECES)
                         token += at_once
                         start = ring.start_after(loop)
                 if partial:
