@@ -138,6 +138,9 @@ def latents(*leading, packed):
     return empty(*leading, PACKED_BYTES, dtype=torch.uint8) if packed else empty(*leading, KEY_DIM)
 
 
+SHORT_LISTS = (512, 4160)  # for which one query of 32 heads takes the portable kernel, plain and windowed
+
+
 def call_mla(packed, logit_cap):
     for tokens, splits in [(1, None), (4, 2), (4, 4), (4, np.int64(3)), (600, None)]:
         q = empty(tokens, HEADS, KEY_DIM)
@@ -145,6 +148,8 @@ def call_mla(packed, logit_cap):
             kv = latents(*leading, packed=packed)
             for k in (2048, 8192):
                 ops.sparse_mla(q, kv, ints(tokens, k), 0.1, logit_cap=logit_cap, splits=splits)
+    for k in SHORT_LISTS:
+        ops.sparse_mla(empty(1, 32, KEY_DIM), kv, ints(1, k), 0.1, logit_cap=logit_cap)
 
 
 def call_dense_mla(packed, logit_cap):
@@ -289,6 +294,9 @@ def call_other_rows():
             ops.sparse_mla(q, kv, indices, 0.1, value_dim=rows.latent, splits=splits)[0].sum().backward()
             indexer = empty(tokens, HEADS, INDEX_WIDTH).requires_grad_(), empty(99, INDEX_WIDTH)
             ops.indexer_loss(*indexer, empty(tokens, HEADS), q, kv, 0.1, indices=indices)
+    for k in SHORT_LISTS:
+        options = {"sinks": sinks[:32], "extra_kv": pages[:5], "extra_indices": ints(1, k)}
+        ops.sparse_mla(empty(1, 32, 512), pages, ints(1, 100), 0.1, **options)
 
 
 @pytest.mark.parametrize("name", TILELANG_OPS)

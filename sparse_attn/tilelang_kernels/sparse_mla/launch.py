@@ -38,6 +38,7 @@ CLUSTERS = (2, 4)
 # The host knows only a bound on windows, and a plan for a loose one splits too finely.
 PLANNED_WINDOW = 8192
 LONG_LIST = 4096  # a longer one may be mostly padding, so that finding its end repays a launch
+FEW_TILES = 3  # of the portable kernel, for each SM. Up to here its small blocks finish sooner than Hopper's
 GPCS = 8  # of an H100 or H200. A cluster lies within one, and each has an even number of SMs
 
 
@@ -70,7 +71,7 @@ def variants(
     whole, split = Launch(wide, parts=1), Launch(wide, parts=2)
     clusters = [Launch(wide, parts=1, cluster=size) for size in CLUSTERS if wide]
     options = {"extra": extra, "capped": capped, "windowed": windowed}
-    for launch in (whole, split, *clusters):
+    for launch in dict.fromkeys([whole, split, *clusters, Launch(wide=False, parts=2)]):
         yield _forward_variant(launch, rows, **options, with_max_logits=False)
     if can_unite(heads, hopper, rows) and not extra and not windowed:
         yield list_union.list_union_kernel()
@@ -301,6 +302,11 @@ def plan(tokens: int, heads: int, k: int, splits: int | None, hopper: bool, sms:
     blocks, tiles = tokens * math.ceil(heads / kernel.HEADS), math.ceil(k / kernel.KEYS)
     if splits is not None:
         return Launch(wide, 1, splits) if wide and splits in CLUSTERS else Launch(wide, splits)
+    small_blocks, small_tiles = tokens * math.ceil(heads / fwd_sm80.HEADS), math.ceil(k / fwd_sm80.KEYS)
+    if wide and small_blocks * small_tiles <= FEW_TILES * sms:
+        parts = choose_splits(small_blocks, small_tiles, 2 * sms, SPLIT_OVERHEAD, merge.PARTS_AT_ONCE)
+        if parts > 1:
+            return Launch(wide=False, parts=parts)
     if blocks >= 2 * resident:
         return Launch(wide, 1)
     parts = choose_splits(blocks, tiles, resident, SPLIT_OVERHEAD)

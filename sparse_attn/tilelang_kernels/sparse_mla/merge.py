@@ -23,6 +23,7 @@ from sparse_attn.tilelang_kernels.sparse_mla import sinks
 THREADS = 128
 GROUP = 8
 WAYS = (1, 4)
+PARTS_AT_ONCE = GROUP * WAYS[-1]
 
 
 @portable_jit
