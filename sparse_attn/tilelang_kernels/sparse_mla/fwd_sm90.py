@@ -25,16 +25,16 @@ from sparse_attn.tilelang_kernels.primitives import online_softmax as softmax
 from sparse_attn.tilelang_kernels.primitives import wgmma
 from sparse_attn.tilelang_kernels.primitives.mma import load_matrices
 from sparse_attn.tilelang_kernels.primitives.pdl_cluster import pdl_wait
-from sparse_attn.tilelang_kernels.primitives.ptx import once, store_matrices, when
+from sparse_attn.tilelang_kernels.primitives.ptx import address, once, prefetch_line, store_matrices, when
 from sparse_attn.tilelang_kernels.primitives.warp import ballot
 from sparse_attn.tilelang_kernels.primitives.windows import Windows
-from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit
+from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit, read_header
 from sparse_attn.tilelang_kernels.sparse_mla import common, list_union, sinks, split_kv
 from sparse_attn.tilelang_kernels.sparse_mla.common import CHUNK, PIECES, Rows
 from sparse_attn.tilelang_kernels.sparse_mla.lists import HEADER as LISTS_HEADER
 from sparse_attn.tilelang_kernels.sparse_mla.lists import lists_of
 
-PRELUDE = split_kv.PRELUDE + common.HEADER
+PRELUDE = split_kv.PRELUDE + common.HEADER + read_header(__file__)
 MAX_LATENT = 512  # the output then takes half of an SM's registers
 HEADS = 64
 KEYS = 64
@@ -205,6 +205,16 @@ def _dequantize(
 
 
 @T.macro
+def _prefetch_queries(loop: common.Mainloop, ring: Ring) -> None:
+    """Bring the next query into the L2 cache early: all blocks reach their next at about the same time."""
+    lanes = ACCUMULATORS // HEADS
+    head, first = once(ring.first_head + loop.thread // lanes), loop.thread % lanes * common.LINE
+    with when(T.And(ring.has_next(loop), head < ring.q.shape[1])):
+        for at in T.unroll(0, loop.rows.latent, lanes * common.LINE):
+            prefetch_line(ring.q[loop.token + ring.stride, head, (at + first) % loop.rows.latent])
+
+
+@T.macro
 def _store(
     loop: common.Mainloop, stage: T.PrimExpr, result: T.Buffer, out: T.Buffer, first_head: T.PrimExpr
 ) -> None:
@@ -216,8 +226,8 @@ def _store(
     for turn in T.unroll(HEADS * lanes // ACCUMULATORS, unroll_factor=4):
         h = turn * (ACCUMULATORS // lanes) + loop.thread // lanes
         if first_head + h < out.shape[2]:
-            for i in T.vectorized(CHUNK):
-                out[0, loop.token, first_head + h, column + i] = loop.latent[stage, h, column + i]
+            chunks = out[0, loop.token, first_head + h, column], loop.latent[stage, h, column]
+            T.call_extern("handle", "store_streaming", *(address(chunk, CHUNK) for chunk in chunks))
     T.sync_threads(ACCUMULATOR_BARRIER, ACCUMULATORS)
 
 
@@ -373,6 +383,8 @@ def sparse_mla_hopper_kernel(
 
                 for _ in T.serial(queries):
                     T.clear(result)
+                    if persistent and not packed:
+                        _prefetch_queries(loop, ring)
                     for tile in T.serial(tiles):
                         stage = ring.stage(tile)
                         ring.wait(scored, tile)
