@@ -76,3 +76,17 @@ def test_results_and_gradients_with_sinks_match_the_reference(heads):
         # Weights, their gradients and the result are each rounded to bfloat16.
         assert (found - exact).norm() <= 2**-7 * exact.norm()
         assert (found - exact).abs().max() <= 2**-5 * exact.abs().max()
+
+
+def test_gradients_repeat_bitwise_on_request(deterministic):
+    q, kv = (
+        torch.randn(shape, device="cuda").bfloat16().requires_grad_()
+        for shape in [(TOKENS, 16, 576), (KEYS, 576)]
+    )
+    out, _ = ops.sparse_mla(q, kv, neighbourly_lists(150), SCALE)
+    d_out = torch.randn_like(out)
+    first, second = (torch.autograd.grad(out, kv, d_out, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second)
+    torch.use_deterministic_algorithms(False)
+    unordered = torch.autograd.grad(out, kv, d_out)[0].float()
+    assert (first - unordered).norm() <= 2**-8 * unordered.norm()  # some sums round the other way
