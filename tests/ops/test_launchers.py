@@ -297,6 +297,7 @@ def call_other_rows():
     for k in SHORT_LISTS:
         options = {"sinks": sinks[:32], "extra_kv": pages[:5], "extra_indices": ints(1, k)}
         ops.sparse_mla(empty(1, 32, 512), pages, ints(1, 100), 0.1, **options)
+    ops.sparse_mla(empty(1, 32, 160), empty(99, 160), ints(1, 512), 0.1, value_dim=128)
 
 
 @pytest.mark.parametrize("name", TILELANG_OPS)
