@@ -60,7 +60,8 @@ class RaggedBatch(Batch):
 
     def _plan_tiles(self, runs: list[list[Group]], size: int) -> Plan:
         """Make one group of each run of groups."""
-        device, groups, masks = self.slots.device, [], []
+        device, groups = self.slots.device, []
+        masks: list[NDArray[np.bool_]] = []
         for run in runs:
             group, mask = _as_tiles(run, size) if len(run) > 1 else (run[0], np.ones(run[0].size, bool))
             first = sum(map(len, masks))
