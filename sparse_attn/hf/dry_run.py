@@ -16,6 +16,7 @@ from sparse_attn.cache import Buffers, GrowingPlanner
 from sparse_attn.hf.cache import ModelCache
 from sparse_attn.hf.gqa import GQALayer
 from sparse_attn.hf.models.base import FamilyLayer, StockRotation
+from sparse_attn.hf.models.grouped import GroupedLayer
 from sparse_attn.hf.step import Sparsified, Step
 from sparse_attn.modules import SparseMLA
 from sparse_attn.modules.indexer import LayerInputs
@@ -49,7 +50,10 @@ def run_all(call: Call, longest: int | None, *, training: bool) -> None:
 
 def launches_triton(decoder: Any, backend: str) -> bool:
     """Whether a sparsified ``decoder`` launches any of Triton's kernels on a resolved ``backend``."""
-    indexed = any(getattr(layer, "indexer", None) for layer in decoder.sparsified.layers.values())
+    layers = decoder.sparsified.layers.values()
+    if backend != "reference" and any(isinstance(layer, GroupedLayer) for layer in layers):
+        return True  # see ``ops/grouped.py``
+    indexed = any(getattr(layer, "indexer", None) for layer in layers)
     return backend == "triton" or (backend == "portable" and indexed)
 
 

@@ -26,8 +26,9 @@ from transformers import (
 from sparse_attn import SequencePool, indexer_loss, ops, sparsify, unsparsify
 from sparse_attn.families.selectors import BestBlocks
 from sparse_attn.gates import MLPGate
-from sparse_attn.hf import CACHE_KEYWORD, ModelRunner, cache_bytes, describe, load_model
+from sparse_attn.hf import CACHE_KEYWORD, ModelRunner, cache_bytes, describe, dry_run, load_model
 from sparse_attn.hf.capture import capture
+from sparse_attn.hf.families import find_decoder
 from sparse_attn.hf.models.kolibri1_1 import Shortlisted
 from sparse_attn.hf.step import Step
 
@@ -647,3 +648,10 @@ def test_every_launched_kernel_is_listed(tokens, monkeypatch, name):
     model.generate(tokens(2, 66, "cuda"), max_new_tokens=2)
     hopper = ops.resolve_backend(model.device, "auto") == "hopper"
     assert len(launched) > 4 and not launched - set(kernels_of(model.get_decoder(), torch.float32, hopper))
+
+
+@pytest.mark.parametrize(
+    ("name", "launches"), [("qwen4_exp", True), ("minimax_m3_vl", True), ("axk2", False)]
+)
+def test_a_first_call_on_hopper_builds_the_triton_kernels_of_grouped_layers(name, launches):
+    assert dry_run.launches_triton(find_decoder(sparsify(make(name, "cpu"))), "hopper") == launches
