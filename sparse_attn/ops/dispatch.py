@@ -161,6 +161,10 @@ def resolve_backend(device: torch.device | str, backend: str = "auto") -> str:
             f"backend={backend!r} needs compute capability {needed}, "
             f"got {gpu.major}.{gpu.minor} ({gpu.name}); {USE_REFERENCE}"
         )
+    if wanted in ("hopper", "portable") and not _HAS_NVCC:
+        raise ValueError(
+            f'backend={wanted!r} needs TileLang and nvcc; install them, or pass backend="triton"'
+        )
     return _fastest(gpu.major == 9) if wanted == "auto" else wanted
 
 

@@ -7,6 +7,7 @@ from sparse_attn import SequencePool, sparsify
 from sparse_attn.gates import KeysGate, MeanGate, MLPGate
 from sparse_attn.hf import ModelRunner, describe
 from sparse_attn.hf.forward import build_kernels
+from sparse_attn.ops.dispatch import has_nvcc
 
 
 @pytest.mark.gpu
@@ -54,7 +55,13 @@ def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "kv_cache", "backend"),
-    [("llama", "auto", "triton"), ("deepseek_v32", "fp8", "triton"), ("deepseek_v32", "auto", "portable")],
+    [
+        ("llama", "auto", "triton"),
+        ("deepseek_v32", "fp8", "triton"),
+        pytest.param(
+            "deepseek_v32", "auto", "portable", marks=pytest.mark.skipif(not has_nvcc(), reason="needs nvcc")
+        ),
+    ],
 )
 def test_after_the_first_call_triton_compiles_nothing(
     make_model, tokens, monkeypatch, family, kv_cache, backend

@@ -639,7 +639,7 @@ def test_what_is_not_served_is_refused_by_name(tokens, name, fields, options, me
 
 
 @pytest.mark.gpu
-def test_every_launched_kernel_is_listed(tokens, monkeypatch, name):
+def test_every_launched_kernel_is_listed(tilelang_backend, tokens, monkeypatch, name):
     from sparse_attn.hf.kernels import kernels_of
     from sparse_attn.tilelang_kernels.runtime.jit import Variant
 

@@ -50,6 +50,17 @@ def test_without_nvcc_auto_is_triton(monkeypatch, major):
     assert ops.resolve_backend("cuda") == "triton"
 
 
+@pytest.mark.parametrize(
+    ("switch", "backend"), [("auto", "hopper"), ("auto", "portable"), ("portable", "auto")]
+)
+def test_without_nvcc_tilelangs_backends_are_refused(monkeypatch, switch, backend):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=9))
+    monkeypatch.setattr(dispatch, "_SWITCH", switch)
+    monkeypatch.setattr(dispatch, "_HAS_NVCC", False)
+    with pytest.raises(ValueError, match="needs TileLang and nvcc"):
+        ops.resolve_backend("cuda", backend)
+
+
 @pytest.mark.parametrize("where", ["CUDA_HOME", "CUDA_PATH", "PATH", "an empty CUDA_HOME", "nowhere"])
 def test_nvcc_is_found_where_tilelang_finds_it(monkeypatch, tmp_path, where):
     find_cuda_home = pytest.importorskip("tilelang.env", exc_type=ImportError)._find_cuda_home
