@@ -3,15 +3,18 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from sparse_attn.ops.dispatch import has_nvcc
+
 
 class Target(NamedTuple):
     device: str
     backend: str
 
 
+needs_nvcc = pytest.mark.skipif(not has_nvcc(), reason="needs nvcc")
 KERNELS = [
     pytest.param(Target("cuda", "auto"), marks=pytest.mark.gpu, id="auto"),
-    pytest.param(Target("cuda", "portable"), marks=pytest.mark.gpu, id="portable"),
+    pytest.param(Target("cuda", "portable"), marks=[pytest.mark.gpu, needs_nvcc], id="portable"),
 ]
 
 
