@@ -7,18 +7,19 @@ A gate is made once in --out, and used again from there. Each result is printed 
 
 import argparse
 import json
+import sysconfig
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sparse_attn.distill import distill_gate
 from sparse_attn.evals import EXAMPLE_MODEL, calibrate, evaluate
 from sparse_attn.evals.corpus import held_out_size, read_files
-from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, standard_library_text
 from sparse_attn.gates.curve import DEFAULT_SAMPLES
 from sparse_attn.gates.files import GATE_FILE
 from sparse_attn.hf.source import ModelSource
 
 EXAMPLE_GATES = EXAMPLE_MODEL.parent / "gates"
+UNSEEN_CODE = Path(sysconfig.get_path("stdlib"), "asyncio")  # gates see only the top-level modules
 TOLERANCES = (0.001, 0.003, 0.01)
 STEPS = ("table", "prose", "code", "half", "twice")
 
@@ -47,7 +48,7 @@ def main() -> None:
     source = ModelSource(case.model, without_indexer=case.without_indexer)
     gates = {kind: make_gate(kind, source, length, args) for kind in args.gates}
     prose = read_files([args.text])
-    code = standard_library_text(4 * length * CHARACTERS_PER_TOKEN)  # its end is for calibration
+    code = read_files([UNSEEN_CODE])
     for step in args.steps:
         size = {"half": length // 2, "twice": 2 * length}.get(step, length)
         if size > source.context_limit:

@@ -97,7 +97,7 @@ def distill_gate(
             usual_budget = min(DEFAULT_BUDGET, max(MIN_DEFAULT_BUDGET, run.length // DEFAULT_SPARSITY))
         with _seeded(run.seed):
             gate = make_gate(budget=budget or AUTO)
-        distiller = GateDistiller(teacher, gate, run.corpus, budget or usual_budget)
+        distiller = GateDistiller(teacher, gate, run.mixed_corpus(), budget or usual_budget)
         progress = run.train(distiller)
         if not run.processes.is_main:
             return None

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sparse_attn.distill.samples import draw_sample
 
 STEPS_PER_SAMPLE = 10  # the teacher's pass costs far more than a step
+OTHER_KIND_EVERY = 4  # one sample in this many is from a corpus's other kind of text
 REPLAY_SAMPLES = 16  # a row of a step draws from this many of its latest samples
 REPLAY_BYTES = 8 << 30  # or from as many as fit
 CPU_QUERIES = 48  # in a step, for each layer
@@ -47,6 +48,11 @@ class Corpus:
     held_out: str
     length: int  # tokens in a sample
     seed: int
+    other_kind: str = ""  # to train on too
+
+    def text_of_sample(self, number: int) -> str:
+        is_other = self.other_kind and (number + 1) % OTHER_KIND_EVERY == 0
+        return self.other_kind if is_other else self.training
 
 
 class Distiller(ABC, Generic[Inputs]):
@@ -129,7 +135,9 @@ class Distiller(ABC, Generic[Inputs]):
     def _batch(self, number: int, row: int = 0) -> TeacherBatch[Inputs]:
         if (number, row) not in self._batches:
             seed = _TRAINING_SEED.format(self._seed_of(row), number)
-            self._batches[number, row] = self._run_teacher(self.corpus.training, seed, KEPT_STEPS)
+            self._batches[number, row] = self._run_teacher(
+                self.corpus.text_of_sample(number), seed, KEPT_STEPS
+            )
         return self._batches[number, row]
 
     def _run_teacher(self, text: str, seed: str, steps: int) -> TeacherBatch[Inputs]:

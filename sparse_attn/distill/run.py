@@ -17,10 +17,11 @@ from sparse_attn.distill.processes import Processes
 from sparse_attn.distill.samples import hold_out
 from sparse_attn.distill.verdict import Verdict
 from sparse_attn.evals.calibration import MIN_LENGTH, Calibrator, calibration_samples
+from sparse_attn.evals.corpus import other_kind_of_text
 from sparse_attn.evals.evaluation import REPORT_FILES, Evaluation, compare, plant, write_report
 from sparse_attn.evals.facts import tasks_for
 from sparse_attn.evals.settings import Setting
-from sparse_attn.evals.text import encode, standard_library_text
+from sparse_attn.evals.text import encode, fills, standard_library_text
 from sparse_attn.gates import Gate
 from sparse_attn.gates.curve import DEFAULT_SAMPLES
 from sparse_attn.hf import provenance_of
@@ -137,6 +138,12 @@ class Run:
 
     def train(self, distiller: Distiller) -> Progress:
         return train(distiller, self._checkpoint, self.duration, self.processes)
+
+    def mixed_corpus(self) -> Corpus:
+        """Add the other kind of text that calibration tests, lest it hold the threshold down for all."""
+        other, _ = other_kind_of_text(self.length, is_default=self._text_is_default)
+        is_enough = fills(self.corpus.tokenizer, other, self.length)
+        return replace(self.corpus, other_kind=other if is_enough else "")
 
     def calibrator(self) -> Calibrator:
         samples = calibration_samples(

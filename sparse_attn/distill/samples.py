@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparse_attn.distill.examples import draw_examples
 from sparse_attn.evals.corpus import held_out_size
-from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode, opening
+from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode, fills, opening
 
 TOKENS_PER_EXAMPLE = 160  # an example and its repeat take about 40
 
@@ -24,7 +24,7 @@ class Sample:
 def hold_out(tokenizer: Any, text: str, length: int) -> tuple[str, str]:
     """Split ``text`` into a start to train on and an end to validate on, each a sample or more."""
     cut = len(text) - _end_with(tokenizer, text, length)
-    if cut <= 0 or not _fills(tokenizer, text[:cut], length):
+    if cut <= 0 or not fills(tokenizer, text[:cut], length):
         raise ValueError(
             f"the text must fill two samples of {length:,} tokens, one to train on and one to hold out, got "
             f"{len(encode(tokenizer, text)):,} tokens; add text or lower --length"
@@ -68,10 +68,6 @@ def _passage(tokenizer: Any, text: str, start: int, length: int) -> tuple[str, l
 def _end_with(tokenizer: Any, text: str, length: int) -> int:
     """Return how much to hold out: the usual share, or more if that is not ``length`` tokens."""
     size = held_out_size(text)
-    while size < len(text) and not _fills(tokenizer, text[-size:], length):
+    while size < len(text) and not fills(tokenizer, text[-size:], length):
         size += size // 4 + 1
     return size
-
-
-def _fills(tokenizer: Any, text: str, length: int) -> bool:
-    return len(encode(tokenizer, text[: 2 * length * CHARACTERS_PER_TOKEN])) >= length

@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
 from statistics import fmean
 from typing import Any
 
@@ -15,11 +14,11 @@ from tqdm import tqdm
 
 from sparse_attn.config import check_count
 from sparse_attn.evals.agreement import gap
-from sparse_attn.evals.corpus import default_held_out_text
+from sparse_attn.evals.corpus import default_held_out_text, other_kind_of_text
 from sparse_attn.evals.haystack import Haystack, make_haystacks
 from sparse_attn.evals.reading import judged_span, read
 from sparse_attn.evals.settings import Setting
-from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode, standard_library_text
+from sparse_attn.evals.text import fills
 from sparse_attn.gates import Curve, Gate, Threshold, load_gate
 from sparse_attn.gates.base import AUTO, DEFAULT_BUDGET, DEFAULT_TOLERANCE, MAX_THRESHOLD
 from sparse_attn.gates.curve import DEFAULT_SAMPLES, MARGIN, MAX_SAMPLES, Point
@@ -88,15 +87,11 @@ def calibrate(
 def calibration_samples(
     tokenizer: Any, text: str, length: int, samples: int, *, is_default: bool
 ) -> list[Haystack]:
-    """Return samples of ``text``, and one of another kind, as a gate may be good on only prose or only code.
-
-    That one is from Python's standard library, or from its manual if the text is the default: that library.
-    """
+    """Return samples of ``text``, and one of another kind if there is enough of that."""
     plain = functools.partial(make_haystacks, tokenizer, length=length, facts=1, tasks=())
-    other = "\n".join(topics.values()) if is_default else standard_library_text()
-    other = other[-length * CHARACTERS_PER_TOKEN :]
-    fills = len(encode(tokenizer, other)) >= length
-    return plain(text, samples=samples) + (plain(other, samples=2)[1:] if fills else [])
+    _, other = other_kind_of_text(length, is_default=is_default)
+    other_samples = plain(other, samples=2)[1:] if fills(tokenizer, other, length) else []
+    return plain(text, samples=samples) + other_samples
 
 
 class Calibrator:

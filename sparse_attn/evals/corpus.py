@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from sparse_attn.evals.formats import MAX_TEXT_BYTES, records_in
 from sparse_attn.evals.records import documents_in
-from sparse_attn.evals.text import EmptyFile, NotText, standard_library_text
+from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, EmptyFile, NotText, standard_library_text
 
 DATASET_CHARACTERS = 32 << 20  # a data set is streamed, and only its start is read
 
@@ -83,6 +84,17 @@ def default_held_out_text() -> str:
     """Return the end of Python's standard library, which distilling on the default text holds out."""
     text = standard_library_text()
     return text[-held_out_size(text) :]
+
+
+def other_kind_of_text(length: int, *, is_default: bool) -> tuple[str, str]:
+    """Return text unlike the user's, since a gate may be good on only prose or only code.
+
+    It is Python's standard library, or Python's manual if the user's text is the default: that library.
+    The first part is to train on, and the second to calibrate on with a sample of ``length`` tokens.
+    """
+    text = "\n".join(topics.values()) if is_default else standard_library_text()
+    size = length * CHARACTERS_PER_TOKEN
+    return text[:-size], text[-size:]
 
 
 def _join(documents: Iterable[str], source: str) -> str:

@@ -84,6 +84,11 @@ def encode(tokenizer: Any, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
+def fills(tokenizer: Any, text: str, length: int) -> bool:
+    """Whether ``text`` has ``length`` tokens or more."""
+    return len(encode(tokenizer, text[: 2 * length * CHARACTERS_PER_TOKEN])) >= length
+
+
 def opening(tokenizer: Any) -> list[int]:
     """Return the start token if the tokenizer puts one before a prompt: such a model leans on it."""
     return [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from peft import LoraConfig, get_peft_model
 
 from sparse_attn import sparsify
-from sparse_attn.distill import distill_gate, distill_indexers, loop
+from sparse_attn.distill import api, distill_gate, distill_indexers, distiller, loop
 from sparse_attn.evals import evaluate
 from sparse_attn.gates import MeanGate, load_gate
 from sparse_attn.hf import describe, load_model
@@ -48,6 +48,23 @@ def test_a_gate_comes_back_with_its_provenance_and_the_model_stays_as_it_was(
         weight.normal_()
     with pytest.raises(ValueError, match="another model"):
         evaluate(unrelated, text=text, tokenizer=tokenizer, gates=[done.file], lengths=[512])
+
+
+@pytest.mark.parametrize("text", [None, "Some prose. " * 999], ids=["default", "prose"])
+def test_every_fourth_sample_is_of_the_other_kind_and_not_what_calibration_reads(
+    make_model, tokenizer, text, tmp_path, monkeypatch
+):
+    drawn_from, draw = [], distiller.draw_sample
+    monkeypatch.setattr(distiller, "draw_sample", lambda *args: drawn_from.append(args[1]) or draw(*args))
+    monkeypatch.setattr(distiller, "STEPS_PER_SAMPLE", 1)
+    monkeypatch.setattr(distiller, "REPLAY_SAMPLES", 1)
+    monkeypatch.setattr(distiller.Distiller, "validate", lambda _: {})
+    monkeypatch.setattr(api, "_finish_gate", lambda run, *_: run.calibrator().samples[-1])
+    calibrated = distill_gate(make_model(), tmp_path, text=text, tokenizer=tokenizer, length=512, steps=8)
+    own, other = drawn_from[0], drawn_from[3]
+    assert drawn_from == [own, own, own, other] * 2
+    assert ("\nimport os\n" in other) == (text is not None)
+    assert tokenizer.decode(calibrated.ids[-200:]) not in other
 
 
 def test_a_gate_for_an_indexer_is_compared_with_dense_attention_and_the_indexer(
