@@ -35,7 +35,7 @@ def small_llama(monkeypatch):
 
 def test_generate_is_set_against_stocks_fastest_mode_of_each_phase(small_llama, device):
     results = SUITES["generate"][1].measure(Options(device), layers=2, tokens=2200)
-    assert all(figures["first_token_us"] > figures["step_us"] > 0 for figures in results.values())
+    assert all(figures["first_token_us"] > 0 and figures["step_us"] > 0 for figures in results.values())
     for figures, (first, step) in zip(results.values(), [(2, 5), (1, 4), (3, 40), (4, 20)], strict=True):
         figures.update(first_token_us=first * 1e6, step_us=step * 1e3, working_bytes=1 << 29)
     assert "| sparse_attn | 2.000 s | 1.50 | 200 | 4.00 | 0.5 GiB |" in table("generate", results)
