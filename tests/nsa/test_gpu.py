@@ -39,9 +39,13 @@ def assert_same_but_for_ties(actual, expected):
     assert errors.max() < 0.5
 
 
-@pytest.mark.parametrize(("heads", "groups"), [(16, 1), (8, 2), (2, 2)])
-def test_outputs_and_gradients_equal_the_reference_on_the_same_blocks(heads, groups, monkeypatch):
-    layer, x = make(heads, groups), states(2, 2500).requires_grad_()
+@pytest.mark.parametrize(
+    ("heads", "groups", "dtype"),
+    [(16, 1, torch.bfloat16), (8, 2, torch.bfloat16), (2, 2, torch.bfloat16), (16, 1, torch.float16)],
+    ids=str,
+)
+def test_outputs_and_gradients_equal_the_reference_on_the_same_blocks(heads, groups, dtype, monkeypatch):
+    layer, x = make(heads, groups).to(dtype), states(2, 2500).to(dtype).requires_grad_()
     twin = NativeSparseAttention(layer.config, backend="reference").cuda().double()
     twin.load_state_dict(layer.state_dict())
     monkeypatch.setattr(twin, "kernel_dtypes", (torch.float64,))
@@ -55,12 +59,21 @@ def test_outputs_and_gradients_equal_the_reference_on_the_same_blocks(heads, gro
         return choices[0]
 
     monkeypatch.setattr(selector, "choose_blocks", first_choice)
-    actual, expected, upstream = layer(x, **call), twin(x.double(), **call), states(2, 2500)
+    actual, expected, upstream = layer(x, **call), twin(x.double(), **call), states(2, 2500).to(dtype)
     assert (choices[0] != choices[1]).any(-1).float().mean() < 0.15  # near ties
     assert error(actual, expected) < 0.01
     gradients = torch.autograd.grad(actual, [x, *layer.parameters()], upstream)
     exact = torch.autograd.grad(expected, [x, *twin.parameters()], upstream.double())
     assert max(map(error, gradients, exact)) < 0.03
+
+
+def test_compiled_gradients_equal_eager_ones():
+    layer, x, upstream = make(), states(1, 2500).requires_grad_(), states(1, 2500)
+    eager, compiled = (
+        torch.autograd.grad(forward(x), [x, *layer.parameters()], upstream)
+        for forward in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True))
+    )
+    assert max(map(error, compiled, eager)) < 0.01
 
 
 def test_later_tokens_never_change_an_earlier_output():

@@ -5,6 +5,7 @@ import torch
 
 from sparse_attn import ops, reference
 from tests.ops.test_attention import SCALE, assert_attention
+from tests.v4_pages import v4_pages
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
@@ -57,8 +58,20 @@ def test_each_query_attends_to_its_own_list_alone(store, heads, k):
         assert torch.equal(ops.sparse_mla(q, kv, lists, SCALE)[0], out)
 
 
-@pytest.mark.parametrize("heads", [16, 5])
-def test_results_and_gradients_with_sinks_match_the_reference(heads):
+def test_deepseek_v4s_fp8_pages_are_read_in_place():
+    q, (pages, rows) = (
+        torch.randn(TOKENS, 16, 512, device="cuda").bfloat16(),
+        v4_pages(KEYS // 50, 50, "cuda"),
+    )
+    lists = neighbourly_lists(150)
+    out, lse = ops.sparse_mla(q, pages, lists, SCALE)
+    exact, exact_lse = reference.sparse_mla(q.float(), rows.float(), lists, SCALE)
+    assert ((out - exact).norm(dim=-1) <= 2**-7 * exact.norm(dim=-1)).all()
+    torch.testing.assert_close(lse, exact_lse, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("heads", "logit_cap"), [(16, 0.0), (5, 0.0), (16, 2.0)])
+def test_results_and_gradients_with_sinks_match_the_reference(heads, logit_cap):
     q, kv, d_out = (
         torch.randn(shape, device="cuda").bfloat16()
         for shape in [(TOKENS, heads, 576), (KEYS, 576), (TOKENS, heads, 512)]
@@ -67,7 +80,8 @@ def test_results_and_gradients_with_sinks_match_the_reference(heads):
 
     def run(attend, dtype):
         leaves = [q.to(dtype, copy=True), kv.to(dtype, copy=True), sinks.clone()]
-        out, lse = attend(*[leaf.requires_grad_() for leaf in leaves][:2], lists, SCALE, sinks=leaves[2])
+        own_q, own_kv, own_sinks = (leaf.requires_grad_() for leaf in leaves)
+        out, lse = attend(own_q, own_kv, lists, SCALE, logit_cap=logit_cap, sinks=own_sinks)
         return out, lse, *torch.autograd.grad(out, leaves, d_out.to(dtype))
 
     for found, exact in zip(
