@@ -54,7 +54,7 @@ V4_SIZES = ({"heads": 64, "topk": 512}, {"heads": 128, "topk": 1024})
 GATED = {"candidates": 8 * K}
 # SmolLM2-135M's own logits give 284 in blocks of 16 and 257 in 64s, 8K into a novel with a budget of 512.
 LOCAL = {"union": 280}
-GATES = [{"block_size": 64}, {"block_size": 128}, *({"block_size": n, "untrained": 1} for n in (16, 64))]
+GATES = [{"block_size": 64}, {"block_size": 128}, *({"block_size": n, "untrained": 1} for n in (16, 32, 64))]
 FAMILIES = (
     *("hy_v4", "axk2", "dots3_note", "dots3_note with a window", "mistral_large4", "glm5_next"),
     *("deepseek_v4", "deepseek_v4 with heavy compression", "qwen4_exp", "minimax_m3_vl", "kolibri1_1"),
