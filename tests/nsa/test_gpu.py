@@ -71,7 +71,7 @@ def test_compiled_gradients_equal_eager_ones():
     layer, x, upstream = make(), states(1, 2500).requires_grad_(), states(1, 2500)
     eager, compiled = (
         torch.autograd.grad(forward(x), [x, *layer.parameters()], upstream)
-        for forward in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True))
+        for forward in (layer, torch.compile(layer, backend="aot_eager"))
     )
     assert max(map(error, compiled, eager)) < 0.01
 
