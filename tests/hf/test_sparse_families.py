@@ -422,7 +422,9 @@ def test_a_static_cache_generates_the_same(tokens, device, name, fields):
 
 
 @pytest.mark.filterwarnings("error:decoding without a CUDA graph")
-def test_a_pool_serves_prompts_forks_and_drafts(tokens, device, name):
+def test_a_pool_serves_prompts_forks_and_drafts(tokens, monkeypatch, device, name):
+    if device.type == "cuda":  # where NVFP4 would turn bfloat16's rounding into other picks for most tokens
+        monkeypatch.setattr("sparse_attn.hf.models.kolibri1_1.nvfp4", torch.Tensor.detach)
     model, ids = steady(name, device), tokens(2, 80, device)
     ids[1, :66] = ids[0, :66]
     expected, pool = model(ids).logits, SequencePool(1024)
