@@ -9,7 +9,7 @@ from torch import Tensor
 from bench.accuracy import check_error
 from bench.case import OURS, Options, Results
 from bench.peers import NotInstalled
-from bench.sources import Example
+from bench.sources import Example, Random, WideCodes
 from bench.timing import Captured, Run, median_microseconds
 
 
@@ -36,9 +36,11 @@ class Contest:
 def race(build: Callable[..., Contest], options: Options, **params: int) -> Results:
     """Hold the contest that ``build`` makes. A side that fails is not timed, and the others still are.
 
-    With ``real=1`` among the ``params``, the inputs come from the example model.
+    With ``real=1`` among the ``params``, the inputs come from the example model. With ``wide=1``, the
+    gate has wide codes.
     """
-    source = {"source": Example(options.require_text())} if params.pop("real", 0) else {}
+    source: dict[str, Random] = {"source": Example(options.require_text())} if params.pop("real", 0) else {}
+    source |= {"source": WideCodes()} if params.pop("wide", 0) else {}
     with options.device:
         contest = build(options.backend, **params, **source)
     results: Results = {}

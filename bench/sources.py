@@ -34,6 +34,8 @@ class Drawn(NamedTuple):
 class Random:
     """Inputs without any pattern, and an untrained gate, which costs what a trained one does."""
 
+    code_width = 32
+
     def draw(self, queries: int, keys: int) -> Drawn:
         q, all_keys = normal(queries, INDEX_HEADS, INDEX_DIM), normal(keys, 1, INDEX_DIM)
         shown = GateInputs(q, all_keys, weights := torch.randn(queries, INDEX_HEADS))
@@ -48,7 +50,18 @@ class Random:
     def gate(self) -> GateLayer:
         sizes = {"heads": INDEX_HEADS, "groups": 1, "head_dim": INDEX_DIM}
         spec = GateSpec(target="indexer", layers=(0,), **sizes, scale=(INDEX_HEADS * INDEX_DIM) ** -0.5)
-        return MLPGate(spec, block_size=GATE_BLOCK).layers["0"].requires_grad_(False).bfloat16()  # type: ignore[return-value]
+        return (
+            MLPGate(spec, block_size=GATE_BLOCK, width=self.code_width)
+            .layers["0"]
+            .requires_grad_(False)
+            .bfloat16()
+        )  # type: ignore[return-value]
+
+
+class WideCodes(Random):
+    """Its gate has the codes that ``distill`` gives one in front of an indexer."""
+
+    code_width = 64
 
 
 class Example(Random):

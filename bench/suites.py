@@ -125,12 +125,15 @@ SUITES: dict[str, list[Case]] = {
     "gated_prefill_pipeline": [
         _contest(pipelines.prefill, keys=32 * K, **GATED),
         *_both(pipelines.prefill, *({"keys": keys} | GATED for keys in LENGTHS[3:])),
+        *(_contest(pipelines.prefill, keys=keys, **GATED, wide=1) for keys in LENGTHS[3:]),
     ],
     "gated_decode_pipeline": [
         *(_contest(pipelines.decode, batch=16, keys=keys, **GATED) for keys in LENGTHS[2:4]),
         *_both(
             pipelines.decode, {"batch": 64, "keys": 128 * K} | GATED, {"batch": 16, "keys": K * K} | GATED
         ),
+        _contest(pipelines.decode, batch=64, keys=128 * K, **GATED, wide=1),
+        _contest(pipelines.decode, batch=16, keys=K * K, **GATED, wide=1),
     ],
     "layer_step": [Case(step.decode, {"batch": 1, "keys": 128 * K})],
     "short_prompt": [_contest(step.short_prompt, tokens=tokens) for tokens in (64, 129, 192, 512, 2048)],
