@@ -161,7 +161,7 @@ class Distill(flags.TrainingFlags):
     block_size: Annotated[int | None, one_of(BLOCK_SIZES)] = None
     """Tokens in a block. By default 16."""
     width: Annotated[int | None, one_of(CODE_WIDTHS)] = None
-    """Bytes of a code. By default 32, and for narrow heads 16."""
+    """Bytes of a code. By default 32; 16 for narrow heads, and 64 in front of an indexer."""
 
     def run(self) -> None:
         training = self.training()

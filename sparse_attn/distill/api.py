@@ -32,6 +32,7 @@ from sparse_attn.modules.layer import CANDIDATES_PER_TOKEN
 
 EXPORT_FOLDER = "model"
 DEFAULT_BLOCK_SIZE = 16
+INDEXER_CODE_WIDTH = 64  # one code stands for all of an indexer's heads; with 32, the error is tripled
 DEFAULT_SPARSITY = 8  # without a budget, training takes it to be this part of a sample
 MIN_DEFAULT_BUDGET = 256
 
@@ -67,7 +68,8 @@ def distill_gate(
         budget: Tokens that the gate keeps unless told otherwise. By default ``"auto"``.
         kind: ``"mlp"`` or ``"plas"``.
         block_size: 16, 32, 64 or 128. By default 16, or that of the run that is resumed.
-        width: Bytes of a key's code, for ``"mlp"``: 16, 32 or 64.
+        width: Bytes of a key's code, for ``"mlp"``: 16, 32 or 64. By default 64 in front of an indexer,
+            and otherwise ``MLPGate``'s.
 
     Returns:
         The gate's file, evaluation and verdict. Under ``torchrun``, None in every process but the first.
@@ -80,7 +82,9 @@ def distill_gate(
     spec = describe(source.outline())
     budget = None if budget is None else check_count("budget", budget)
     if block_size is None:
-        block_size = saved_setting(Path(out), "block-size") or DEFAULT_BLOCK_SIZE
+        block_size = saved_setting(Path(out), "block-size", DEFAULT_BLOCK_SIZE)
+    if width is None and kind == MLPGate.kind and spec.target == "indexer":
+        width = saved_setting(Path(out), "width", INDEXER_CODE_WIDTH)
     kind_of_gate = PlasGate if kind == PlasGate.kind else functools.partial(MLPGate, width=width)
     make_gate = functools.partial(kind_of_gate, spec, block_size=block_size)
     with torch.device("meta"):

@@ -88,15 +88,15 @@ class Checkpoint:
             raise damaged(self.path, f"its metadata describe no run ({error})", CHECKPOINT) from error
 
 
-def saved_setting(folder: Path, name: str) -> Any:
-    """Return a setting of the run in ``folder``, or None. ``Checkpoint`` reports a damaged one."""
+def saved_setting(folder: Path, name: str, default: Any) -> Any:
+    """Return a setting of the run in ``folder``, if there is one. ``Checkpoint`` reports a damaged one."""
     file = folder / CHECKPOINT_FILE
     header = read_header(file) if file.is_file() else None
     metadata = {} if header is None else header.metadata
     try:
         return json.loads(metadata.get(_VERSION_1) or metadata["run"])["settings"][name]
     except (KeyError, TypeError, ValueError):
-        return None
+        return default
 
 
 def check_same_settings(folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:

@@ -24,7 +24,7 @@ from sparse_attn.evals.settings import Setting
 from sparse_attn.evals.text import encode, fills, standard_library_text
 from sparse_attn.gates import Gate
 from sparse_attn.gates.curve import DEFAULT_SAMPLES
-from sparse_attn.hf import provenance_of
+from sparse_attn.hf import describe, provenance_of
 from sparse_attn.hf.identity import model_settings
 from sparse_attn.hf.indexers import Indexers
 from sparse_attn.hf.source import ModelSource
@@ -152,6 +152,7 @@ class Run:
             self.length,
             DEFAULT_SAMPLES,
             is_default=self._text_is_default,
+            has_indexer=describe(self.model).target == "indexer",
         )
         return Calibrator(self._dense, self.model, samples)
 

@@ -18,7 +18,7 @@ from sparse_attn.evals.corpus import default_held_out_text, other_kind_of_text
 from sparse_attn.evals.haystack import Haystack, make_haystacks
 from sparse_attn.evals.reading import judged_span, read
 from sparse_attn.evals.settings import Setting
-from sparse_attn.evals.text import fills
+from sparse_attn.evals.text import fills, standard_package_text
 from sparse_attn.gates import Curve, Gate, Threshold, load_gate
 from sparse_attn.gates.base import AUTO, DEFAULT_BUDGET, DEFAULT_TOLERANCE, MAX_THRESHOLD
 from sparse_attn.gates.curve import DEFAULT_SAMPLES, MARGIN, MAX_SAMPLES, Point
@@ -36,6 +36,8 @@ from sparse_attn.modules.layer import CANDIDATES_PER_TOKEN
 TOLERANCES = (0.001, 0.01)  # a curve reaches at least from the one to the other
 MIN_THRESHOLD = 1e-3  # a gate that needs less keeps nearly everything
 MIN_LENGTH = 512
+# In front of an indexer, the error differs threefold between samples of code. This package's is high.
+HARD_CODE = "asyncio"
 
 
 def calibrate(
@@ -68,11 +70,19 @@ def calibrate(
     length = source.sample_length(length)
     if length < MIN_LENGTH:
         raise ValueError(f"--length must be at least {MIN_LENGTH} tokens, got {length}")
-    gate = copy.deepcopy(open_gate(gate, describe(source.outline()), DEFAULT_BUDGET))
+    spec = describe(source.outline())
+    gate = copy.deepcopy(open_gate(gate, spec, DEFAULT_BUDGET))
     if out is not None:
         _check_replaceable(file_in(out, GATE_FILE), gate)
     own_text = default_held_out_text() if text is None else text
-    haystacks = calibration_samples(source.tokenizer, own_text, length, samples, is_default=text is None)
+    haystacks = calibration_samples(
+        source.tokenizer,
+        own_text,
+        length,
+        samples,
+        is_default=text is None,
+        has_indexer=spec.target == "indexer",
+    )
 
     loaded = source.model()
     check_related(gate.provenance, find_decoder(loaded), "a gate")
@@ -85,13 +95,14 @@ def calibrate(
 
 
 def calibration_samples(
-    tokenizer: Any, text: str, length: int, samples: int, *, is_default: bool
+    tokenizer: Any, text: str, length: int, samples: int, *, is_default: bool, has_indexer: bool
 ) -> list[Haystack]:
-    """Return samples of ``text``, and one of another kind if there is enough of that."""
+    """Return samples of ``text``, and one of each other kind of which there is enough."""
     plain = functools.partial(make_haystacks, tokenizer, length=length, facts=1, tasks=())
     _, other = other_kind_of_text(length, is_default=is_default)
-    other_samples = plain(other, samples=2)[1:] if fills(tokenizer, other, length) else []
-    return plain(text, samples=samples) + other_samples
+    others = [other, standard_package_text(HARD_CODE)] if has_indexer else [other]
+    ends = [plain(kind, samples=2)[-1] for kind in others if fills(tokenizer, kind, length)]
+    return plain(text, samples=samples) + ends
 
 
 class Calibrator:

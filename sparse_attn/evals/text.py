@@ -80,6 +80,12 @@ def standard_library_text(characters: int | None = None) -> str:
     return text
 
 
+def standard_package_text(name: str) -> str:
+    """Return the sources of a package of the standard library, which ``standard_library_text`` lacks."""
+    sources = sorted(Path(sysconfig.get_path("stdlib"), name).glob("*.py"))
+    return "".join(source.read_text(encoding="utf-8", errors="replace") for source in sources)
+
+
 def encode(tokenizer: Any, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 

@@ -1,3 +1,6 @@
+import asyncio
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -52,9 +55,16 @@ def test_samples_that_an_indexer_covers_do_not_raise_the_threshold(make_model, t
 
 @pytest.mark.parametrize("is_default", [False, True])
 def test_a_sample_of_another_kind_is_added(tokenizer, is_default):
-    own, other = calibration_samples(tokenizer, "Some prose. " * 999, 512, 1, is_default=is_default)
+    own, other = calibration_samples(
+        tokenizer, "Some prose. " * 999, 512, 1, is_default=is_default, has_indexer=False
+    )
     assert "Some prose" in tokenizer.decode(own.ids) and len(other.ids) == 512
     assert (tokenizer.decode(other.ids[9:]) in standard_library_text()) != is_default
+
+
+def test_in_front_of_an_indexer_hard_code_is_added_too(tokenizer):
+    *_, code = calibration_samples(tokenizer, "Some prose. " * 999, 512, 1, is_default=True, has_indexer=True)
+    assert tokenizer.decode(code.ids[9:]) in Path(asyncio.__file__).with_name("windows_utils.py").read_text()
 
 
 def test_another_gate_is_not_replaced(tmp_path, capsys):
