@@ -50,12 +50,8 @@ class Random:
     def gate(self) -> GateLayer:
         sizes = {"heads": INDEX_HEADS, "groups": 1, "head_dim": INDEX_DIM}
         spec = GateSpec(target="indexer", layers=(0,), **sizes, scale=(INDEX_HEADS * INDEX_DIM) ** -0.5)
-        return (
-            MLPGate(spec, block_size=GATE_BLOCK, width=self.code_width)
-            .layers["0"]
-            .requires_grad_(False)
-            .bfloat16()
-        )  # type: ignore[return-value]
+        gate = MLPGate(spec, block_size=GATE_BLOCK, width=self.code_width).requires_grad_(False).bfloat16()
+        return cast(GateLayer, gate.layer(0))
 
 
 class WideCodes(Random):

@@ -107,7 +107,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--samples", type=int, default=6, help="for the table")
     parser.add_argument("--check-samples", type=int, default=2, help="for each check")
     parser.add_argument("--calibration-samples", type=int, default=DEFAULT_SAMPLES)
-    return parser.parse_args()
+    args = parser.parse_args()
+    if "example" in args.gates and CASES[args.case].example_gate is None:
+        parser.error(f"{args.case} has no example gate")
+    return args
 
 
 if __name__ == "__main__":

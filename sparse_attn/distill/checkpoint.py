@@ -89,7 +89,7 @@ class Checkpoint:
 
 
 def saved_setting(folder: Path, name: str, default: Any) -> Any:
-    """Return a setting of the run in ``folder``, if there is one. ``Checkpoint`` reports a damaged one."""
+    """Return a setting of the run in ``folder``, or ``default``. ``Checkpoint`` reports a damaged one."""
     file = folder / CHECKPOINT_FILE
     header = read_header(file) if file.is_file() else None
     metadata = {} if header is None else header.metadata

@@ -135,9 +135,8 @@ class Distiller(ABC, Generic[Inputs]):
     def _batch(self, number: int, row: int = 0) -> TeacherBatch[Inputs]:
         if (number, row) not in self._batches:
             seed = _TRAINING_SEED.format(self._seed_of(row), number)
-            self._batches[number, row] = self._run_teacher(
-                self.corpus.text_of_sample(number), seed, KEPT_STEPS
-            )
+            text = self.corpus.text_of_sample(number)
+            self._batches[number, row] = self._run_teacher(text, seed, KEPT_STEPS)
         return self._batches[number, row]
 
     def _run_teacher(self, text: str, seed: str, steps: int) -> TeacherBatch[Inputs]:

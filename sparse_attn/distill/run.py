@@ -140,7 +140,7 @@ class Run:
         return train(distiller, self._checkpoint, self.duration, self.processes)
 
     def mixed_corpus(self) -> Corpus:
-        """Add the other kind of text that calibration tests, lest it hold the threshold down for all."""
+        """Add the other kind of text that calibration tests, whose error would else set the threshold."""
         other, _ = other_kind_of_text(self.length, is_default=self._text_is_default)
         is_enough = fills(self.corpus.tokenizer, other, self.length)
         return replace(self.corpus, other_kind=other if is_enough else "")
