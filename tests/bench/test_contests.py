@@ -15,7 +15,7 @@ from bench.case import OURS, Case, Options
 from bench.contest import Contest, race
 from bench.peers import NotInstalled
 from bench.runner import run_cases
-from bench.sources import RANDOM, Example
+from bench.sources import RANDOM, Example, WideCodes
 from sparse_attn.evals.text import standard_library_text
 
 CPU = Options(torch.device("cpu"))
@@ -50,6 +50,7 @@ SMALL = [
     (pipelines.decode, {"batch": 2, "keys": 4096, "heads": 2}),
     (pipelines.prefill, {"keys": 8192, "heads": 2, "queries": 3, "candidates": 4096}),
     (pipelines.decode, {"batch": 2, "keys": 8192, "heads": 2, "candidates": 4096}),
+    (pipelines.decode, {"batch": 2, "keys": 8192, "heads": 2, "candidates": 4096, "source": WideCodes()}),
 ]
 
 
