@@ -126,8 +126,11 @@ def generate(
         call = functools.partial(_one_call, ids=ids, reading=reading, writing=writing, cache=cache)
         try:
             prepared = prepare(model)
-            whole = writing is STATIC or tokens <= 8 * K
-            call(prepared if whole else prepare(_first_layers(model)), new_tokens=WARM_TOKENS)
+            if writing is STATIC or tokens <= 8 * K:
+                call(prepared, new_tokens=WARM_TOKENS)
+            else:  # what a length loads, and then what a model does only in its first call
+                call(prepare(_first_layers(model)), new_tokens=WARM_TOKENS)
+                call(prepared, ids=ids[:, :K], new_tokens=WARM_TOKENS)
             results[side] = _fastest(functools.partial(call, prepared))
         except Exception as error:
             results[side] = failure(error)

@@ -1,7 +1,7 @@
 """The scores of blocks: the best product of a query's code with their keys' codes.
 
 A program takes a tile of (query, head) pairs and some spans of blocks. A step scores a few keys of every
-block of a span, so pooling is one maximum for each product, and threads exchange results only at its end.
+block of a span, so pooling is one maximum for each product, and threads exchange results at most at its end.
 
 Decode reads keys in 4 bits as they are. A prefill would expand each of them once for every tile, so it first
 expands them all into a temporary copy.
@@ -47,10 +47,11 @@ from sparse_attn.triton_kernels.tiles import NO_START, Tile, next_start, tile_qu
 
 SECTOR = tl.constexpr(layout.SECTOR)
 DECODE_ROWS = 16  # (query, head) pairs of a sequence and group
-EXPAND_ROWS = 512  # from which a copy repays its traffic
+MANY_ROWS = 512  # from which larger tiles pay, and a copy repays its traffic
 EXPAND_TILE = 8192  # channels that a program expands
 WAVES = 8  # of programs, so that long and short windows even out
 MIN_FP8_DOT = 32
+APART = tl.constexpr(8)  # a thread of an NVIDIA GPU holds two rows of a GEMM's result, this far apart
 
 
 class Tiles(NamedTuple):
@@ -65,6 +66,8 @@ def choose_tiles(gpu: Gpu, rows: int, channels: int) -> Tiles:
     keys = 128 if channels <= 128 else 64 if channels <= 256 else 16
     if rows <= DECODE_ROWS or channels > 256:
         return Tiles(MIN_DOT, layout.SECTOR, keys, 4, 1)
+    if gpu.is_hopper and channels <= 128 and rows >= MANY_ROWS:
+        return Tiles(256, 32, 64, 4, 2)  # which halves the keys' traffic from the L2 cache
     return Tiles(128 if channels <= 128 else 64, 32, 64, 4, 2)
 
 
@@ -168,7 +171,11 @@ def block_scores_kernel(
     targets = scores + row[None, :] * score_stride + lane
     EACH: tl.constexpr = KEYS // BLOCKS  # keys of a block in a step
     STEPS: tl.constexpr = BLOCK_SIZE // EACH  # for a span
-    spread = tl.arange(0, KEYS) // EACH * BLOCK_SIZE + tl.arange(0, KEYS) % EACH
+    PAIR: tl.constexpr = min(EACH, 2)  # of those, that lie ``APART`` in the GEMM and so meet in one thread
+    PAIRS: tl.constexpr = KEYS // PAIR
+    place = tl.arange(0, KEYS)
+    key = (place // (PAIR * APART) * APART + place % APART) * PAIR + place // APART % PAIR
+    spread = key // EACH * BLOCK_SIZE + key % EACH
 
     start = next_start(own_starts, real, -1)
     while start != NO_START:
@@ -176,7 +183,7 @@ def block_scores_kernel(
         blocks = tl.max(tl.where(mine, scored, 0))
         middle = tl.minimum(tl.maximum(tl.cdiv(blocks, BLOCKS), low), high)
         for span in range(low, middle):
-            best = tl.full((KEYS, tile.rows), -INF, tl.float32)
+            best = tl.full((PAIRS // APART, APART, tile.rows), -INF, tl.float32)
             offset = span * BLOCKS * BLOCK_SIZE + spread
             wanted = offset < blocks * BLOCK_SIZE
             for step in range(STEPS):
@@ -184,8 +191,8 @@ def block_scores_kernel(
                 slot, exists = find_slots(table, sequence * table_width, column, wanted, slots, PAGE_SIZE)
                 slot += (sequence * sequence_slots).to(tl.int32)
                 dots = _dots(own_q, codes, scales, slot, exists, group, WIDTH, FOUR_BIT, HALVED)
-                best = tl.maximum(best, dots)
-            pooled = tl.max(best.reshape(BLOCKS, EACH, tile.rows), 1)
+                best = tl.maximum(best, tl.max(dots.reshape(PAIRS // APART, PAIR, APART, tile.rows), 1))
+            pooled = tl.max(best.reshape(BLOCKS, EACH // PAIR, tile.rows), 1)
             if HALVED:
                 pooled *= 4
             block = span * BLOCKS + lane
@@ -279,7 +286,7 @@ def key_scores(
     q = query_codes(q, codes, scale, windows)
     room = windows.columns + -windows.columns % 16
     together = runtime.SCRATCH_BYTES // (room * groups * (2 * q.shape[2] + 4))
-    if windows.per_table * q.shape[1] // groups < EXPAND_ROWS or not together:
+    if windows.per_table * q.shape[1] // groups < MANY_ROWS or not together:
         _score(q, as_codes(codes), groups, block_size, windows, scores, four_bit=True)
         return
     for part, sequences in row_chunks(len(q), windows.sequences, together * windows.per_table):

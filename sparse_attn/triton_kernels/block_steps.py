@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from sparse_attn.triton_kernels import fp8
-from sparse_attn.triton_kernels.block_union import WORD, Plan
+from sparse_attn.triton_kernels.block_union import Plan
+from sparse_attn.triton_kernels.counting import WORD
 from sparse_attn.triton_kernels.paging import Cache, load_rows, rows_at
 from sparse_attn.triton_kernels.tiles import NO_START, next_start
 

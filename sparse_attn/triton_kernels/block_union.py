@@ -12,11 +12,11 @@ from torch import Tensor
 
 from sparse_attn.triton_kernels import runtime
 from sparse_attn.triton_kernels.buckets import Buckets, ByKey, is_rare, move_rare_blocks
+from sparse_attn.triton_kernels.counting import WORD
 from sparse_attn.triton_kernels.paging import Windows, window
 from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, cdiv, padded, row_chunks
 from sparse_attn.triton_kernels.tiles import NO_START, Tile, tile_queries
 
-WORD = tl.constexpr(32)  # queries in a word of a mask
 ENTRIES = 1024  # of lists, that a program reads at a time
 MOVED = tl.constexpr(16)  # entries of each list that it tests for rare blocks at a time
 BLOCKS = tl.constexpr(512)  # whose masks it reads at a time

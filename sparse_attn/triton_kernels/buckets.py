@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_attn.triton_kernels.counting import bit_count
 from sparse_attn.triton_kernels.runtime import cdiv
 
 
@@ -40,21 +41,13 @@ class Buckets(NamedTuple):
 
 
 @triton.jit
-def _bit_count(word: tl.tensor) -> tl.tensor:
-    word = word.to(tl.uint32, bitcast=True)
-    word -= word >> 1 & 0x55555555
-    word = (word & 0x33333333) + (word >> 2 & 0x33333333)
-    return (((word + (word >> 4) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
-
-
-@triton.jit
 def is_rare(
     masks: tl.tensor, block: tl.tensor, wanted: tl.tensor, RARE: tl.constexpr, WORDS: tl.constexpr
 ) -> tl.tensor:
     """Whether some queries list each ``wanted`` block, and at most ``RARE``."""
     count = tl.zeros(block.shape, tl.int32)
     for word in tl.static_range(WORDS):
-        count += _bit_count(tl.load(masks + block * WORDS + word, wanted, 0, volatile=True))
+        count += bit_count(tl.load(masks + block * WORDS + word, wanted, 0, volatile=True))
     return (count > 0) & (count <= RARE)
 
 

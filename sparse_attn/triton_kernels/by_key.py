@@ -9,24 +9,25 @@ from sparse_attn.triton_kernels.block_steps import Sizes, load_heads
 from sparse_attn.triton_kernels.block_union import Lists
 from sparse_attn.triton_kernels.buckets import Buckets, ByKey
 from sparse_attn.triton_kernels.paging import Cache, Windows, find_slots, load_rows, store_rows, window
-from sparse_attn.triton_kernels.runtime import Gpu, Kernel, Unaligned, cdiv, gpu_of, padded
+from sparse_attn.triton_kernels.runtime import Gpu, Kernel, Unaligned, cdiv, gpu_of, padded, split_count
 from sparse_attn.triton_kernels.softmax import INF, LOG2_E, LOWEST, finish, soft_cap
 from sparse_attn.triton_kernels.tiles import Tile
 
 ROWS = 64  # (query, head) pairs in a step
 STAGES = 3
-PROGRAMS_PER_SM = 16
+PROGRAMS_PER_SM = 12  # the host cannot know that a bucket is empty, and each such program takes time
 MERGED = 2048  # values that a program of the merge holds
 UNROLLED = tl.constexpr(4)  # partial results of a row that it loads together
 LEAST_QUERIES, LEAST_COLUMNS = 256, 4096  # of a sequence. With fewer, buckets hold too little
 ROOMS = (32, 64)  # for a query's partial results
+MOST_RARE = 32  # a bucket has room for as many queries of each tile, so more would make chunks small
 BREAK_EVEN = 256  # a partial result costs a row as much as this many keys of a union do
 
 
 def choose_by_key(gpu: Gpu, lists: Lists, windows: Windows, tile: Tile, width: int) -> ByKey | None:
     """Return which blocks are attended by key, or ``None`` if none should be."""
     heads = tile.heads.value
-    rare = tile.queries.value * max(lists.block_size, 32) // BREAK_EVEN
+    rare = min(MOST_RARE, tile.queries.value * max(lists.block_size, 32) // BREAK_EVEN)
     fits = 4 * (lists.block_size + ROWS) * padded(width) <= gpu.shared_bytes
     if not (rare and fits) or windows.per_table < LEAST_QUERIES or windows.columns < LEAST_COLUMNS:
         return None
@@ -158,9 +159,7 @@ def attend_buckets(
         q.new_empty(together * partials, width),
         q.new_empty(together * partials, dtype=torch.float32),
     )
-    splits = min(
-        cdiv(PROGRAMS_PER_SM * gpu.sms, blocks * together), cdiv(windows.per_table * heads, 4 * ROWS)
-    )
+    splits = split_count(blocks * together, windows.per_table * heads, PROGRAMS_PER_SM * gpu.sms, 4 * ROWS)
     merged_rows = MERGED // sizes.channels.value
     for first in range(0, lists, together):
         count = min(together, lists - first)

@@ -49,14 +49,14 @@ def head_sums_kernel(
     """Sum attention's weights, for which ``per_head`` is the LSE, or else the indexer's weighted scores."""
     WIDTH: tl.constexpr = widths.value + widths.rest
     query, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    q_value, q_rest = load_split(q + (query * heads + head) * WIDTH, head < heads, widths)
+    own_q = load_split(q + (query * heads + head) * WIDTH, head < heads, widths)
     own = tl.load(per_head + query * heads + head, head < heads, INF if ATTENTION else 0.0)[:, None]
     sums += (query * tl.num_programs(1) + tl.program_id(1)) * k
     for first in range(tl.program_id(2) * KEYS, k, tl.num_programs(2) * KEYS):
         column = first + tl.arange(0, KEYS)
         slot, exists = find_slots(indices, query * k, column, column < k, slots, 1)
-        value, rest = load_split(keys + slot.to(tl.int64) * WIDTH, exists, widths)
-        dots = scaled_dots(q_value, q_rest, value, rest, scale, widths)
+        key = load_split(keys + slot.to(tl.int64) * WIDTH, exists, widths)
+        dots = scaled_dots(own_q, key, scale, widths)
         terms = tl.exp(dots - own) if ATTENTION else tl.maximum(dots, 0.0, tl.PropagateNan.ALL) * own
         tl.store(sums + column, tl.where(exists, tl.sum(terms, 0), 0.0), column < k)
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from sparse_attn.triton_kernels.fp8 import readable
 from sparse_attn.triton_kernels.runtime import dense, strides_of
 
+LINE = tl.constexpr(128)  # bytes that a cache fetches together
+
 
 class Cache(NamedTuple):
     """A cache as kernels take it. ``page_size`` is 0 if its rows are evenly spaced."""
@@ -148,6 +150,15 @@ def load_rows(rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, TILE: tl.
     if WIDTH < TILE:
         mask &= channel < WIDTH
     return tl.load(rows[:, None] + channel, mask, 0.0)
+
+
+@triton.jit
+def prefetch_rows(rows: tl.tensor, wanted: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Have an NVIDIA GPU's L2 cache fetch the ``wanted`` rows. Triton itself has no word for this."""
+    lines = tl.arange(0, triton.next_power_of_2(BYTES // LINE + 2))[None, :]
+    at = rows.to(tl.int64)[:, None] + tl.minimum(lines * LINE, BYTES - 1)
+    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+    tl.inline_asm_elementwise(code, "=r,l,r", [at, wanted[:, None].to(tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit

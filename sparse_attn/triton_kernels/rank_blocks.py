@@ -9,7 +9,7 @@ from sparse_attn import layout
 from sparse_attn.triton_kernels import runtime
 from sparse_attn.triton_kernels.paging import Windows
 from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, dense, padded, row_chunks, strides_of
-from sparse_attn.triton_kernels.softmax import INF, LOWEST
+from sparse_attn.triton_kernels.softmax import INF, LOWEST, exp
 from sparse_attn.triton_kernels.topk import select
 
 TILE = 2048  # scores that a program holds
@@ -22,8 +22,9 @@ def _logits(
     rows: tl.tensor, real: tl.tensor, block: tl.tensor, scored: tl.tensor, room: tl.tensor
 ) -> tl.tensor:
     """Return [heads, blocks]: finite for the ``scored`` first blocks, and else -inf."""
-    x = tl.load(rows[:, None] + block[None, :], real[:, None] & (block < room)[None, :], 0.0).to(tl.float32)
-    x = tl.minimum(tl.maximum(x, -LIMIT), LIMIT)  # NaN becomes the lowest
+    x = tl.load(rows[:, None] + block[None, :], real[:, None] & (block < room)[None, :], 0.0)
+    limit = tl.full((), LIMIT, x.dtype)
+    x = tl.minimum(tl.maximum(x, -limit), limit).to(tl.float32)  # NaN becomes the lowest
     return tl.where((block < scored)[None, :], x, -INF)
 
 
@@ -63,7 +64,7 @@ def rank_blocks_kernel(
         for first in range(0, scored, BLOCKS):
             logits = _logits(rows, head < HEADS, first + tl.arange(0, BLOCKS), scored, room)
             higher = tl.maximum(highest, tl.max(logits, 1))
-            total = total * tl.exp(highest - higher) + tl.sum(tl.exp(logits - higher[:, None]), 1)
+            total = total * exp(highest - higher) + tl.sum(exp(logits - higher[:, None]), 1)
             highest = higher
     share = tl.where((head < HEADS) & (total > 0), 1 / (total * HEADS), 0.0)
 
@@ -77,7 +78,7 @@ def rank_blocks_kernel(
         block = first + tl.arange(0, BLOCKS)
         logits = _logits(rows, head < HEADS, block, scored, room)
         if SOFTMAX:
-            wanted = tl.sum(tl.exp(logits - highest[:, None]) * share[:, None], 0)
+            wanted = tl.sum(exp(logits - highest[:, None]) * share[:, None], 0)
         else:
             wanted = logits.reshape(BLOCKS) * 2.0**-16  # under the ranks of forced blocks
         span, nearness = block // PER_SPAN, block % PER_SPAN / 8

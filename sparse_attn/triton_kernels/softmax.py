@@ -19,6 +19,12 @@ MERGE_TILE = 2048  # values that a program holds
 
 
 @triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """``tl.exp`` spends three more instructions on results under 2 ** -126, which this makes 0."""
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
 def soft_cap(logits: tl.tensor, cap: tl.tensor) -> tl.tensor:
     """Return ``cap * tanh(logits / cap)``. Near 0 by its series, where the exponential would cancel."""
     x = logits / cap

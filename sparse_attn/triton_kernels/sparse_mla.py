@@ -1,7 +1,11 @@
 """MLA over the latents that a query lists, or over its window.
 
-A program takes one query, a tile of its heads, and every ``splits``-th tile of its keys. A key is two tiles:
-the channels that are its value too, and the rest.
+A program takes one query, a tile of its heads, and every ``splits``-th tile of its keys. A key is several
+tiles: those of the channels that are its value too, and one of the rest.
+
+The softmax has no running maximum, which the warps would have to exchange in every step. Its weights are
+relative to the maximum of the first keys, and bfloat16 has the range for that. If a later logit lies too far
+above, the program starts again, with the true maximum.
 """
 
 import math
@@ -21,6 +25,7 @@ from sparse_attn.triton_kernels.paging import (
     as_cache,
     find_slots,
     load_rows,
+    prefetch_rows,
     require_aligned,
     rows_at,
     store_rows,
@@ -44,11 +49,13 @@ from sparse_attn.triton_kernels.softmax import INF, LN_2, LOG2_E, LOWEST, finish
 LONG_LIST = 4096  # a longer one may be mostly padding, so that finding its end repays a launch
 LIST_TILE = tl.constexpr(2048)
 MOST_KEYS = 64  # in a tile, and the fewest in a split
+NARROW = 128  # channels of a tile whose threads each load few rows, and so compute few addresses
+HEADROOM = tl.constexpr(60)  # of a logit above its offset, in base 2. The rest of float32 is the values'
 LISTED = tl.constexpr(0)  # in the place of a page size: lists of slots in whole tiles, which need no mask
 
 
 class Widths(NamedTuple):
-    """Of a key's value and of its rest, which may be 0, and of the tiles that hold them."""
+    """Of a key's value and of its rest, which may be 0, and of each tile that holds them."""
 
     value: tl.constexpr
     value_tile: tl.constexpr
@@ -56,11 +63,20 @@ class Widths(NamedTuple):
     rest_tile: tl.constexpr
 
     @staticmethod
-    def of(width: int, value_dim: int) -> "Widths":
-        rest = width - value_dim
-        return Widths(
-            *map(tl.constexpr, (value_dim, padded(value_dim, MIN_DOT), rest, padded(rest, MIN_DOT)))
-        )
+    def of(width: int, value_dim: int, value_tile: int | None = None) -> "Widths":
+        """By default one tile holds the value."""
+        rest, value_tile = width - value_dim, value_tile or padded(value_dim, MIN_DOT)
+        return Widths(*map(tl.constexpr, (value_dim, value_tile, rest, padded(rest, MIN_DOT))))
+
+
+class Softmax(NamedTuple):
+    """Its state. A thread holds pairs of neighbouring keys, so nothing finer needs to be kept."""
+
+    is_empty: tl.tensor
+    offset: tl.tensor  # [heads]: the logit whose weight is 1
+    maxima: tl.tensor  # [heads, pairs of keys]
+    totals: tl.tensor  # [heads, pairs of keys]
+    sums: tl.tuple  # [heads, channels], for each tile of the value
 
 
 class Source(NamedTuple):
@@ -73,11 +89,12 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+    prefetches: bool = False  # the next keys, since they find no room in shared memory until a step's end
 
 
 def choose_tiles(gpu: Gpu, heads: int, value_dim: int, kv: Tensor) -> Tiles:
     if gpu.is_hopper and heads > 32 and value_dim <= 512:
-        return Tiles(64, 64, 8, 3)
+        return Tiles(64, 64, 8, 3, prefetches=not triton.knobs.runtime.interpret)
     copies = 2 if v4_pages.is_v4(kv) else 1.8 if kv.element_size() == 1 else 1  # FP8 is held in both forms
     room = gpu.shared_bytes / (value_dim * copies)
     keys = 64 if room >= 256 else 32 if room >= 104 else 16
@@ -86,33 +103,34 @@ def choose_tiles(gpu: Gpu, heads: int, value_dim: int, kv: Tensor) -> Tiles:
 
 @triton.jit
 def load_split(rows: tl.tensor, wanted: tl.tensor, widths: Widths) -> tl.tuple:
-    """Return both tiles of the queries or keys at the ``wanted`` addresses."""
-    value = load_rows(rows, wanted, widths.value, widths.value_tile)
-    return value, load_rows(rows + widths.value, wanted, widths.rest, widths.rest_tile)
+    """Return the tiles of the queries or keys at the ``wanted`` addresses. The last holds the rest."""
+    tiles: tl.tuple = ()
+    for first in tl.static_range(0, widths.value, widths.value_tile):
+        tiles += (load_rows(rows + first, wanted, widths.value - first, widths.value_tile),)
+    tiles += (load_rows(rows + widths.value, wanted, widths.rest, widths.rest_tile),)
+    return tiles
 
 
 @triton.jit
 def load_keys(kv: Cache, slot: tl.tensor, wanted: tl.tensor, widths: Widths) -> tl.tuple:
-    """Return both tiles of the keys at ``slot``, in bfloat16 whatever the cache's format."""
+    """Return the tiles of the keys at ``slot``, in bfloat16 whatever the cache's format."""
     rows = rows_at(kv, slot)
     if rows.dtype.element_ty == tl.bfloat16:
-        value, rest = load_split(rows, wanted, widths)
+        tiles = load_split(rows, wanted, widths)
     elif widths.rest > 0:
-        value, rest = unpack(rows, wanted)
+        tiles = unpack(rows, wanted)
     else:
         value = unpack_v4(rows, slot % kv.page_size, wanted, kv.page_size)
-        rest = tl.zeros((rows.shape[0], widths.rest_tile), tl.bfloat16)
-    return value, rest
+        tiles = value, tl.zeros((rows.shape[0], widths.rest_tile), tl.bfloat16)
+    return tiles
 
 
 @triton.jit
-def scaled_dots(
-    q_value: tl.tensor, q_rest: tl.tensor, value: tl.tensor, rest: tl.tensor, scale: tl.tensor, widths: Widths
-) -> tl.tensor:
-    """Return [heads, keys]. The two GEMMs are scaled apart, or Triton would chain them in two layouts."""
-    dots = tl.dot(q_value, value.T) * scale
-    if widths.rest > 0:
-        dots += tl.dot(q_rest, rest.T) * scale
+def scaled_dots(q: tl.tuple, key: tl.tuple, scale: tl.tensor, widths: Widths) -> tl.tensor:
+    """Return [heads, keys]. The tiles' GEMMs are scaled apart, or Triton would chain them in two layouts."""
+    dots = tl.dot(q[0], key[0].T) * scale
+    for tile in tl.static_range(1, len(key) - (widths.rest == 0)):
+        dots += tl.dot(q[tile], key[tile].T) * scale
     return dots
 
 
@@ -127,8 +145,35 @@ def list_ends_kernel(indices: Unaligned, ends: tl.tensor, k: tl.int32) -> None:
 
 
 @triton.jit
+def _slots(
+    table: tl.tensor,
+    at: tl.tensor,
+    column: tl.tensor,
+    end: tl.tensor,
+    slots: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+) -> tl.tuple:
+    """Like ``find_slots``, for a tile that begins before the ``end``."""
+    if PAGE_SIZE == LISTED:
+        slot = tl.load(table + at + column)
+        exists = slot.to(tl.uint32) < slots.to(tl.uint32)
+    else:
+        slot, exists = find_slots(table, at, column, column < end, slots, PAGE_SIZE)
+    return slot, exists
+
+
+@triton.jit
+def _start(offset: tl.tensor, widths: Widths, KEYS: tl.constexpr) -> Softmax:
+    zeros = tl.zeros((offset.shape[0], KEYS // 2), tl.float32)
+    sums: tl.tuple = ()
+    for _ in tl.static_range(0, widths.value, widths.value_tile):
+        sums += (tl.zeros((offset.shape[0], widths.value_tile), tl.float32),)
+    return Softmax(tl.full((), 1, tl.int1), offset, zeros - INF, zeros, sums)
+
+
+@triton.jit
 def _accumulate(
-    state: tl.tuple,
+    state: Softmax,
     q: tl.tuple,
     kv: Cache,
     table: tl.tensor,
@@ -139,31 +184,38 @@ def _accumulate(
     widths: Widths,
     PAGE_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
-) -> tl.tuple:
-    """Add this split's tiles of one source of keys to the softmax's ``state``."""
-    highest, total, sums = state
+    PREFETCH_BYTES: tl.constexpr,
+) -> Softmax:
+    """Add this split's tiles of one source of keys to the ``state``."""
+    is_empty, offset, maxima, totals, sums = state
     start, end = bounds
     scale, cap = logit_options
-    for first in range(start + tl.program_id(1) * KEYS, end, tl.num_programs(1) * KEYS):
-        column = first + tl.arange(0, KEYS)
-        if PAGE_SIZE == LISTED:
-            slot = tl.load(table + table_at + column)
-            exists = slot.to(tl.uint32) < slots.to(tl.uint32)
-        else:
-            slot, exists = find_slots(table, table_at, column, column < end, slots, PAGE_SIZE)
-        value, rest = load_keys(kv, slot, exists, widths)
-        logits = scaled_dots(q[0], q[1], value, rest, scale * LOG2_E, widths)
+    stride, lane = tl.num_programs(1) * KEYS, tl.arange(0, KEYS)
+    for first in tl.range(start + tl.program_id(1) * KEYS, end, stride, disable_licm=True):
+        slot, exists = _slots(table, table_at, first + lane, end, slots, PAGE_SIZE)
+        if PREFETCH_BYTES > 0:
+            ahead = tl.where(first + stride < end, first + stride, first)
+            next_slot, next_exists = _slots(table, table_at, ahead + lane, end, slots, PAGE_SIZE)
+        key = load_keys(kv, slot, exists, widths)
+        logits = scaled_dots(q, key, scale * LOG2_E, widths)
+        if PREFETCH_BYTES > 0:
+            prefetch_rows(rows_at(kv, next_slot), next_exists & (ahead > first), PREFETCH_BYTES)
         # A branch at run time also hides from Triton that one GEMM feeds the next. It would else give each
         # warp rows of its own, of which there are too few.
         if cap > 0:
             logits = soft_cap(logits, cap * LOG2_E)
         logits = tl.where(exists[None, :], logits, -INF)
-        higher = tl.maximum(highest, tl.max(logits, 1))
-        weights, decay = tl.exp2(logits - higher[:, None]), tl.exp2(highest - higher)
-        total = total * decay + tl.sum(weights, 1)
-        sums = tl.dot(weights.to(value.dtype), value, sums * decay[:, None])
-        highest = higher
-    return highest, total, sums
+        if is_empty:
+            offset = tl.maximum(offset, tl.max(logits, 1))
+        is_empty = False
+        weights = tl.exp2(logits - offset[:, None])
+        maxima = tl.maximum(maxima, tl.max(logits.reshape(logits.shape[0], KEYS // 2, 2), 2))
+        totals += tl.sum(weights.reshape(logits.shape[0], KEYS // 2, 2), 2)
+        added: tl.tuple = ()
+        for tile in tl.static_range(len(sums)):
+            added += (tl.dot(weights.to(tl.bfloat16), key[tile], sums[tile]),)
+        sums = added
+    return Softmax(is_empty, offset, maxima, totals, sums)
 
 
 @Kernel
@@ -195,34 +247,41 @@ def sparse_mla_kernel(
     widths: Widths,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
+    PREFETCH_BYTES: tl.constexpr,
 ) -> None:
     head_tiles, split = tl.cdiv(heads, HEADS), tl.program_id(1)
     query = (tl.program_id(0) // head_tiles).to(tl.int64)
     head = tl.program_id(0) % head_tiles * HEADS + tl.arange(0, HEADS)
     own_q = load_split(q + query * query_stride + head * head_stride, head < heads, widths)
 
-    highest = tl.full((HEADS,), LOWEST, tl.float32)
-    total = tl.zeros((HEADS,), tl.float32)
+    sink = tl.full((HEADS,), -INF, tl.float32)
     if sinks is not None:
         sink = tl.load(sinks + head, (head < heads) & (split == 0), -INF) * LOG2_E
-        highest = tl.maximum(sink, LOWEST)
-        total = tl.exp2(sink - highest)
-    state = highest, total, tl.zeros((HEADS, widths.value_tile), tl.float32)
-    bounds, at = window(starts, ends, query, columns), query // per_table * table_width
-    state = _accumulate(state, own_q, kv, table, at, bounds, slots, (scale, cap), widths, PAGE_SIZE, KEYS)
-    if extra_kv is not None:
-        bounds, at = window(None, extra_ends, query, extra_k), query * extra_k
+    offset, unfinished = tl.maximum(sink, LOWEST), True
+    while unfinished:
+        bounds, at = window(starts, ends, query, columns), query // per_table * table_width
         state = _accumulate(
-            state, own_q, extra_kv, extra_indices, at, bounds, extra_slots, (scale, cap), widths, LISTED, KEYS
-        )
+            _start(offset, widths, KEYS), own_q, kv, table, at, bounds, slots, (scale, cap),
+            widths, PAGE_SIZE, KEYS, PREFETCH_BYTES,
+        )  # fmt: skip
+        if extra_kv is not None:
+            bounds, at = window(None, extra_ends, query, extra_k), query * extra_k
+            state = _accumulate(
+                state, own_q, extra_kv, extra_indices, at, bounds, extra_slots, (scale, cap),
+                widths, LISTED, KEYS, PREFETCH_BYTES,
+            )  # fmt: skip
 
-    highest, total, sums = state
-    row = (split * (tl.num_programs(0) // head_tiles) + query) * heads + head
-    result, own_lse = finish(sums, highest, total)
-    store_rows(out + row * widths.value, head < heads, result, widths.value)
-    tl.store(lse + row, own_lse, head < heads)
-    if max_logits is not None:
-        tl.store(max_logits + row, tl.where(total == 0, -INF, highest * LN_2), head < heads)
+        row = (split * (tl.num_programs(0) // head_tiles) + query) * heads + head
+        highest = tl.maximum(tl.max(state.maxima, 1), sink)
+        total = tl.sum(state.totals, 1) + tl.exp2(sink - state.offset)
+        for tile in tl.static_range(len(state.sums)):
+            result, own_lse = finish(state.sums[tile], state.offset, total)
+            rows = out + row * widths.value + tile * widths.value_tile
+            store_rows(rows, head < heads, result, widths.value - tile * widths.value_tile)
+        tl.store(lse + row, own_lse, head < heads)
+        if max_logits is not None:
+            tl.store(max_logits + row, highest * LN_2, head < heads)
+        offset, unfinished = tl.maximum(state.offset, highest), tl.max(highest - state.offset) > HEADROOM
 
 
 def listed(kv: Tensor | None, indices: Tensor | None) -> list[Source]:
@@ -274,11 +333,13 @@ def attend(
     tiles = choose_tiles(gpu, heads, out.shape[2], kv)
     programs, keys = tokens * cdiv(heads, tiles.heads), max(source.windows.columns for source in sources)
     splits = splits or split_count(programs, keys, gpu.sms * 8 // tiles.warps, MOST_KEYS)
+    widths = Widths.of(width, out.shape[2], NARROW if kv.dtype == torch.bfloat16 else None)
+    prefetch_bytes = kv.shape[-1] * kv.element_size() if tiles.prefetches else 0
     with split_results(out, lse, splits) as results:
         sparse_mla_kernel[programs, splits](
             q, *q.stride()[:2], _as_latents(kv), dense(sinks), *results, max_logits,
-            scale, logit_cap, heads, *extra, *windows, Widths.of(width, out.shape[2]),
-            HEADS=tiles.heads, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
+            scale, logit_cap, heads, *extra, *windows, widths, HEADS=tiles.heads, KEYS=tiles.keys,
+            PREFETCH_BYTES=prefetch_bytes, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
 
 

@@ -66,7 +66,7 @@ def sparse_mla_backward_kernel(
         column = first + tl.arange(0, KEYS)
         slot, exists = find_slots(indices, query * k, column, column < end, slots, 1)
         value, rest = load_split(rows_at(kv, slot), exists, widths)
-        logits = scaled_dots(q_value, q_rest, value, rest, scale, widths)
+        logits = scaled_dots((q_value, q_rest), (value, rest), scale, widths)
         slope = tl.full(logits.shape, scale, tl.float32)
         if cap > 0:
             logits = soft_cap(logits, cap)

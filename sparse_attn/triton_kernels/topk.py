@@ -13,14 +13,17 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.triton_kernels import runtime
+from sparse_attn.triton_kernels.counting import count_of, places_of
 from sparse_attn.triton_kernels.index_scores import score
 from sparse_attn.triton_kernels.paging import Windows, candidate_columns, candidate_size, find_slots, window
 from sparse_attn.triton_kernels.runtime import Kernel, Unaligned, dense, row_chunks, with_dense_rows
 from sparse_attn.triton_kernels.softmax import INF
 
-ABSENT = tl.constexpr(0)  # the order of what lies outside the window. NaN is 1
+ANY = tl.constexpr(0)  # the only order that NaN reaches. NaN also stands for what lies outside a window
+LOWEST_ORDER = tl.constexpr(0x00800000)  # that of -inf
 SHORT_ROWS = {256: 1, 1024: 1, 2048: 2}  # the lanes that hold a whole row, and their warps
 LANES, WARPS = 4096, 8
+WARP_STEP = 128  # scores that a warp lists at a time
 SLICE_BITS = tl.constexpr(6)
 SLICES = tl.constexpr(1 << SLICE_BITS.value)  # of a long row, which are filtered side by side
 STEP = tl.constexpr(256)  # scores in a row that a program of the prefilter reads at a time
@@ -35,16 +38,23 @@ class Candidates(NamedTuple):
 
 
 @triton.jit
-def _order(scores: tl.tensor) -> tl.tensor:
-    """Return uint32 that sort as ``scores`` do. Both zeros tie."""
-    bits = scores.to(tl.int32, bitcast=True)
-    signed = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.uint32, bitcast=True)
-    return tl.where(scores != scores, 1, signed ^ 0x80000000).to(tl.uint32)
+def _order(score: tl.tensor) -> tl.tensor:
+    """Return a uint32 that sorts as ``score`` does. Both zeros tie."""
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.uint32, bitcast=True) ^ 0x80000000
+
+
+@triton.jit
+def _score(order: tl.tensor) -> tl.tensor:
+    """Return the lowest score that reaches ``order``, or NaN if none does."""
+    signed = (tl.maximum(order, LOWEST_ORDER) ^ 0x80000000).to(tl.int32, bitcast=True)
+    bits = tl.where(signed < 0, -signed | -0x80000000, signed)
+    return bits.to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _load(row: tl.tensor, candidates: Candidates, at: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """Return the order and the column of the entries ``at``: of the ``candidates``, or else of the row."""
+    """Return the score and the column of the entries ``at``: of the ``candidates``, or else of the row."""
     column = at
     if candidates is not None:
         own = at * 0  # the slice, by bisection
@@ -53,19 +63,25 @@ def _load(row: tl.tensor, candidates: Candidates, at: tl.tensor, count: tl.tenso
             own = tl.where(tl.load(candidates.firsts + trial) <= at, trial, own)
         place = own * candidates.slice_length + at - tl.load(candidates.firsts + own)
         column = tl.load(candidates.columns + place, at < count, 0)
-    return tl.where(at < count, _order(tl.load(row + column, at < count)), ABSENT), column
+    return tl.load(row + column, at < count, float("nan")), column
+
+
+@triton.jit
+def _reaches(scores: tl.tensor, inside: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    return (scores >= _score(bound)) | (inside & (bound == ANY))
 
 
 @triton.jit
 def _reaching(
     held: tl.tensor, row: tl.tensor, candidates: Candidates, count: tl.tensor, bound: tl.tensor
 ) -> tl.tensor:
-    """Count the entries from ``bound`` up. The first are ``held``, and any others are read again."""
-    reached = tl.sum((held >= bound).to(tl.int32))
+    """Count the numbers from ``bound`` up. The first are ``held``, and any others are read again."""
+    lowest = _score(bound)
+    reached = count_of(held >= lowest)
     if row is not None:
-        for first in range(held.shape[0], count, held.shape[0]):
-            order, _ = _load(row, candidates, first + tl.arange(0, held.shape[0]), count)
-            reached += tl.sum((order >= bound).to(tl.int32))
+        for first in range(held.shape[0], count, held.shape[0] // 4):
+            scores, _ = _load(row, candidates, first + tl.arange(0, held.shape[0] // 4), count)
+            reached += count_of(scores >= lowest)
     return reached
 
 
@@ -77,7 +93,7 @@ def _cut(
 
     It lies at ``floor`` if that many entries reach that, or more.
     """
-    bound = tl.full((), ABSENT + 1, tl.uint32)
+    bound = tl.full((), ANY, tl.uint32)
     reached = tl.maximum(count, 0)
     bit = tl.full((), 0x80000000, tl.uint32)
     prefix = tl.full((), 0, tl.uint32)
@@ -126,7 +142,7 @@ def lane_maxima_kernel(
         at = first + tl.arange(0, 8)[:, None] * LANES + lane[None, :]
         best = tl.maximum(best, tl.load(row + at, at < count, -INF))  # which skips NaN
     highest = tl.max(best, 0)  # -inf may stand for no score at all, so it bounds nothing
-    tl.store(maxima + query * LANES + lane, tl.where(highest == -INF, ABSENT + 1, _order(highest)))
+    tl.store(maxima + query * LANES + lane, tl.where(highest == -INF, float("nan"), highest))
 
 
 @Kernel
@@ -153,10 +169,11 @@ def prefilter_kernel(
     bound, low = tl.load(bounds + query), tl.program_id(1) * _slice_length(count)
     kept = 0
     for first in range(low, tl.minimum(low + _slice_length(count), count), STEP):
-        order, column = _load(row, None, first + tl.arange(0, STEP), count)
-        passes = (order >= bound).to(tl.int32)
-        tl.store(candidates + query * columns + low + kept + tl.cumsum(passes) - 1, column, passes != 0)
-        kept += tl.sum(passes)
+        own, column = _load(row, None, first + tl.arange(0, STEP), count)
+        passes = _reaches(own, column < count, bound)
+        place, passed = places_of(passes)
+        tl.store(candidates + query * columns + low + kept + place, column, passes)
+        kept += passed
     tl.store(counts + query * SLICES + tl.program_id(1), kept)
 
 
@@ -183,9 +200,9 @@ def topk_kernel(
     PAGE_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     LANES: tl.constexpr,
+    LISTING: tl.constexpr,
 ) -> None:
     query, start, row, count = _row(scores, score_stride, starts, ends, columns)
-    lane = tl.arange(0, LANES)
     if listed is None:
         candidates: tl.constexpr = None
     else:
@@ -196,7 +213,7 @@ def topk_kernel(
         tl.debug_barrier()
         candidates = Candidates(listed + query * columns, firsts, _slice_length(count))
         count = tl.sum(own_counts)
-    held, _ = _load(row, candidates, lane, count)
+    held, _ = _load(row, candidates, tl.arange(0, LANES), count)
     if floors is None:
         bound, reached, k = _cut(held, row, candidates, count, k, None)
     else:
@@ -208,22 +225,24 @@ def topk_kernel(
         start += tl.load(offsets + query)
 
     selected += query * room
-    written = 0
-    for first in range(0, count, LANES):
-        order, column = _load(row, candidates, first + lane, count)
-        passes = order >= bound
+    written, lane = 0, tl.arange(0, LISTING)
+    for first in range(0, count, LISTING):
+        own, column = _load(row, candidates, first + lane, count)
+        passes = _reaches(own, first + lane < count, bound)
         if reached > k:
-            tied = (order == bound).to(tl.int32)
-            passes &= (tied == 0) | (tl.cumsum(tied) <= ties)
-            ties -= tl.sum(tied)
+            tied = passes & ~(own >= _score(bound + 1))
+            before, here = places_of(tied)
+            passes &= ~tied | (before < ties)
+            ties -= here
         column += start
         if origins is not None:
             column = candidate_columns(origins, query * columns, column, passes, BLOCK_SIZE)
         inside = passes & (column >= 0) & (column < places)
         slot, exists = find_slots(table, query // per_table * table_width, column, inside, slots, PAGE_SIZE)
-        tl.store(selected + written + tl.cumsum(passes.to(tl.int32)) - 1, tl.where(exists, slot, -1), passes)
-        written += tl.sum(passes.to(tl.int32))
-    for first in range(written, room, LANES):
+        place, passed = places_of(passes)
+        tl.store(selected + written + place, tl.where(exists, slot, -1), passes)
+        written += passed
+    for first in range(written, room, LISTING):
         tl.store(selected + first + lane, -1, first + lane < room)
 
 
@@ -254,7 +273,7 @@ def select(
         topk_kernel[(part.stop - part.start,)](
             scores[part], scores.stride(0), *candidates, *per_row, selected[part], k, selected.shape[1],
             windows.columns, *own, BLOCK_SIZE=candidate_size(scores, origins),
-            LANES=lanes, num_warps=warps, num_stages=1,
+            LANES=lanes, LISTING=min(lanes, WARP_STEP * warps), num_warps=warps, num_stages=1,
         )  # fmt: skip
         del candidates  # before the next chunk's are allocated
 
@@ -262,7 +281,7 @@ def select(
 def _prefilter(scores: Tensor, k: int, windows: Windows) -> tuple[Tensor, Tensor]:
     """Return the candidates of each slice of each row, and how many they are."""
     rows, inputs = len(scores), (scores, scores.stride(0), windows.starts, windows.ends, windows.columns)
-    maxima, bounds = (scores.new_empty(rows, size, dtype=torch.uint32) for size in (LANES, 1))
+    maxima, bounds = scores.new_empty(rows, LANES), scores.new_empty(rows, dtype=torch.uint32)
     candidates, counts = (
         scores.new_empty(rows, size, dtype=torch.int32) for size in (windows.columns, SLICES.value)
     )

@@ -24,7 +24,8 @@ def heads_first(pages):
 
 
 @pytest.mark.parametrize(
-    ("queries", "heads", "width", "block_size", "fp8"), [(1, 6, 16, 16, FP8), (45, 6, 32, 128, FNUZ)]
+    ("queries", "heads", "width", "block_size", "fp8"),
+    [(1, 6, 16, 16, FP8), (45, 6, 32, 128, FNUZ), (90, 12, 32, 16, FP8)],
 )
 def test_block_scores(any_gpu, queries, heads, width, block_size, fp8):
     q, codes = integers(-3, 4, 2 * queries, heads, width).to(fp8), integers(-3, 4, 5, 48, 2, width).to(fp8)
@@ -60,7 +61,7 @@ def test_key_codes(width):
 
 @pytest.mark.parametrize(("queries", "width"), [(1, 80), (9, 64)])
 def test_key_scores(any_gpu, monkeypatch, queries, width):
-    monkeypatch.setattr("sparse_attn.triton_kernels.block_scores.EXPAND_ROWS", 20)
+    monkeypatch.setattr("sparse_attn.triton_kernels.block_scores.MANY_ROWS", 20)
     codes = ops.key_codes(normal(240, 2, width), backend="reference").unflatten(0, (5, 48))
     q = normal(2 * queries, 6, width)
     q[:, 1] *= 50  # which is shrunk

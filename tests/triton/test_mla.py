@@ -42,6 +42,20 @@ def test_splits_scales_and_caps(splits, scale, logit_cap):
     assert_attention(*both("sparse_mla", *listing(5, 130), scale, logit_cap=logit_cap, splits=splits))
 
 
+@pytest.mark.parametrize("second_source", [False, True])
+def test_logits_that_lie_far_from_the_first_ones(any_gpu, second_source):
+    """By head, the last key is far below, within the headroom, just past it, and past float32's range."""
+    q, kv = normal(3, 40, 160) / 8, normal(130, 160)
+    q[..., 0], kv[:, 0], kv[-1, 0] = 0, 0, 1
+    q[..., 1], kv[:, 1] = torch.tensor([-200, 200]).repeat(20), 1
+    q[0, :2, 0], q[1, :3, 0] = torch.tensor([-300, 35]), torch.tensor([35, 45, 300])
+    indices = torch.arange(130, dtype=torch.int32).repeat(3, 1)
+    indices[2, :70] = -1
+    extra = {"extra_kv": kv, "extra_indices": indices[:, 64:]} if second_source else {}
+    own = indices[:, :64] if second_source else indices
+    assert_attention(*both("sparse_mla", q, kv, own, 1.0, value_dim=128, splits=1, **extra))
+
+
 @pytest.mark.parametrize(("width", "value_dim", "splits"), [(160, 128, 1), (256, 256, 3), (1088, 1024, 1)])
 def test_other_widths_with_sinks_and_a_second_source(any_gpu, width, value_dim, splits):
     (q, kv, indices), (_, extra_kv, extra_indices) = listing(5, 20, width), listing(5, 70, width)

@@ -33,6 +33,8 @@ def test_causal_scores_of_more_than_one_run_of_queries():
 @pytest.mark.parametrize(("columns", "k"), [(1, 3), (300, 40), (1500, 1), (4500, 700), (17_001, 5000)])
 def test_topk_is_exact(columns, k):
     scores = torch.randn(5, columns)
+    scores[0, ::2] = -scores[0, ::2].abs()
+    scores[0, 1::2] *= 1e-42  # subnormal
     scores[1], scores[2] = scores[1].round(), 0.0
     scores[2, ::2], scores[3, ::3], scores[3, 1::3], scores[3, 5::300] = -0.0, math.nan, -math.inf, math.inf
     windows = {"starts": ints(-5, 7, 0, 0, 9), "ends": ints(columns + 9, columns - 3, columns, k + 9, 3)}
