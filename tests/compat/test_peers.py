@@ -10,6 +10,7 @@ from bench.accuracy import gap
 from bench.inputs import SCALE, TOPK
 from sparse_attn import ops
 from sparse_attn.compat import deep_gemm, flash_mla, sglang
+from tests.ops.conftest import needs_nvcc
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
@@ -81,6 +82,7 @@ def test_dense_decode(binary, heads, steps):
     assert_agree(lse, theirs[1], 1e-6, 8.01 / 65536, 1e-7)
 
 
+@needs_nvcc  # for DeepGEMM
 def test_ragged_logits(binary):
     theirs, given = binary(peers.deep_gemm), inputs.windowed_indexer(128, 1024)
     arguments = given.q, (given.keys, given.key_scale), given.weights, given.ends // 3, given.ends, False
@@ -89,6 +91,7 @@ def test_ragged_logits(binary):
     )
 
 
+@needs_nvcc
 def test_paged_logits(binary):
     theirs, given = binary(peers.deep_gemm), inputs.paged_indexer(3, 1024)
     lengths = torch.tensor([[1024], [65], [700]]).int()

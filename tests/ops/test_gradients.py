@@ -123,7 +123,9 @@ def test_a_packed_cache_passes_a_gradient_to_the_queries(target):
     results = (
         ops.sparse_mla(q, c, indices, SCALE, backend=target.backend) for c in (packed, ops.unpack_kv(packed))
     )
-    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), leaf) for out, _ in results))
+    actual, expected = (torch.autograd.grad(out.sum(), leaf)[0].float() for out, _ in results)
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.max() <= 2**-7  # a kernel may sum the two formats' channels in different orders
 
 
 def test_gradients_pass_through_a_merge(device):

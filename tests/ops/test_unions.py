@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sparse_attn import ops, reference
+from tests.ops.conftest import needs_nvcc
 from tests.ops.test_attention import SCALE, assert_attention
 from tests.v4_pages import v4_pages
 
@@ -24,6 +25,7 @@ def neighbourly_lists(k):
     return lists.cuda()
 
 
+@needs_nvcc
 @pytest.mark.parametrize("k", [1, 70, 513, 3072])
 def test_a_union_holds_each_key_of_its_group_once(k):
     from sparse_attn.tilelang_kernels.sparse_mla.list_union import list_union
