@@ -25,7 +25,7 @@ from sparse_attn.families.grouped import grouped_attention, query_chunks
 from sparse_attn.families.pooling import in_rows
 from sparse_attn.families.selectors import BestBlocks, PooledTokens
 from sparse_attn.layout import FP8
-from sparse_attn.selectors import IndexerSelector, Selector
+from sparse_attn.selectors import IndexerSelector, Selector, Strata
 from sparse_attn.selectors.indexer import Index
 
 BUDGET = 2048
@@ -179,6 +179,7 @@ class _Job:
         def attend(group: Group) -> Tensor:
             q, own = self.q[group.tokens], None if gate is None else gate[group.tokens]
             selection = selector.select(q, state, batch, group, buffers)
+            assert not isinstance(selection, Strata)
             return grouped_attention(
                 q, self.rows, selection, batch, group, scale=self.scale, gate=own, backend=backend
             )

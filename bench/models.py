@@ -87,6 +87,7 @@ class LocalSelector(GateSelector):
 
     def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, *args: Any, **kwargs: Any) -> Blocks:
         chosen = super().choose(q, state, batch, group, *args, **kwargs)
+        assert isinstance(chosen, Blocks)
         if group.decoding:
             return chosen
         return chosen._replace(blocks=self._lists[group.length - group.size : group.length])

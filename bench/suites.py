@@ -16,6 +16,7 @@ from bench import (
     nsa,
     pipelines,
     prompts,
+    sampling,
     serving,
     step,
 )
@@ -163,6 +164,12 @@ SUITES: dict[str, list[Case]] = {
     "auto_budget": [
         _contest(blocks.auto_budget, batch=batch, queries=queries, keys=128 * K, budget=4 * K, block_size=64)
         for batch, queries in ((16, 1), (1, 4 * K))
+    ],
+    "sampling": [
+        _contest(sampling.layer_step, batch=batch, queries=queries, keys=128 * K, heads=heads, **gate)
+        for batch, queries in ((16, 1), (1, K))
+        for heads in (128, 16)
+        for gate in ({}, {"untrained": 1})
     ],
     "drafts": [Case(serving.drafts, {"count": 4, "branches": n, "keys": 128 * K}) for n in (1, 2)],
     "offload": [Case(serving.offload, {"keys": K * K})],

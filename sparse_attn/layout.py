@@ -21,6 +21,7 @@ PACKED_BYTES = ROPE_AT + 2 * ROPE_DIM
 
 BLOCK_SIZES = (16, 32, 64, 128)
 FORCED_SPAN = 64  # a gate always keeps the query's own, the first and the previous span of this many tokens
+STRATA = 3  # of a sample of blocks
 SECTOR = 16  # on CUDA, rows of block scores and ranks are padded to a multiple of this: 32 bytes of float16
 
 # Keys in 4 bits: see ``reference/keys.py``.

@@ -47,6 +47,7 @@ def inference(hopper):
     yield from precompile.indexer(HEADS, INDEX_WIDTH, DTYPE, hopper, interleaved=False)
     yield from precompile.gate(torch.float16, of_indexer=True)
     yield from precompile.shared_lists(torch.float16, hopper)
+    yield from precompile.strata(torch.float16, INDEX_WIDTH, DTYPE)
     yield from precompile.keys(KEY_DIM, BLOCK_SIZE, DTYPE, hopper)
     options = {"query_hidden": HIDDEN, "key_hidden": HIDDEN, "of_indexer": True}
     yield from precompile.codes(INDEX_WIDTH, CODE_WIDTH, BLOCK_SIZE, DTYPE, hopper, **options)

@@ -18,12 +18,12 @@ INTERNAL = (  # despite their __all__
 INTERNAL_MEMBERS = {  # of public classes: what only the package's own modules call
     "Attention": "identity stamp",
     "Batch": "check_tokens tiled",
-    "Blocks": "to_slots",
+    "Blocks": "to_slots windows",
     "Buffers": "claim fetch guard invalidate rebuild",
     "Curve": "threshold_for",
     "FixedBudget": "choose dense_up_to list_shape",
     "GQAAttention": "store",
-    "Gate": "check_fits guess_threshold layer_for threshold_for",
+    "Gate": "check_fits guess_threshold layer_for samples threshold_for",
     "GateLayer": "stamp store_codes update",
     "GrowingPlanner": "hide next_position windows",
     "Indexer": "keys prepare queries",
@@ -32,6 +32,7 @@ INTERNAL_MEMBERS = {  # of public classes: what only the package's own modules c
     "SequencePool": "attach checkpoints commit open_step plan",
     "SparseMLA": "absorb keys open_aux_loss query_heads up_projection",
     "StaticPlanner": "next_position",
+    "Strata": "merge repeat",
 }
 HEADER = "# API reference\n\n<!-- Made from the docstrings by `make docs`. Edit those, not this page. -->"
 LINE_LENGTH = 100

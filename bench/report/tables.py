@@ -87,6 +87,8 @@ def _contest_rows(record: Record, ceilings: Figures) -> list[dict[str, str]]:
         start[RECALL] = f"{ours['recall']:.1%}"
     if "blocks_visited" in ours:
         start["Blocks a tile visits"] = f"{ours['blocks_visited']:.0f}"
+    if "tokens_kept" in ours:
+        start["Tokens kept"] = f"{ours['tokens_kept']:,}"
     rows = []
     for peer in record.peers:
         theirs, ratio = record.results[peer], record.ratio(peer)

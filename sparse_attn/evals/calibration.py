@@ -19,7 +19,7 @@ from sparse_attn.evals.haystack import Haystack, make_haystacks
 from sparse_attn.evals.reading import judged_span, read
 from sparse_attn.evals.settings import Setting
 from sparse_attn.evals.text import fills, standard_package_text
-from sparse_attn.gates import Curve, Gate, Threshold, load_gate
+from sparse_attn.gates import Curve, Gate, Sampling, Threshold, load_gate
 from sparse_attn.gates.base import AUTO, DEFAULT_BUDGET, DEFAULT_TOLERANCE, MAX_THRESHOLD
 from sparse_attn.gates.curve import DEFAULT_SAMPLES, MARGIN, MAX_SAMPLES, Point
 from sparse_attn.gates.files import GATE_FILE, file_in
@@ -34,7 +34,7 @@ from sparse_attn.hf.twin import dense_twin
 from sparse_attn.modules.layer import CANDIDATES_PER_TOKEN
 
 TOLERANCES = (0.001, 0.01)  # a curve reaches at least from the one to the other
-MIN_THRESHOLD = 1e-3  # a gate that needs less keeps nearly everything
+HALVINGS = 7  # of the first guess; a gate that needs more keeps nearly everything
 MIN_LENGTH = 512
 # In front of an indexer, the error differs threefold between samples of code. This package's is high.
 HARD_CODE = "asyncio"
@@ -118,10 +118,10 @@ class Calibrator:
     def curve(self, gate: Gate, tolerances: tuple[float, float] = TOLERANCES) -> Curve:
         """Halve and double a first guess at the threshold, until the errors span ``tolerances``."""
         lowest, highest = (MARGIN * tolerance for tolerance in tolerances)
+        gate = copy.copy(gate)
+        gate.curve = None  # an earlier one has no say in the rule
         length, guess = len(self.samples[0].ids), gate.guess_threshold(DEFAULT_TOLERANCE)
-        budget = find_decoder(self.model).config.index_topk if self.has_indexer else 0
-        # Where an indexer's own budget covers much of a sample, any threshold looks harmless.
-        most = MAX_THRESHOLD if length >= CANDIDATES_PER_TOKEN * budget else guess
+        most = MAX_THRESHOLD if length >= self._shortest_sample(gate, guess) else guess
         with tqdm(desc="calibrating", unit=" samples", leave=False) as bar:
             rounding = [0.0] * len(self.samples)
             if self.model.dtype != torch.float32 or self.model.device.type != "cpu":
@@ -135,16 +135,23 @@ class Calibrator:
             points = [point(guess)]
             while points[-1].kl < highest and points[-1].threshold < most:
                 points.append(point(min(most, 2 * points[-1].threshold)))
-            while points[0].kl > lowest and points[0].threshold / 2 >= MIN_THRESHOLD:
+            while points[0].kl > lowest and points[0].threshold > guess / 2**HALVINGS:
                 points.insert(0, point(points[0].threshold / 2))
         if points[0].kl <= lowest:  # only then is the error known to fade with the threshold
             points.insert(0, Point(0.0, 0.0, fmean(judged_span(length))))
-        return Curve(length, len(self.samples), tuple(points))
+        return Curve(length, len(self.samples), tuple(points), sampled=gate.samples)
+
+    def _shortest_sample(self, gate: Gate, guess: float) -> int:
+        """Return the length below which so much of a sample is read anyway that any share looks harmless."""
+        if self.has_indexer:
+            return CANDIDATES_PER_TOKEN * find_decoder(self.model).config.index_topk
+        return 2 * Sampling(guess).dense_up_to(gate.block_size) if gate.samples else 0
 
     def _measure(self, gate: Gate, threshold: float, bar: tqdm) -> tuple[list[float], float]:
         """Return each sample's mean KL divergence, and the tokens kept."""
-        rule = {"candidates" if self.has_indexer else "budget": Threshold(threshold)}
-        install(self.model, Settings(gate=gate, **rule))  # type: ignore[arg-type]
+        rule = Sampling(threshold) if gate.samples else Threshold(threshold)
+        selection = {"candidates" if self.has_indexer else "budget": rule}
+        install(self.model, Settings(gate=gate, **selection))  # type: ignore[arg-type]
         errors, kept = [], []
         for sample, expected in zip(self.samples, self._expected, strict=True):
             reading = read(self.model, sample)

@@ -18,6 +18,7 @@ from sparse_attn.selectors import (
     SharedIndices,
     Sharing,
     SlidingWindow,
+    Strata,
 )
 
 
@@ -40,11 +41,14 @@ def counting_kept(model: Any, span: range) -> Iterator[Callable[[], float]]:
         contexts = contexts.minimum(budgets[:, None]).mean(0)
     dropped: list[Tensor] = []
 
-    def counted(choose: Callable[..., Any]) -> Callable[..., Blocks]:
-        def choose_and_count(q: Tensor, state: Any, batch: Batch, group: Group, *more: Any) -> Blocks:
+    def counted(choose: Callable[..., Any]) -> Callable[..., Blocks | Strata]:
+        def choose_and_count(
+            q: Tensor, state: Any, batch: Batch, group: Group, *more: Any
+        ) -> Blocks | Strata:
             chosen = choose(q, state, batch, group, *more)
             lengths = batch.ends[group.tokens] - batch.starts[group.tokens]
-            missing = -(-lengths // chosen.size) - (chosen.blocks >= 0).sum(2).double().mean(1)
+            listed = (chosen.blocks >= 0).sum(-1).double().mean(-1)
+            missing = -(-lengths // chosen.size) - (listed.sum(0) if isinstance(chosen, Strata) else listed)
             lengths = lengths if ratio == 1 else batch.positions[group.tokens] + 1  # in tokens, not in rows
             counts = (lengths >= span.start) & (lengths < span.stop)
             dropped.append((missing * chosen.size * ratio * counts).sum())

@@ -27,6 +27,7 @@ from sparse_attn.selectors import (
     IndexerSelector,
     Inputs,
     Selector,
+    Strata,
     Tokens,
 )
 
@@ -52,7 +53,7 @@ class PooledGate(GateSelector):
         group: Group,
         buffers: Buffers,
         weights: Tensor | None = None,
-    ) -> Blocks:
+    ) -> Blocks | Strata:
         buffers, group = in_whole_pages(buffers, ["codes"], group)
         # A gate takes each query to see one key more than the last, and skips as many at the table's end.
         table = pad(group.page_table, (0, pages_for(group.new_tokens - 1)))

@@ -25,6 +25,7 @@ DEFAULT_BUDGET = 2048
 AUTO = "auto"  # the budget under which each query keeps the blocks that matter to it
 DEFAULT_TOLERANCE = 0.003
 MAX_THRESHOLD = 0.9  # at 1, flat attention would lose every block
+FITTED_HEADS = 8  # the most to a list for which the first guess at a ``Sampling`` was measured
 
 
 def check_tolerance(tolerance: Any) -> float:
@@ -200,13 +201,23 @@ class Gate(nn.Module):
             )
         return self.layer(layer_idx)
 
+    @property
+    def samples(self) -> bool:
+        """Whether ``"auto"`` is a ``Sampling``. It attends three times, which only MLA's wide rows repay."""
+        return self.spec.target == "mla" if self.curve is None else self.curve.sampled
+
     def threshold_for(self, tolerance: float) -> float:
-        """Return the ``Threshold`` at which the mean KL divergence from dense attention is ``tolerance``."""
+        """Return the rule's share at which the mean KL divergence from dense attention is ``tolerance``."""
         return self.guess_threshold(tolerance) if self.curve is None else self.curve.threshold_for(tolerance)
 
     def guess_threshold(self, tolerance: float) -> float:
         """``threshold_for`` without a calibration: a fit to SmolLM2-135M, with a little room to spare."""
-        return min(MAX_THRESHOLD, 7 * tolerance ** (2 / 3) * (16 / self.block_size) ** 0.25)
+        if self.samples:
+            # A block's share is a mean over heads, so the more there are, the more of one head it can hide.
+            crowding = max(1, self.spec.heads / self.spec.groups / FITTED_HEADS)
+            return min(MAX_THRESHOLD, 0.29 * tolerance ** (2 / 3) / crowding)
+        factor = 7.7 if self.spec.heads > self.spec.groups else 7  # heads gain from each other's blocks
+        return min(MAX_THRESHOLD, factor * tolerance ** (2 / 3) * (16 / self.block_size) ** 0.25)
 
     def check_fits(self, spec: GateSpec) -> None:
         """Refuse a model that this gate was not made for."""

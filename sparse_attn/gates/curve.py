@@ -13,7 +13,7 @@ MARGIN = 0.9  # the share of a tolerance that is aimed at, since other text may 
 
 
 class Point(NamedTuple):
-    """What one ``Threshold`` did."""
+    """What one rule did, with ``threshold`` as its share."""
 
     threshold: float
     kl: float  # the mean KL divergence that it added, on the hardest sample
@@ -28,11 +28,13 @@ class Curve:
         length: Tokens in a sample.
         samples: How many there were.
         points: Each a ``threshold``, the ``kl`` that it added and the tokens ``kept``, by rising threshold.
+        sampled: Whether those are the shares of a ``Sampling``, and not of a ``Threshold``.
     """
 
     length: int
     samples: int
     points: tuple[Point, ...]
+    sampled: bool = False
 
     def __post_init__(self) -> None:
         store_counts(self, "length", "samples")

@@ -1,4 +1,4 @@
-"""From a gate's scores to lists of blocks: by a fixed budget, by a threshold, or by PLAS's range."""
+"""The rules that turn a gate's scores into blocks: a budget, a threshold, sampling, or PLAS's range."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 
 from sparse_attn import ops
-from sparse_attn.batch import PAGE_SIZE, TILE, pages_for
+from sparse_attn.batch import MAX_LENGTH, TILE
 from sparse_attn.config import check_count, python_number, store_counts
 from sparse_attn.gates.base import AUTO, DEFAULT_TOLERANCE, Gate, GateLayer, check_tolerance
-from sparse_attn.layout import FORCED_SPAN
-from sparse_attn.ops.checks import FLOATS, check_tensor
+from sparse_attn.layout import FORCED_SPAN, STRATA
+from sparse_attn.reference.sampling import longest_sample
 
 MIN_SHARED_BUDGET = 512  # leaves room for the own span of every query in a tile
 BISECTIONS = 6
-SCORES_AT_ONCE = 1 << 28  # 512 MiB; half as many leave the card idle between launches
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class FixedBudget:
 
 @dataclass(frozen=True)
 class Threshold:
-    """Each group of heads keeps the blocks that matter to it: the rule behind ``budget="auto"``.
+    """Each group of heads keeps the blocks that matter to it: ``"auto"`` for GQA and before an indexer.
 
     Args:
         share: A block is kept if it gets this many times an even share of the gate's softmax. So those that
@@ -79,10 +78,8 @@ class Threshold:
     at_least: int = 0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "share", python_number(self.share))
+        object.__setattr__(self, "share", _check_share(self.share))
         object.__setattr__(self, "at_least", check_count("at_least", self.at_least, 0))
-        if not isinstance(self.share, int | float) or not 0 <= self.share < 1:
-            raise ValueError(f"share must be a number from 0 to below 1, got {self.share!r}")
 
     def dense_up_to(self, block_size: int) -> int:
         return max(3 * max(FORCED_SPAN, block_size), -(-self.at_least // block_size) * block_size)
@@ -102,6 +99,30 @@ class Threshold:
 
     def list_shape(self, gate: GateLayer, columns: int) -> tuple[int, int]:
         return gate.spec.groups, -(-columns // gate.block_size)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Each group of heads reads its important blocks, and a weighted sample of the rest: ``"auto"`` for MLA.
+
+    Nothing is dropped without a stand-in, so thin attention over a long context needs few tokens.
+
+    Args:
+        share: The most of the gate's softmax that one sampled block may stand for. From 0 to below 1.
+    """
+
+    share: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "share", _check_share(self.share))
+
+    def dense_up_to(self, block_size: int) -> int:
+        unit_stride = int(min(block_size * 0.5 / self.share, MAX_LENGTH)) if self.share else MAX_LENGTH
+        return max(3 * max(FORCED_SPAN, block_size), unit_stride)
+
+    def list_shape(self, gate: GateLayer, columns: int) -> tuple[int, int]:
+        blocks = -(-columns // gate.block_size)
+        return STRATA * gate.spec.groups, longest_sample(blocks, self.share, gate.block_size)
 
 
 @dataclass(frozen=True)
@@ -159,7 +180,7 @@ class BlockRange:
         return kept
 
 
-Rule = FixedBudget | Threshold | BlockRange
+Rule = FixedBudget | Threshold | Sampling | BlockRange
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,7 +226,8 @@ def resolve(
     if selection != AUTO:
         raise ValueError(f'budget must be a positive integer, a rule or "auto", got {selection!r}')
     tolerance = DEFAULT_TOLERANCE if tolerance is None else check_tolerance(tolerance)
-    return Threshold(gate.threshold_for(tolerance), at_least=at_least)
+    share = gate.threshold_for(tolerance)
+    return Sampling(share) if gate.samples else Threshold(share, at_least=at_least)
 
 
 def rules_of(selection: Selection) -> tuple[Rule, Rule]:
@@ -219,6 +241,11 @@ def check_rules(selection: Selection, layer: GateLayer) -> None:
             "a BlockRange needs a GQA model, got MLA, whose heads share one list of a fixed length; "
             "pass a number of tokens or a FixedBudget"
         )
+    if any(isinstance(rule, Sampling) for rule in rules_of(selection)) and layer.spec.target == "indexer":
+        raise ValueError(
+            "Sampling is for a model without an indexer, whose top-k has no use for weighted candidates; "
+            "pass a number of tokens or a Threshold"
+        )
 
 
 def is_per_query(selection: Selection) -> bool:
@@ -228,91 +255,11 @@ def is_per_query(selection: Selection) -> bool:
     return prefill == decode and not shared
 
 
-@torch.no_grad()
-def select_blocks(
-    gate: GateLayer,
-    q: Tensor,
-    codes: Tensor,
-    selection: Selection,
-    *,
-    starts: Tensor,
-    ends: Tensor,
-    page_table: Tensor,
-    weights: Tensor | None = None,
-    backend: str = "auto",
-) -> Tensor:
-    """Choose each query's blocks, in bounded working memory.
-
-    Args:
-        gate: One layer of a gate.
-        q: [T, H, D], as in ``GateInputs``.
-        codes: From ``encode_keys``, in pages of 64 tokens.
-        selection: What to keep.
-        starts: int32 [T], the first column that each query may see.
-        ends: int32 [T], one past the last.
-        page_table: int32 [sequences, pages]. Each row serves equally many queries, which are consecutive
-            positions of a causal sequence.
-        weights: [T, H], over an indexer only.
-        backend: Handed to the ops.
-
-    Returns:
-        int32 [T, G or H, n]: blocks in ascending order, and then -1.
-    """
-    _check_call(gate, q, codes, starts, ends, page_table, weights)
-    sequences, columns = len(page_table), page_table.shape[1] * PAGE_SIZE
-    seq = len(q) // sequences
-    rule = rule_for(selection, decoding=seq == 1)
-    scored_heads = gate.spec.heads if weights is None else 1
-    scores_per_position = sequences * scored_heads * -(-columns // gate.block_size)
-    step = max(1, SCORES_AT_ONCE // scores_per_position // TILE) * TILE
-
-    def choose(q: Tensor, weights: Tensor | None, starts: Tensor, ends: Tensor, page_table: Tensor) -> Tensor:
-        scores = gate.score_blocks(q, weights, codes, starts, ends, page_table, backend)
-        scores, starts, ends = (rows.unflatten(0, (sequences, -1)) for rows in (scores, starts, ends))
-        return rule.choose(scores, gate, starts, ends, backend)
-
-    def part(rows: Tensor, span: slice) -> Tensor:
-        return rows.unflatten(0, (sequences, seq))[:, span].flatten(0, 1)
-
-    if step >= seq:
-        return choose(q, weights, starts, ends, page_table).flatten(0, 1)
-    blocks = ends.new_empty(sequences, seq, *rule.list_shape(gate, columns))
-    for span in (slice(first, min(first + step, seq)) for first in range(0, seq, step)):
-        so_far = page_table[:, : max(1, pages_for(columns - seq + span.stop))]  # the rest lies in the future
-        chosen = choose(
-            part(q, span),
-            None if weights is None else part(weights, span),
-            part(starts, span),
-            part(ends, span),
-            so_far.clone(memory_format=torch.contiguous_format),
-        )
-        blocks[:, span, :, : chosen.shape[3]] = chosen
-        blocks[:, span, :, chosen.shape[3] :] = -1
-    return blocks.flatten(0, 1)
-
-
-def _check_call(
-    gate: GateLayer,
-    q: Tensor,
-    codes: Tensor,
-    starts: Tensor,
-    ends: Tensor,
-    page_table: Tensor,
-    weights: Tensor | None,
-) -> None:
-    check_tensor("q", q, ["tokens", gate.spec.heads, gate.spec.head_dim], FLOATS)
-    check_tensor("starts", starts, [len(q)], [torch.int32], q.device)
-    check_tensor("ends", ends, [len(q)], [torch.int32], q.device)
-    check_tensor("page_table", page_table, ["sequences", "pages"], [torch.int32], q.device)
-    if (weights is not None) != (gate.spec.target == "indexer"):
-        raise ValueError(f"weights must be given for an indexer only, got a gate for {gate.spec}")
-    if not len(q) or not page_table.numel() or len(q) % len(page_table):
-        raise ValueError(
-            "each row of page_table must have pages and serve equally many queries, one or more, "
-            f"got {list(page_table.shape)} for {len(q)} queries"
-        )
-    if gate.span == 1 and (codes.ndim != 4 or codes.shape[1] != PAGE_SIZE):
-        raise ValueError(f"codes must be [pages, {PAGE_SIZE}, groups, width], got {list(codes.shape)}")
+def _check_share(share: float) -> float:
+    share = python_number(share)
+    if not isinstance(share, int | float) or not 0 <= share < 1:
+        raise ValueError(f"share must be a number from 0 to below 1, got {share!r}")
+    return share
 
 
 def _best_of_tiles(values: Tensor) -> Tensor:

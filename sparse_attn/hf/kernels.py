@@ -7,7 +7,7 @@ import torch
 
 from sparse_attn.config import SparseMLAConfig
 from sparse_attn.families.selectors import BestBlocks
-from sparse_attn.gates import FixedBudget, Gate, KeysGate, MLPGate
+from sparse_attn.gates import FixedBudget, Gate, KeysGate, MLPGate, Sampling
 from sparse_attn.gates.selection import Selection, rules_of
 from sparse_attn.hf.models.base import FamilyLayer
 from sparse_attn.hf.models.deepseek_v4 import DeepseekV4Layer
@@ -31,6 +31,10 @@ def kernels_of(decoder: Any, dtype: torch.dtype, hopper: bool) -> list[Variant]:
     if gate is not None:
         selection = settings.budget if settings.candidates is None else settings.candidates
         kernels += _gate(gate, selection, dtype, hopper)
+        if any(isinstance(rule, Sampling) for rule in rules_of(selection)):
+            is_mla = gate.spec.target == "mla"
+            values = (decoder.config.v_head_dim, dtype) if is_mla else (gate.spec.head_dim, _half(dtype))
+            kernels += precompile.strata(_scores_dtype(gate), *values)
     for layer in layers:
         if isinstance(layer, FamilyLayer):
             kernels += _family_attention(layer, dtype, hopper, fp8=fp8)
@@ -112,7 +116,7 @@ def _family_indexer(layer: Any, dtype: torch.dtype, hopper: bool) -> Iterator[Va
 def _gate(gate: Gate, selection: Selection, dtype: torch.dtype, hopper: bool) -> Iterator[Variant]:
     spec, of_indexer = gate.spec, gate.spec.target == "indexer"
     dtype = {"indexer": dtype, "gqa": _half(dtype), "mla": torch.bfloat16}[spec.target]  # that of its keys
-    scores = torch.float16 if isinstance(gate, MLPGate | KeysGate) else torch.float32
+    scores = _scores_dtype(gate)
     yield from precompile.gate(scores, of_indexer=of_indexer)
     if any(isinstance(rule, FixedBudget) and rule.shared for rule in rules_of(selection)):
         yield from precompile.shared_lists(scores, hopper)
@@ -123,6 +127,10 @@ def _gate(gate: Gate, selection: Selection, dtype: torch.dtype, hopper: bool) ->
         yield from precompile.codes(
             spec.head_dim, gate.width, gate.block_size, dtype, hopper, **options, of_indexer=of_indexer
         )
+
+
+def _scores_dtype(gate: Gate) -> torch.dtype:
+    return torch.float16 if isinstance(gate, MLPGate | KeysGate) else torch.float32
 
 
 def _half(dtype: torch.dtype) -> torch.dtype:

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
 
-from sparse_attn.gates import BlockRange, FixedBudget, Gate, Phases, Threshold, load_gate
+from sparse_attn.gates import BlockRange, FixedBudget, Gate, Phases, Sampling, Threshold, load_gate
 from sparse_attn.gates.files import GATE, check_replaceable
 from sparse_attn.hf.families import find_decoder, indexed_layers
 from sparse_attn.hf.identity import provenance_of
@@ -29,7 +29,7 @@ GATE_PATH = "sparse-attn/gate.safetensors"
 
 Record = dict[str, Any]
 
-_RULES = {rule.__name__: rule for rule in (FixedBudget, Threshold, BlockRange, Phases)}
+_RULES = {rule.__name__: rule for rule in (FixedBudget, Threshold, Sampling, BlockRange, Phases)}
 
 
 def check_folder(folder: Path) -> None:

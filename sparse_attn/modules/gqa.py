@@ -18,7 +18,7 @@ from sparse_attn.modules.layer import Attention, AttentionLayer, make_selector
 from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.prompts import causal_attention, with_sinks
 from sparse_attn.ops.rope import Rotation
-from sparse_attn.selectors import Inputs, Selector
+from sparse_attn.selectors import Blocks, Inputs, Selector, Strata
 
 LIST_ROOM = 4  # blocks take less working memory than MLA's single tokens, so a chunk lists more of them
 TILE_ROWS = 128  # the (query, head) pairs that a thread block of the prefill kernels takes
@@ -95,14 +95,24 @@ class GQAAttention(Attention):
                 own_keys = formats.as_stored(buffers, "key", keys[inputs][group.tokens], slots)
                 own_values = formats.as_stored(buffers, "value", values[inputs][group.tokens], slots)
                 return causal_attention(q, own_keys, own_values, len(group.page_table), scale)
-            blocks, block_size, starts, whole = selector.select(q, state, batch, group, buffers)  # type: ignore[misc]
+            chosen = selector.select(q, state, batch, group, buffers)
+            assert isinstance(chosen, Blocks | Strata)
+            lists: Tensor | None
+            if isinstance(chosen, Strata):
+                q, lists = chosen.repeat(q), chosen.blocks.flatten(0, 1)
+            else:
+                lists = (
+                    None
+                    if chosen.whole
+                    else chosen.blocks.expand(-1, max(self.groups, chosen.blocks.shape[1]), -1)
+                )
             results = ops.block_sparse_attention(
                 q,
                 buffers["keys"],
                 buffers["values"],
-                None if whole else blocks.expand(-1, max(self.groups, blocks.shape[1]), -1),
-                block_size,
-                **batch.windows(group) | {"starts": starts},
+                lists,
+                chosen.size,
+                **chosen.windows(batch, group),
                 scale=scale,
                 logit_cap=logit_cap,
                 key_scale=buffers.get("key_scale"),
@@ -110,6 +120,8 @@ class GQAAttention(Attention):
                 trailing_padding=True,
                 backend=self.backend,
             )
+            if isinstance(chosen, Strata):
+                results = chosen.merge(*results, self.backend)
             return results[0] if sinks is None else with_sinks(*results, sinks)
 
         q, chunks = q[inputs].to(keys.dtype), [chunk for group in batch.groups for chunk in chunks_of(group)]

@@ -25,7 +25,7 @@ from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.prompts import causal_attention
 from sparse_attn.ops.rope import Rotation
 from sparse_attn.reference.masked import masked_attention
-from sparse_attn.selectors import Inputs
+from sparse_attn.selectors import Inputs, Strata
 
 DENSE_FROM = 192  # tokens of a prompt from which expanding its latents is the faster way to attend to all
 
@@ -125,11 +125,15 @@ class SparseMLA(AttentionLayer):
                 values = self._attend_densely(q_nope, q_rope, read_keys(batch.slots[group.tokens]), up, group)
                 return loss.add(values, group, self.absorb(q_nope, q_rope, up)) if loss else values
             q = self.absorb(q_nope, q_rope, up)
-            slots = self.selector.select(q, state, batch, group, buffers).to_slots(batch, group, self.backend)
+            chosen = self.selector.select(q, state, batch, group, buffers)
+            slots = chosen.to_slots(batch, group, self.backend)
+            repeat = chosen.repeat if isinstance(chosen, Strata) else lambda rows: rows
             if up.exact:
-                values, lse = self._attend(q, q_nope, slots, up, group, buffers)
+                values, lse = self._attend(repeat(q), q_nope, slots, up, group, buffers)
             else:
-                values, lse = self._attend_expanded(q_nope, q_rope, slots, buffers)
+                values, lse = self._attend_expanded(repeat(q_nope), repeat(q_rope), slots, buffers)
+            if isinstance(chosen, Strata):
+                values, lse = chosen.merge(values, lse, self.backend)
             values = self._finish(values, lse)
             return loss.add(values, group, q, slots, lse if up.exact else None) if loss else values
 
@@ -216,7 +220,13 @@ class SparseMLA(AttentionLayer):
         config, heads = self.config, (q.shape[1], -1)
         latents, slots = buffers.fetch("latents", slots, group.page_table)
         mixed, lse = ops.sparse_mla(
-            q, latents, slots, config.softmax_scale, value_dim=config.kv_lora_rank, backend=self.backend
+            q,
+            latents,
+            slots,
+            config.softmax_scale,
+            value_dim=config.kv_lora_rank,
+            mostly_padding=self.selector.samples,
+            backend=self.backend,
         )
         values = q_nope.new_empty(*q.shape[:2], config.v_head_dim)
         project_heads(mixed, up.weight.unflatten(0, heads)[:, config.qk_nope_head_dim :].mT, values)

@@ -6,6 +6,7 @@ from sparse_attn.ops.dense import dense_mla
 from sparse_attn.ops.dispatch import resolve_backend
 from sparse_attn.ops.keys import key_codes, key_scores, threshold_blocks
 from sparse_attn.ops.quantization import act_quant, pack_kv, unpack_kv
+from sparse_attn.ops.sampling import sample_blocks
 from sparse_attn.ops.selection import index_scores, select_tokens, topk
 from sparse_attn.ops.training import indexer_loss
 
@@ -24,6 +25,7 @@ __all__ = [
     "pack_kv",
     "rank_blocks",
     "resolve_backend",
+    "sample_blocks",
     "select_tokens",
     "sparse_mla",
     "threshold_blocks",

@@ -41,6 +41,7 @@ def sparse_mla(
     extra_kv: Tensor | None = None,
     extra_indices: Tensor | None = None,
     splits: int | None = None,
+    mostly_padding: bool = False,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Attend each query to the latents that it lists.
@@ -57,6 +58,8 @@ def sparse_mla(
         extra_kv: A second cache of the same format, such as pooled rows beside a window of tokens.
         extra_indices: int32 [T, k'], rows of ``extra_kv``. One softmax covers both lists.
         splits: Over how many thread blocks to spread each query's keys. The default suits the batch.
+        mostly_padding: A hint that lists end in long runs of -1. The kernels then first find where each one
+            ends, as they always do for a k above 4096.
         backend: See ``resolve_backend``.
 
     Returns:
@@ -80,8 +83,10 @@ def sparse_mla(
             extra_kv=extra_kv,
             extra_indices=extra_indices,
         )
-    options = float(scale), int(value_dim), float(logit_cap), splits, backend == "hopper"
-    return kernel_for(backend, _sparse_mla)(q, kv, indices, sinks, extra_kv, extra_indices, *options)
+    options = float(scale), int(value_dim), float(logit_cap), splits, bool(mostly_padding)
+    return kernel_for(backend, _sparse_mla)(
+        q, kv, indices, sinks, extra_kv, extra_indices, *options, backend == "hopper"
+    )
 
 
 def merge_attention(outs: Tensor, lses: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
@@ -210,6 +215,7 @@ def _sparse_mla_gradients(
     value_dim: int,
     logit_cap: float,
     splits: int | None,
+    mostly_padding: bool,
     hopper: bool,
     out: Tensor,
     lse: Tensor,
@@ -252,6 +258,7 @@ def _sparse_mla(
     value_dim: int,
     logit_cap: float,
     splits: int | None,
+    mostly_padding: bool,
     hopper: bool,
 ) -> tuple[Tensor, Tensor]:
     return q.new_empty(*q.shape[:2], value_dim), q.new_empty(q.shape[:2], dtype=torch.float32)

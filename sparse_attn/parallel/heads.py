@@ -14,7 +14,7 @@ from sparse_attn.gates.pooled import PooledGateLayer
 from sparse_attn.modules import SparseGQA, SparseMLA
 from sparse_attn.parallel.checks import check_inference, check_together
 from sparse_attn.parallel.ranks import Ranks
-from sparse_attn.selectors import Blocks, GateSelector, Selector
+from sparse_attn.selectors import Blocks, GateSelector, Selector, Strata
 
 _Layer = TypeVar("_Layer", SparseMLA, SparseGQA)
 
@@ -75,7 +75,7 @@ class _GateOfAllHeads(GateSelector):
         super().__init__(whole.layer, whole.selection, whole.backend)
         self._ranks = ranks
 
-    def choose(self, q: Tensor, *arguments: Any, **options: Any) -> Blocks:
+    def choose(self, q: Tensor, *arguments: Any, **options: Any) -> Blocks | Strata:
         if q.shape[1] < self.layer.spec.heads:
             q = self._ranks.gather(q.detach()).transpose(0, 1).flatten(1, 2)
         return super().choose(q, *arguments, **options)

@@ -17,6 +17,7 @@ from sparse_attn.reference.codes import mlp_codes
 from sparse_attn.reference.dense import dense_mla
 from sparse_attn.reference.keys import key_codes, key_scores
 from sparse_attn.reference.quantization import act_quant, pack_kv, unpack_kv
+from sparse_attn.reference.sampling import sample_blocks
 from sparse_attn.reference.selection import index_scores, select_tokens, topk
 from sparse_attn.reference.training import indexer_loss
 
@@ -36,6 +37,7 @@ __all__ = [
     "pack_kv",
     "rank_blocks",
     "read_rows",
+    "sample_blocks",
     "select_tokens",
     "sparse_mla",
     "store_rows",

@@ -30,7 +30,7 @@ def block_scores(
     codes = codes if codes.ndim == 4 else codes[None]
     columns = _columns(codes, page_table)
     starts, ends = _windows(q, columns, starts, ends, page_table)
-    own_block = _own_blocks(starts, ends, block_size)
+    own_block = own_blocks(starts, ends, block_size)
     scores = q.new_full((*q.shape[:2], -(-columns // block_size)), -torch.inf, dtype=torch.float16)
     for own, _, (own_codes,) in sequences(len(q), page_table, codes):
         own_codes = to_float(own_codes).transpose(0, 1)
@@ -62,7 +62,7 @@ def rank_blocks(
     That is the mean of its heads' softmaxes over the blocks before the query's own. The own span gets
     4 and more, the first 3 and the previous 2 and more, the nearer block higher; later blocks get -inf.
     """
-    own = _own_blocks(starts, ends, block_size)
+    own = own_blocks(starts, ends, block_size)
     ranks = scores.new_full((len(scores), groups, scores.shape[2]), -torch.inf, dtype=torch.float32)
     for rows in row_chunks(0, len(scores), scores.shape[1] * scores.shape[2]):
         seen = max(0, int(own[rows].max()) + 1)
@@ -88,13 +88,14 @@ def threshold_blocks(
     if at_least:
         best = topk(ranks.flatten(0, 1), min(at_least, ranks.shape[2])).unflatten(0, ranks.shape[:2])
         kept = kept.scatter(2, best.long(), True) & (ranks > -torch.inf)
-    block = torch.arange(ranks.shape[2], dtype=torch.int32, device=ranks.device).expand_as(kept)
-    places = (kept.cumsum(2) * kept).long()  # 0 takes those that are left out
-    return (
-        block.new_full((*kept.shape[:2], 1 + kept.shape[2]), -1)
-        .scatter_(2, places, block)[..., 1:]
-        .contiguous()
-    )
+    return listed(kept).contiguous()
+
+
+def listed(kept: Tensor) -> Tensor:
+    """Return the blocks that the last axis of ``kept`` marks, in ascending order, and then -1."""
+    block = torch.arange(kept.shape[-1], dtype=torch.int32, device=kept.device).expand_as(kept)
+    places = (kept.cumsum(-1) * kept).long()  # 0 takes those that are left out
+    return block.new_full((*kept.shape[:-1], 1 + kept.shape[-1]), -1).scatter_(-1, places, block)[..., 1:]
 
 
 def best_blocks(
@@ -107,7 +108,7 @@ def best_blocks(
     groups: int | None = None,
 ) -> Tensor:
     """Return int32 [T, groups, count]: the blocks ranked highest, then -1."""
-    own = _own_blocks(starts, ends, block_size)
+    own = own_blocks(starts, ends, block_size)
     if groups is None or groups == scores.shape[1]:  # one head's softmax keeps the order of its scores
         ranks = _with_forced(_logits(scores, own) * 2.0**-16, own, block_size)
     else:
@@ -116,7 +117,7 @@ def best_blocks(
     return topk(ranks.flatten(0, 1), count, ends=seen).view(*ranks.shape[:2], count)
 
 
-def _own_blocks(starts: Tensor | None, ends: Tensor, block_size: int) -> Tensor:
+def own_blocks(starts: Tensor | None, ends: Tensor, block_size: int) -> Tensor:
     """Return each query's own block, as [T, 1, 1]."""
     lengths = ends if starts is None else ends - starts.clamp(min=0)
     return ((lengths - 1) // block_size)[:, None, None]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparse_attn import ops
 from sparse_attn.batch import MAX_LENGTH, PAGE_SIZE, Batch, Group, Plan, in_order
 from sparse_attn.cache import Buffers, BufferSpec
 from sparse_attn.ops.cache import block_slots
@@ -46,9 +47,43 @@ class Blocks(NamedTuple):
 
     def to_slots(self, batch: Batch, group: Group, backend: str = "auto") -> Tensor:
         """Return int32 [tokens, k]: the slots that each query sees in its first list, or -1."""
-        room = min(group.length, group.page_table.shape[1] * PAGE_SIZE)
-        window = self.starts, batch.ends[group.tokens]
-        return block_slots(self.blocks[:, 0], self.size, *window, group.page_table, PAGE_SIZE, room, backend)
+        return _slots(self.blocks, self.size, group.length, backend, **self.windows(batch, group))
+
+    def windows(self, batch: Batch, group: Group) -> dict[str, Tensor]:
+        return batch.windows(group) | {"starts": self.starts}
+
+
+class Strata(NamedTuple):
+    """A stratified sample of blocks.
+
+    A layer attends to all strata in one call, as if each were further sequences, and merges the results.
+
+    Args:
+        blocks: int32 [strata, tokens, lists, n], ascending and then -1.
+        size: The tokens in a block.
+        log_weights: float32 [strata, tokens], of how many blocks each listed one stands for.
+    """
+
+    blocks: Tensor
+    size: int
+    log_weights: Tensor
+
+    def repeat(self, rows: Tensor) -> Tensor:
+        """Return ``rows``, of queries or of sequences, once for each stratum."""
+        return torch.cat([rows] * len(self.blocks))
+
+    def to_slots(self, batch: Batch, group: Group, backend: str = "auto") -> Tensor:
+        return _slots(
+            self.blocks.flatten(0, 1), self.size, group.length, backend, **self.windows(batch, group)
+        )
+
+    def windows(self, batch: Batch, group: Group) -> dict[str, Tensor]:
+        return {name: self.repeat(rows) for name, rows in batch.windows(group).items()}
+
+    def merge(self, out: Tensor, lse: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+        """Turn the results of the repeated queries into those of the queries."""
+        outs, lses = (rows.unflatten(0, self.log_weights.shape) for rows in (out, lse))
+        return ops.merge_attention(outs, lses + self.log_weights[..., None], backend=backend)
 
 
 class Tokens(NamedTuple):
@@ -64,6 +99,9 @@ class Tokens(NamedTuple):
         return self.slots
 
 
+Chosen = Blocks | Strata | Tokens
+
+
 class Selector:
     """Decides what each query reads. A layer calls ``update`` once, and then selects for each group.
 
@@ -74,6 +112,7 @@ class Selector:
     stamp = "a layer without gate or indexer"  # a cache can be continued only under the same stamp
     block_size = DENSE_BLOCK  # the tokens that an entry of a list stands for
     mixes = False  # whether decode steps and padded pieces of prompts may come to ``choose`` in one group
+    samples = False  # whether ``choose`` may return ``Strata``, whose lists are mostly padding
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -120,13 +159,13 @@ class Selector:
         """Return the groups to select for: if it ``mixes``, the small ones as one, in tiles of ``tile``."""
         return batch.tiled(tile) if self.mixes else in_order(batch)
 
-    def select(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks | Tokens:
+    def select(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Chosen:
         """Return every block of a short context, and otherwise what ``choose`` does."""
         if group.length <= self.dense_up_to(group):
             return every_block(group.length, batch.starts[group.tokens])
         return self.choose(q, state, batch, group, buffers)
 
-    def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks | Tokens:
+    def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Chosen:
         """Select in a context that is longer than ``dense_up_to``.
 
         Args:
@@ -175,6 +214,13 @@ class SlidingWindow(Selector):
     def choose(self, q: Tensor, state: Any, batch: Batch, group: Group, buffers: Buffers) -> Blocks:
         starts = batch.starts[group.tokens].maximum(batch.ends[group.tokens] - self.size)
         return every_block(self.size, starts)
+
+
+def _slots(
+    blocks: Tensor, size: int, length: int, backend: str, *, starts: Tensor, ends: Tensor, page_table: Tensor
+) -> Tensor:
+    room = min(length, page_table.shape[1] * PAGE_SIZE)
+    return block_slots(blocks[:, 0], size, starts, ends, page_table, PAGE_SIZE, room, backend)
 
 
 def every_block(length: int, starts: Tensor) -> Blocks:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from sparse_attn.batch import Batch, Group
 from sparse_attn.cache import Buffers, BufferSpec
-from sparse_attn.gates import GateLayer, select_blocks
-from sparse_attn.gates.selection import Selection, check_rules, is_per_query, rule_for
-from sparse_attn.selectors.base import Blocks, Inputs, Selector
+from sparse_attn.gates import GateLayer, Sampling, sample_blocks, select_blocks
+from sparse_attn.gates.selection import Selection, check_rules, is_per_query, rule_for, rules_of
+from sparse_attn.selectors.base import Blocks, Inputs, Selector, Strata
 
 
 class GateSelector(Selector):
@@ -31,6 +31,7 @@ class GateSelector(Selector):
         self.layer = copy.deepcopy(layer).requires_grad_(False).cpu()
         self.selection, self.backend, self.block_size = selection, backend, layer.block_size
         self.stamp, self.mixes = self.layer.stamp(), is_per_query(selection)
+        self.samples = any(isinstance(rule, Sampling) for rule in rules_of(selection))
         self._placed: dict[tuple[torch.device, torch.dtype], GateLayer] = {}
 
     def __repr__(self) -> str:
@@ -62,8 +63,13 @@ class GateSelector(Selector):
         group: Group,
         buffers: Buffers,
         weights: Tensor | None = None,
-    ) -> Blocks:
+    ) -> Blocks | Strata:
         rule, windows = rule_for(self.selection, group.decoding), batch.windows(group)
+        if isinstance(rule, Sampling):
+            blocks, log_weights = sample_blocks(
+                state, q, buffers["codes"], rule, **windows, backend=self.backend
+            )
+            return Strata(blocks, self.block_size, log_weights)
         blocks = select_blocks(
             state, q, buffers["codes"], rule, **windows, weights=weights, backend=self.backend
         )

@@ -11,6 +11,7 @@ from sparse_attn.triton_kernels.mlp_codes import mlp_codes, store_mlp_codes
 from sparse_attn.triton_kernels.quantization import act_quant, pack_kv, unpack_kv
 from sparse_attn.triton_kernels.rank_blocks import best_blocks, rank_blocks, threshold_blocks
 from sparse_attn.triton_kernels.rotate_heads import rotate_heads
+from sparse_attn.triton_kernels.sample_blocks import sample_blocks
 from sparse_attn.triton_kernels.softmax import merge_attention
 from sparse_attn.triton_kernels.sparse_mla import dense_mla, marked_sparse_mla, sparse_mla
 from sparse_attn.triton_kernels.sparse_mla_bwd import sparse_mla_backward
@@ -37,6 +38,7 @@ __all__ = [
     "rank_blocks",
     "rotate_heads",
     "rotate_newest",
+    "sample_blocks",
     "select_tokens",
     "sparse_mla",
     "sparse_mla_backward",

@@ -284,14 +284,14 @@ def sparse_mla_kernel(
         offset, unfinished = tl.maximum(state.offset, highest), tl.max(highest - state.offset) > HEADROOM
 
 
-def listed(kv: Tensor | None, indices: Tensor | None) -> list[Source]:
+def listed(kv: Tensor | None, indices: Tensor | None, mostly_padding: bool = False) -> list[Source]:
     """Return the source of queries that list ``indices`` into ``kv``, if there is one."""
     if kv is None or indices is None:
         return []
     if spare := -indices.shape[1] % MOST_KEYS:
         indices = torch.nn.functional.pad(indices, (0, spare), value=-1)
     windows = Windows.of_lists(indices, kv.shape[:-1].numel())._replace(page_size=LISTED.value)
-    if indices.shape[1] > LONG_LIST:
+    if mostly_padding or indices.shape[1] > LONG_LIST:
         windows = windows._replace(ends=indices.new_empty(len(indices)))
         list_ends_kernel[(len(indices),)](windows.table, windows.ends, indices.shape[1])
     return [Source(kv, windows)]
@@ -354,10 +354,11 @@ def sparse_mla(
     value_dim: int,
     logit_cap: float,
     splits: int | None,
+    mostly_padding: bool,
     out: Tensor,
     lse: Tensor,
 ) -> None:
-    sources = listed(kv, indices) + listed(extra_kv, extra_indices)
+    sources = listed(kv, indices, mostly_padding) + listed(extra_kv, extra_indices, mostly_padding)
     attend(q, sources, scale, out, lse, logit_cap=logit_cap, splits=splits, sinks=sinks)
 
 

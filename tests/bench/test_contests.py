@@ -8,7 +8,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import adapters, backward, blocks, deepseek_v4, grouped, kernels, pipelines, prompts, serving
+from bench import (
+    adapters,
+    backward,
+    blocks,
+    deepseek_v4,
+    grouped,
+    kernels,
+    pipelines,
+    prompts,
+    sampling,
+    serving,
+)
 from bench import contest as contests
 from bench.accuracy import gap, wrong_picks
 from bench.case import OURS, Case, Options
@@ -41,6 +52,7 @@ SMALL = [
     (adapters.act_quant, {"rows": 40, "width": 256}),
     (adapters.dense_decode, {"batch": 2, "keys": 128, "heads": 3}),
     (blocks.gated_decode, {"batch": 2, "keys": 1024, "budget": 384, "block_size": 64, "untrained": 1}),
+    (sampling.layer_step, {"batch": 2, "queries": 1, "keys": 2048, "heads": 2, "untrained": 1}),
     (serving.fp8_gqa, {"batch": 2, "queries": 2, "keys": 512, "budget": 256}),
     (prompts.selected, {"keys": 256, "budget": 192, "block_size": 16}),
     (prompts.padded, {"keys": 256, "budget": 192, "block_size": 16, "union": 110}),

@@ -10,7 +10,8 @@ from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL, calibrate
 from sparse_attn.evals.calibration import calibration_samples
 from sparse_attn.evals.corpus import default_held_out_text
 from sparse_attn.evals.text import standard_library_text
-from sparse_attn.gates import MLPGate, load_gate
+from sparse_attn.gates import Curve, KeysGate, MLPGate, Sampling, load_gate
+from sparse_attn.gates.selection import resolve
 from sparse_attn.hf import describe, load_model, load_tokenizer
 
 LENGTH = 640
@@ -51,6 +52,15 @@ def test_samples_that_an_indexer_covers_do_not_raise_the_threshold(make_model, t
     model = make_model("deepseek_v32", **narrow, index_topk=512)
     gate = calibrate(model, MLPGate(describe(model)), text=text, tokenizer=tokenizer, length=512, samples=1)
     assert gate.threshold_for(0.003) == gate.guess_threshold(0.003)
+
+
+def test_mla_is_calibrated_for_sampling_whatever_curve_it_had():
+    model = load_model(EXAMPLE_MODEL, dense=True, device="cpu", dtype=torch.float32)
+    gate = KeysGate(describe(model))
+    guess, gate.curve = gate.guess_threshold(0.003), Curve(512, 1, [(0.6, 0.002, 300)])
+    calibrated = calibrate(model, gate, length=512, samples=1)
+    # So short a sample is read whole, which must not pass for a low error.
+    assert resolve(calibrated, "auto") == Sampling(guess) and not gate.curve.sampled
 
 
 @pytest.mark.parametrize("is_default", [False, True])

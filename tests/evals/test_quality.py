@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sparse_attn import sparsify
-from sparse_attn.evals import EXAMPLE_MODEL
+from sparse_attn.evals import EXAMPLE_MODEL, evaluate
 from sparse_attn.evals.agreement import gap
 from sparse_attn.evals.facts import tasks_for
 from sparse_attn.evals.haystack import make_haystacks
@@ -132,3 +132,10 @@ def test_a_chat_question_goes_through_the_template_and_any_reply_with_the_value_
     reply = torch.tensor([tokenizer.encode(f" It is **{fact.value}**.")])
     model.generate = lambda ids, **options: torch.cat([ids, reply], 1)
     assert [answer.found for answer in measure_sample(model, haystack)[0].answers] == [True, False]
+
+
+@pytest.mark.gpu
+def test_the_example_model_loaded_dense_meets_the_default_tolerance_with_a_fifth_of_32k():
+    _, sampled = evaluate(load_model(EXAMPLE_MODEL, dense=True), samples=2, tasks=["multi-key"]).results
+    assert sampled.kl < 0.003 and sampled.kept < 4000
+    assert sampled.retrieval["multi-key"].found == 32

@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from sparse_attn.gates import BlockRange, FixedBudget, GateSpec, MLPGate, Phases, select_blocks, selection
+from sparse_attn.gates import (
+    BlockRange,
+    FixedBudget,
+    GateSpec,
+    MLPGate,
+    Phases,
+    Sampling,
+    choosing,
+    select_blocks,
+)
 
 SPEC = GateSpec(target="gqa", layers=[0], heads=4, groups=2, head_dim=64, scale=0.125)
 BLOCK, LENGTH = 16, 900
@@ -110,7 +119,7 @@ def test_a_range_follows_plas(case, tile_union, head_union):
 )
 def test_bounding_the_memory_changes_nothing(case, monkeypatch, rule):
     whole, sizes, score = case.select(rule), [], case.layer.score_blocks
-    monkeypatch.setattr(selection, "SCORES_AT_ONCE", 1)
+    monkeypatch.setattr(choosing, "SCORES_AT_ONCE", 1)
     monkeypatch.setattr(case.layer, "score_blocks", lambda q, *rest: sizes.append(len(q)) or score(q, *rest))
     assert torch.equal(case.select(rule), whole) and max(sizes) == 128
 
@@ -128,6 +137,8 @@ def test_bad_selections_and_arguments_are_refused():
         (lambda: FixedBudget(256, shared=True), "shared budget must be 512"),
         (lambda: BlockRange(5, 4), "left must be at most right"),
         (lambda: Phases(prefill=64, decode="all"), "a phase"),
+        (lambda: Sampling(1), "share must be a number from 0 to below 1"),
+        (lambda: case.select(Sampling(0.1)), "call sample_blocks"),
         (lambda: case.select(0.5), "budget must be a positive"),
         (lambda: case.select(64, q=case.q[:, :2]), r"q must have shape \[tokens, 4, 64\]"),
         (lambda: case.select(64, codes=case.pages.flatten(0, 1)), r"codes must be \[pages, 64"),

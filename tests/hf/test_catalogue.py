@@ -10,6 +10,10 @@ from sparse_attn.hf.forward import build_kernels
 from sparse_attn.ops.dispatch import has_nvcc
 
 
+def sampling(spec, **_):
+    return KeysGate(spec)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "kind", "kv_cache", "fields"),
@@ -23,6 +27,7 @@ from sparse_attn.ops.dispatch import has_nvcc
         ("glm_moe_dsa", MLPGate, "auto", {}),
         ("deepseek_v3", MeanGate, "fp8", {}),
         ("deepseek_v3", KeysGate, "auto", {}),
+        ("deepseek_v3", sampling, "auto", {}),
         ("llama", KeysGate, "auto", {}),
         ("llama", MLPGate, "auto", {}),
         ("llama", MLPGate, "fp8", {}),
@@ -57,6 +62,7 @@ def test_every_launched_kernel_is_listed(make_model, tokens, monkeypatch, family
     ("family", "kv_cache", "backend"),
     [
         ("llama", "auto", "triton"),
+        ("deepseek_v3", "auto", "triton"),
         ("deepseek_v32", "fp8", "triton"),
         pytest.param(
             "deepseek_v32", "auto", "portable", marks=pytest.mark.skipif(not has_nvcc(), reason="needs nvcc")

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from sparse_attn import sparsify
-from sparse_attn.gates import BlockRange, MeanGate, MLPGate, Phases, Threshold
+from sparse_attn.gates import BlockRange, MeanGate, MLPGate, Phases, Sampling, Threshold
 from sparse_attn.hf import CACHE_KEYWORD, describe, gate_inputs, gate_sources, load_model
 from sparse_attn.hf.cache import cache_bytes
 from sparse_attn.selectors import GateSelector
@@ -268,10 +268,11 @@ def test_gate_inputs_give_the_stock_indexers_picks(make_model, states, family):
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
-def test_a_model_with_neither_indexer_nor_gate_scores_its_keys(make_model, states, assert_agree, name):
+@pytest.mark.parametrize("rule", [Threshold, Sampling])
+def test_a_model_with_neither_indexer_nor_gate_scores_its_keys(make_model, states, assert_agree, name, rule):
     model, x, cache = make_model(name), states(1, 600), DynamicCache()
     dense = logits_of(model, x)
-    tight, loose = (logits_of(sparsify(model, budget=Threshold(share)), x) for share in (0.0, 0.9))
+    tight, loose = (logits_of(sparsify(model, budget=rule(share)), x) for share in (0.0, 0.9))
     assert_agree(tight, dense)
     assert (loose - dense).abs().max() > 0.01
     assert_agree(
@@ -290,6 +291,7 @@ def test_a_model_with_neither_indexer_nor_gate_scores_its_keys(make_model, state
         ("llama", {}, {"gate": "maen"}, "no file at maen"),
         ("deepseek_v3", {}, {"budget": BlockRange(2, 3)}, "needs a GQA model"),
         ("deepseek_v32", {}, {"budget": BlockRange(2, 3)}, "an indexer's budget must be a positive integer"),
+        ("deepseek_v32", {}, {"candidates": Sampling(0.1)}, "for a model without an indexer"),
         ("deepseek_v32", {}, {"candidates": 3}, r"at least the budget \(4\)"),
         ("deepseek_v32", {}, {"candidates": 0}, "candidates must be a positive integer"),
         ("deepseek_v32", {}, {"candidates": 64, "gate": None}, "candidates needs a gate"),

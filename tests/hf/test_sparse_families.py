@@ -467,7 +467,7 @@ def test_windows_and_tails_free_their_old_pages(tokens, monkeypatch, device, nam
     "name", ["hy_v4", "axk2", "dots3_note", "mistral_large4", "glm5_next", "deepseek_v4"]
 )
 def test_an_indexer_searches_only_the_blocks_that_its_gate_ranks_highest(tokens, monkeypatch, device, name):
-    monkeypatch.setattr("sparse_attn.gates.selection.SCORES_AT_ONCE", 1)
+    monkeypatch.setattr("sparse_attn.gates.choosing.SCORES_AT_ONCE", 1)
     ratio = 4 if name in ("glm5_next", "deepseek_v4") else 1
     fields = {key: value[:1] for key, value in TEXT[name].items() if isinstance(value, list)}
     model = steady(name, device, **fields, num_hidden_layers=1)

@@ -30,8 +30,11 @@ def new_cache(target):
     return KVCache() if target == "gqa" else LatentCache()
 
 
-def exact_gqa(layer, x, blocks=None, block_size=16):
-    """Float64 attention over one document ``x`` [seq, hidden], in ``blocks`` [seq, G or H, n] if given."""
+def exact_gqa(layer, x, blocks=None, block_size=16, copies=None):
+    """Float64 attention over one document ``x`` [seq, hidden], in ``blocks`` [seq, G or H, n] if given.
+
+    ``copies`` [seq, G, seq] says how many times each key counts.
+    """
     heads, position = layer.config.num_attention_heads, torch.arange(len(x))
     q, k, v = (
         (x.cpu().double() @ linear.weight.cpu().double().T).unflatten(1, (-1, 64))
@@ -44,7 +47,10 @@ def exact_gqa(layer, x, blocks=None, block_size=16):
     if blocks is not None:
         inside = (blocks.cpu()[..., None] == position // block_size).any(2)
         seen = seen & inside.repeat_interleave(heads // blocks.shape[1], 1)
-    weights = (torch.einsum("thd,shd->ths", q, k.conj()).real / 8).masked_fill(~seen, -torch.inf).softmax(2)
+    logits = torch.einsum("thd,shd->ths", q, k.conj()).real / 8
+    if copies is not None:
+        logits = logits + copies.log().repeat_interleave(heads // copies.shape[1], 1)
+    weights = logits.masked_fill(~seen, -torch.inf).softmax(2)
     return torch.einsum("ths,shd->thd", weights, v).flatten(1) @ layer.o_proj.weight.cpu().double().T
 
 
@@ -221,7 +227,7 @@ def test_chunks_and_slices_of_a_padded_batch_change_nothing(
     mask = torch.arange(600) >= torch.tensor([[45], [0]])
     whole = layer(x, mask=mask)
     monkeypatch.setattr(core, "CHUNK_TOKENS", 512)
-    monkeypatch.setattr("sparse_attn.gates.selection.SCORES_AT_ONCE", 1)
+    monkeypatch.setattr("sparse_attn.gates.choosing.SCORES_AT_ONCE", 1)
     assert_same(layer(x, mask=mask), whole)
 
 

@@ -25,14 +25,18 @@ def own_picks(layer, x):
     return layer.indexer(x, layer.q_a_layernorm(layer.q_a_proj(x)))[0].cpu().long()
 
 
-def exact_attention(layer, x, picks):
-    """Attend ``x`` [seq, hidden] to ``picks`` [seq, k], with a float64 ``layer`` on the CPU."""
+def exact_attention(layer, x, picks, copies=None):
+    """Attend ``x`` [seq, hidden] to ``picks`` [seq, k], with a float64 ``layer`` on the CPU.
+
+    ``copies`` [seq, seq] says how many times each key counts.
+    """
     q = layer.q_b_proj(layer.q_a_layernorm(layer.q_a_proj(x))).unflatten(1, (8, 80))
     latent, k_rope = layer.kv_a_proj_with_mqa(x).split([512, 64], 1)
     k, v = layer.kv_b_proj(layer.kv_a_layernorm(latent)).unflatten(1, (8, 40)).split([16, 24], 2)
     q = torch.cat([q[..., :16], v32_rope(q[..., 16:])], 2)
     k = torch.cat([k, v32_rope(k_rope[:, None]).expand(-1, 8, -1)], 2)
     logits = torch.einsum("thd,shd->hts", q, k) * 80**-0.5 * (1 + 0.1 * math.log(40)) ** 2
+    logits = logits if copies is None else logits + copies.log()
     picked = (picks[:, :, None] == torch.arange(len(x))).any(1)
     weights = logits.masked_fill(~picked, -torch.inf).softmax(-1)
     return layer.o_proj(torch.einsum("hts,shd->thd", weights, v).flatten(1))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sparse_attn import KVCache, LatentCache, PoolFullError, SequencePool, ragged
-from sparse_attn.gates import BlockRange, FixedBudget, KeysGate, MeanGate, MLPGate, Phases, PlasGate
+from sparse_attn.gates import BlockRange, FixedBudget, KeysGate, MeanGate, MLPGate, Phases, PlasGate, Sampling
 from sparse_attn.modules import layer as core
 
 TREE = [-1, 0, 0, 1, 2, -1, 4]
@@ -69,7 +69,14 @@ def mixed_step(layer, texts, monkeypatch):
 
 @pytest.mark.parametrize(
     ("target", "kind", "selection"),
-    [("gqa", KeysGate, "auto"), ("gqa", MeanGate, 208), ("mla", MLPGate, 208), ("indexer", MLPGate, 208)],
+    [
+        ("gqa", KeysGate, "auto"),
+        ("gqa", MeanGate, 208),
+        ("mla", MLPGate, 208),
+        ("indexer", MLPGate, 208),
+        ("gqa", MLPGate, Sampling(0.1)),
+        ("mla", MLPGate, Sampling(0.1)),
+    ],
 )
 def test_a_small_mixed_step_selects_and_attends_once(
     make_gated, states, assert_same, monkeypatch, device, target, kind, selection

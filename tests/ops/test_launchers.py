@@ -200,6 +200,8 @@ def call_gate():
             codes = empty(*leading, 1, KEY_DIM // 2, dtype=torch.uint8)
             scores = ops.key_scores(empty(tokens, 1, KEY_DIM), codes, np.int64(BLOCK_SIZE), 1, **windows)
             ops.threshold_blocks(scores, 0, BLOCK_SIZE, groups=1, ends=ints(tokens), at_least=np.int64(3))
+            ops.sample_blocks(scores, 0, np.int64(BLOCK_SIZE), groups=np.int64(1), ends=ints(tokens))
+    ops.merge_attention(empty(3, 5, HEADS, INDEX_WIDTH), floats(3, 5, HEADS))
 
 
 def call_cache_writes():

@@ -87,6 +87,7 @@ def test_blocks(kernel, tokens):
     check(
         "threshold_blocks", kernel, normal(tokens, 6, 45, dtype=torch.float16), 0.9, 16, groups=2, **windows
     )
+    check("sample_blocks", kernel, normal(tokens, 6, 45, dtype=torch.float16), 0.2, 16, groups=2, **windows)
     codes = ops.key_codes(normal(29 * 24, 2, 128)).view(29, 24, 2, -1)
     check("key_scores", kernel, normal(tokens, 6, 128), codes, 64, 0.1, **options)
     caches = normal(29, 24, 2, 128), normal(29, 24, 2, 128)

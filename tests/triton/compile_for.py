@@ -90,6 +90,7 @@ def gates():
         codes = ops.key_codes(empty(2048 * 64, 1, width), **TRITON).unflatten(0, (2048, 64))
         scores = ops.key_scores(empty(tokens, 16, width), codes, 128, 0.1, **windows(tokens))
     ops.threshold_blocks(scores, 0.1, 128, groups=1, ends=ints(4096), **TRITON)
+    ops.sample_blocks(scores, 0.1, 128, groups=1, ends=ints(4096), **TRITON)
     encoder = empty(4, 576, 64), empty(4, 576, 200), empty(4, 200, 64)
     ops.mlp_codes(empty(5, 4, 576), *encoder, weights=floats(5, 4), **TRITON)
 

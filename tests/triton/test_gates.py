@@ -104,3 +104,12 @@ def test_ranks_and_the_best_blocks(heads, groups, blocks):
 def test_threshold_blocks(threshold, at_least):
     scores, bounds = block_scores(6, 45)
     assert_same_bits(*both("threshold_blocks", scores, threshold, 16, groups=2, at_least=at_least, **bounds))
+
+
+@pytest.mark.parametrize(("share", "blocks"), [(0.0, 40), (0.02, 40), (0.05, 1100)])
+def test_sample_blocks(share, blocks):
+    scores, ends = 2 * normal(5, 6, blocks).half(), ints(0, 1, 500, 16 * blocks - 20, 16 * blocks)
+    found, expected = both(
+        "sample_blocks", scores, share, 16, groups=2, ends=ends, starts=ints(0, 0, 0, 7, 0)
+    )
+    torch.testing.assert_close(found, expected)

@@ -14,7 +14,7 @@ from sparse_attn.hf.step import Step
 from sparse_attn.modules.indexer import LayerInputs
 from sparse_attn.ops.modes import compute_dtype
 from sparse_attn.ops.rope import Rotation
-from sparse_attn.selectors import Inputs
+from sparse_attn.selectors import Inputs, Strata
 
 
 class GroupedLayer(FamilyLayer):
@@ -59,6 +59,7 @@ class GroupedLayer(FamilyLayer):
 
         def attend(group: Group, q: Tensor, gate: Tensor | None) -> Tensor:
             selection = self.selector.select(q, state, batch, group, buffers)
+            assert not isinstance(selection, Strata)  # an indexer chooses
             out = grouped_attention(
                 q, rows, selection, batch, group, scale=self.config.scale, gate=gate, backend=self.backend
             )

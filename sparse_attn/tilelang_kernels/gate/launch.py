@@ -12,6 +12,7 @@ from sparse_attn.tilelang_kernels.gate.choose_blocks import HELD, NO_SHARE, choo
 from sparse_attn.tilelang_kernels.gate.common import Format
 from sparse_attn.tilelang_kernels.gate.key_codes import query_codes
 from sparse_attn.tilelang_kernels.gate.rank_blocks import rank_blocks_kernel
+from sparse_attn.tilelang_kernels.gate.sample_blocks import sample_blocks_kernel
 from sparse_attn.tilelang_kernels.runtime.jit import Variant
 from sparse_attn.tilelang_kernels.runtime.launch import (
     aligned,
@@ -27,6 +28,7 @@ from sparse_attn.tilelang_kernels.runtime.launch import (
 
 SPLIT_OVERHEAD = 0.25  # starting a thread block that scores, in rounds' worth of time
 CHOOSING_THREADS = (32, 128, 512, 1024)
+SAMPLING_THREADS = (128, 1024)  # the second where rows are too few to fill the GPU with the first
 DECODE_THREADS = 512  # the fewest where there is no more than a row for each SM
 
 
@@ -42,6 +44,12 @@ def choice_variants(dtype: torch.dtype) -> Iterator[Variant]:
     """Yield what ``best_blocks`` and ``threshold_blocks`` can launch."""
     for threads in CHOOSING_THREADS:
         yield choose_blocks_kernel(dtype, threads)
+
+
+def sampling_variants(dtype: torch.dtype) -> Iterator[Variant]:
+    """Yield what ``sample_blocks`` can launch."""
+    for threads in SAMPLING_THREADS:
+        yield sample_blocks_kernel(dtype, threads)
 
 
 def block_scores(
@@ -131,6 +139,24 @@ def threshold_blocks(
     windows = optional(starts, 1, scores), ends.contiguous()
     sizes = groups, block_size.bit_length() - 1, blocks, min(at_least, blocks)
     choose_blocks_kernel(scores.dtype, threads)(scores, *windows, lists, *sizes, threshold)
+
+
+def sample_blocks(
+    scores: Tensor,
+    share: float,
+    block_size: int,
+    groups: int,
+    starts: Tensor | None,
+    ends: Tensor,
+    lists: Tensor,
+    log_weights: Tensor,
+) -> None:
+    blocks, lists = scores.shape[2], lists.flatten(1, 2)
+    scores = _padded(scores).unflatten(1, (groups, -1)).flatten(0, 1)
+    threads = SAMPLING_THREADS[len(scores) <= 4 * sm_count(scores.device)]
+    windows = optional(starts, 1, scores), ends.contiguous()
+    sizes = groups, block_size.bit_length() - 1, blocks
+    sample_blocks_kernel(scores.dtype, threads)(scores, *windows, lists, log_weights, *sizes, share)
 
 
 def _padded(rows: Tensor) -> Tensor:

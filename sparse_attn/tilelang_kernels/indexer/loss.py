@@ -76,6 +76,7 @@ class Side(NamedTuple):
                 self.latent,
                 0.0,
                 None,
+                False,
                 self.hopper,
                 out,
                 lse,

@@ -23,13 +23,14 @@ from sparse_attn.tilelang_kernels.cache.store_latents import store_latents_kerne
 from sparse_attn.tilelang_kernels.cache.store_rows import store_rows_kernel
 from sparse_attn.tilelang_kernels.gate import mlp_codes
 from sparse_attn.tilelang_kernels.gate.key_codes import key_codes_kernel, query_codes_kernel
-from sparse_attn.tilelang_kernels.gate.launch import choice_variants, score_variants
+from sparse_attn.tilelang_kernels.gate.launch import choice_variants, sampling_variants, score_variants
 from sparse_attn.tilelang_kernels.gate.rank_blocks import rank_blocks_kernel
 from sparse_attn.tilelang_kernels.indexer import loss
 from sparse_attn.tilelang_kernels.indexer.candidates import candidates_kernel
 from sparse_attn.tilelang_kernels.nsa import launch as nsa_backward
 from sparse_attn.tilelang_kernels.runtime.jit import BUILDING_THREADS, Variant
 from sparse_attn.tilelang_kernels.sparse_mla import launch as sparse_mla
+from sparse_attn.tilelang_kernels.sparse_mla import merge
 from sparse_attn.tilelang_kernels.sparse_mla.block_slots import block_slots_kernel
 from sparse_attn.tilelang_kernels.sparse_mla.common import Rows
 from sparse_attn.tilelang_kernels.topk import launch as topk
@@ -142,6 +143,12 @@ def shared_lists(scores: torch.dtype, hopper: bool) -> Iterator[Variant]:
     """Yield what turns them into a list for each tile of queries."""
     yield rank_blocks_kernel(scores)
     yield from topk.variants(hopper)
+
+
+def strata(scores: torch.dtype, width: int, dtype: torch.dtype) -> Iterator[Variant]:
+    """Yield what turns them into a stratified sample, and merges the strata's outputs of that ``width``."""
+    yield from sampling_variants(scores)
+    yield merge.merge_attention_kernel(width, dtype, dtype, ways=1, mark_empty=False)
 
 
 def keys(width: int, block_size: int, dtype: torch.dtype, hopper: bool) -> Iterator[Variant]:

@@ -82,7 +82,7 @@ def variants(
 
 
 def long_list_variants(heads: int, hopper: bool, rows: Rows, **options: bool) -> Iterator[Variant]:
-    """Yield what ``sparse_mla`` launches for lists of more than ``LONG_LIST`` entries."""
+    """Yield what ``sparse_mla`` launches for lists above ``LONG_LIST``, or that are mostly padding."""
     yield from variants(heads, hopper, rows, **options, windowed=True)
     yield list_ends_kernel()
 
@@ -111,12 +111,13 @@ def sparse_mla(
     value_dim: int,
     logit_cap: float,
     splits: int | None,
+    mostly_padding: bool,
     hopper: bool,
     out: Tensor,
     lse: Tensor,
 ) -> None:
     sources, windows = sources_of(kv, indices, extra_kv, extra_indices), None
-    if sources and sources[-1].indices.shape[1] > LONG_LIST:
+    if sources and (mostly_padding or sources[-1].indices.shape[1] > LONG_LIST):
         ends = list_ends(sources[-1].indices)
         windows = indices.new_empty(0), ends + _last_list_start(sources) if len(sources) > 1 else ends
     attend(q, sources, scale, logit_cap, splits, hopper, out, lse, sinks=sinks, windows=windows)
