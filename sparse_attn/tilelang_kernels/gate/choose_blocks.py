@@ -84,7 +84,9 @@ def choose_blocks_kernel(dtype: torch.dtype, threads: int) -> T.PrimFunc:
 
             bar, turn = T.alloc_var(T.uint32, init=0), T.alloc_var(T.int32, init=0)
             ties = T.alloc_var(T.int32, init=T.Select(length > best, best, 0))
-            while ties > 0 and turn < histogram.PASSES:
+            # The order of a float16 ends in a byte of zeros.
+            passes = once(histogram.PASSES - T.Select(by_logit, int(dtype == torch.float16), 0))
+            while ties > 0 and turn < passes:
                 for piece in T.serial(pieces):
                     with when(turn == 0 or pieces > 1):
                         _hold(row, piece * VECTORS * threads, length, by_logit, orders, threads)

@@ -1,6 +1,6 @@
 """Code scores with the max-pool fused in, on Hopper, for many queries. Token scores stay in registers.
 
-A thread block is one warpgroup, and several share an SM, so that one's pooling hides under the others' GEMMs.
+A thread block is one warpgroup. Its pooling hides under its next GEMM, and those of the others on its SM.
 It keeps up to 256 (query, head) pairs in shared memory. The 64 rows of a GEMM are two keys each of 32
 different blocks, and the next GEMM takes the next two. So a thread only ever sees one block of a round, and
 pools it without a shuffle. Sums are float16, so that one instruction scales or compares two.
@@ -26,6 +26,7 @@ from sparse_attn.tilelang_kernels.primitives.windows import Windows
 from sparse_attn.tilelang_kernels.runtime.jit import hopper_jit
 
 ROUND = 32  # blocks
+PARTS = 2  # of a GEMM's columns: one is pooled while the other is multiplied
 BANK_SHIFT = 4  # spare words that spread the blocks' addresses over the banks
 TURN_SLICES = 4  # of 32 channels: narrow codes are loaded for several GEMMs at once
 
@@ -43,6 +44,11 @@ class Mainloop(NamedTuple):
     def gemms(self) -> int:
         """The GEMMs in a turn."""
         return max(1, TURN_SLICES // self.form.slices)
+
+    @property
+    def steps(self) -> int:
+        """The parts of GEMMs in a turn."""
+        return self.gemms * PARTS
 
     @property
     def turns(self) -> int:
@@ -125,14 +131,26 @@ def _unpack(form: Format, addresses: T.Buffer, words: T.Buffer, operands: T.Buff
 
 
 @T.macro
-def _start_gemm(loop: Mainloop, gemm: int, operands: T.Buffer, dots: T.Buffer) -> None:
+def _start_part(loop: Mainloop, step: int, operands: T.Buffer, dots: T.Buffer) -> None:
     form, rows = loop.form, block_rows(loop.form)
+    skipped = step % PARTS * (rows // PARTS) * _panel_bytes(form)
     wgmma.begin(dots)
     for index in T.unroll(form.slices):
-        at = wgmma.step_bytes(index, rows, _panel_bytes(form))
-        first = (gemm * form.slices + index) * 4
+        at = wgmma.step_bytes(index, rows, _panel_bytes(form)) + skipped
+        first = (step // PARTS * form.slices + index) * 4
         wgmma.fp8_step_from_registers(dots, operands, first, loop.queries, at, index > 0)
     T.warpgroup_commit_batch()
+
+
+@T.macro
+def _pool(form: Format, step: int, dots: T.Buffer, scales: T.Buffer, best: T.Buffer) -> None:
+    for j in T.unroll(dots.shape[0] // 2):
+        first, second = dots[2 * j], dots[2 * j + 1]
+        if form.four_bit:
+            first = multiply_halves(first, scales[step // PARTS * 2])
+            second = multiply_halves(second, scales[step // PARTS * 2 + 1])
+        at = step % PARTS * (dots.shape[0] // 2) + j
+        best[at] = max_halves(max_halves(first, second), best[at])
 
 
 @T.macro
@@ -141,7 +159,7 @@ def _score(loop: Mainloop, run: Run) -> None:
     words = T.alloc_local((2 * loop.gemms, form.lane_words), T.int32)
     operands = T.alloc_local((loop.gemms * form.slices * 4,), T.uint32)
     scales = T.alloc_local((2 * loop.gemms,), T.uint32)
-    dots = T.alloc_local((block_rows(form) // 4,), T.uint32)
+    dots = [T.alloc_local((block_rows(form) // PARTS // 4,), T.uint32) for _ in range(PARTS)]
     best = T.alloc_local((block_rows(form) // 8,), T.uint32)
     addresses = T.alloc_local((2 * loop.gemms,), T.uint32)
     T.clear(words)
@@ -152,15 +170,12 @@ def _score(loop: Mainloop, run: Run) -> None:
         for turn in T.unroll(loop.turns, unroll_factor=1):
             _unpack(form, addresses, words, operands, scales)
             _load(loop, run, T.min(turn + 1, loop.turns - 1), addresses, words)
-            for gemm in tuple(range(loop.gemms)):
-                _start_gemm(loop, gemm, operands, dots)
-                wgmma.wait(dots)
-                for j in T.unroll(best.shape[0]):
-                    first, second = dots[2 * j], dots[2 * j + 1]
-                    if form.four_bit:
-                        first = multiply_halves(first, scales[2 * gemm])
-                        second = multiply_halves(second, scales[2 * gemm + 1])
-                    best[j] = max_halves(max_halves(first, second), best[j])
+            _start_part(loop, 0, operands, dots[0])
+            for step in tuple(range(loop.steps)):
+                if step + 1 < loop.steps:
+                    _start_part(loop, step + 1, operands, dots[(step + 1) % PARTS])
+                wgmma.wait(dots[step % PARTS], int(step + 1 < loop.steps))
+                _pool(form, step, dots[step % PARTS], scales, best)
         for j in T.unroll(best.shape[0]):
             store_word(loop.results.scores[4 * j + thread % 4, thread // 4], best[j])
         common.write_round(run.args.scores, loop.results, number)
