@@ -18,7 +18,7 @@ from sparse_attn.distill.indexer import IndexerDistiller
 from sparse_attn.distill.run import Distillation, Run, TrainingOptions
 from sparse_attn.distill.verdict import judge
 from sparse_attn.evals.settings import Setting, gate_settings, indexer_settings
-from sparse_attn.gates import Gate, KeysGate, MLPGate, PlasGate, load_gate
+from sparse_attn.gates import Gate, GateSpec, KeysGate, MLPGate, PlasGate, load_gate
 from sparse_attn.gates.base import AUTO, DEFAULT_BUDGET, DEFAULT_TOLERANCE
 from sparse_attn.gates.files import GATE_FILE
 from sparse_attn.hf import describe, export_v32
@@ -32,7 +32,6 @@ from sparse_attn.modules.layer import CANDIDATES_PER_TOKEN
 
 EXPORT_FOLDER = "model"
 DEFAULT_BLOCK_SIZE = 16
-INDEXER_CODE_WIDTH = 64  # one code stands for all of an indexer's heads; with 32, the error is tripled
 DEFAULT_SPARSITY = 8  # without a budget, training takes it to be this part of a sample
 MIN_DEFAULT_BUDGET = 256
 
@@ -68,8 +67,8 @@ def distill_gate(
         budget: Tokens that the gate keeps unless told otherwise. By default ``"auto"``.
         kind: ``"mlp"`` or ``"plas"``.
         block_size: 16, 32, 64 or 128. By default 16, or that of the run that is resumed.
-        width: Bytes of a key's code, for ``"mlp"``: 16, 32 or 64. By default 64 in front of an indexer,
-            and otherwise ``MLPGate``'s.
+        width: Bytes of a key's code, for ``"mlp"``: 16, 32 or 64. By default 32 for GQA, 16 if its heads
+            are narrower than 64, and otherwise 64; or that of the run that is resumed.
 
     Returns:
         The gate's file, evaluation and verdict. Under ``torchrun``, None in every process but the first.
@@ -83,8 +82,8 @@ def distill_gate(
     budget = None if budget is None else check_count("budget", budget)
     if block_size is None:
         block_size = saved_setting(Path(out), "block-size", DEFAULT_BLOCK_SIZE)
-    if width is None and kind == MLPGate.kind and spec.target == "indexer":
-        width = saved_setting(Path(out), "width", INDEXER_CODE_WIDTH)
+    if width is None and kind == MLPGate.kind:
+        width = saved_setting(Path(out), "width", _default_width(spec))
     kind_of_gate = PlasGate if kind == PlasGate.kind else functools.partial(MLPGate, width=width)
     make_gate = functools.partial(kind_of_gate, spec, block_size=block_size)
     with torch.device("meta"):
@@ -106,6 +105,13 @@ def distill_gate(
         if not run.processes.is_main:
             return None
         return _finish_gate(run, distiller.finish(), progress)
+
+
+def _default_width(spec: GateSpec) -> int:
+    """One code serves all the heads of MLA or of an indexer. Narrower ones lose facts, or keep more."""
+    if spec.target != "gqa":
+        return 64
+    return 32 if spec.head_dim >= 64 else 16
 
 
 def _finish_gate(run: Run, gate: Gate, progress: Progress) -> Distillation:

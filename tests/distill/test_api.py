@@ -80,17 +80,25 @@ def test_a_gate_for_an_indexer_is_compared_with_dense_attention_and_the_indexer(
     assert load_gate(done.file).provenance.fingerprint["indexers"]
 
 
-def test_a_new_run_for_an_indexer_has_wide_codes_and_a_resumed_one_keeps_its_own(
-    make_model, tokenizer, text, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("family", "fields", "width"),
+    [
+        ("deepseek_v32", {"kv_lora_rank": 16, "qk_rope_head_dim": 16, "index_n_heads": 2}, 64),
+        ("deepseek_v3", {"kv_lora_rank": 112, "qk_rope_head_dim": 16}, 64),
+        ("llama", {"head_dim": 64}, 32),
+    ],
+)
+def test_a_new_run_has_wide_codes_and_a_resumed_one_keeps_its_own(
+    make_model, tokenizer, text, tmp_path, monkeypatch, family, fields, width
 ):
     monkeypatch.setattr(api, "_finish_gate", lambda run, gate, progress: (gate.width, progress.step))
-    model = make_model("deepseek_v32", kv_lora_rank=16, qk_rope_head_dim=16, index_n_heads=2)
+    model = make_model(family, **fields)
     distil = functools.partial(distill_gate, model, text=text, tokenizer=tokenizer, length=512)
-    assert distil(tmp_path / "new", steps=1) == (64, 1)
+    assert distil(tmp_path / "new", steps=1) == (width, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(api, "INDEXER_CODE_WIDTH", None)  # as in a run that left the width to MLPGate
-        assert distil(tmp_path / "earlier", steps=1) == (32, 1)
-    assert distil(tmp_path / "earlier", steps=2) == (32, 2)
+        patch.setattr(api, "_default_width", lambda _: None)  # as in a run that left the width to MLPGate
+        assert distil(tmp_path / "earlier", steps=1) == (width // 2, 1)
+    assert distil(tmp_path / "earlier", steps=2) == (width // 2, 2)
 
 
 def test_a_loaded_model_is_converted_and_exported_and_stays_as_it_was(mla_folder, text, tmp_path):
