@@ -19,7 +19,7 @@ from sparse_attn.selectors import Inputs, Strata
 
 PIECE = 1 << 15  # tokens of a context that are drawn at once
 THRESHOLD = Threshold(0.15)  # about what "auto" is for GQA
-SAMPLING_GAP = 0.25  # from dense attention; two unrelated outputs have 1.4
+SAMPLING_GAP = 0.003  # from dense attention
 
 
 def layer_step(

@@ -10,6 +10,7 @@ from sparse_attn.config import store_counts
 DEFAULT_SAMPLES = 2  # of the text of a calibration
 MAX_SAMPLES = 16  # it holds dense attention's logits for all of them
 MARGIN = 0.9  # the share of a tolerance that is aimed at, since other text may be harder
+SAMPLING_MARGIN = 0.8  # its error is about proportional to its share, so straight lines leave no room
 
 
 class Point(NamedTuple):
@@ -47,9 +48,9 @@ class Curve:
         """Return the highest threshold up to which the error stays within ``tolerance``.
 
         Nothing is extrapolated: below the curve the threshold is 0, which keeps every block, and above it
-        the last one measured. Error grows faster than the threshold, so straight lines err on the safe side.
+        the last one measured. Error grows no slower than the threshold, so straight lines are safe.
         """
-        aim = MARGIN * tolerance
+        aim = (SAMPLING_MARGIN if self.sampled else MARGIN) * tolerance
         if self.points[0].kl > aim:
             return 0.0
         for low, high in pairwise(self.points):

@@ -14,6 +14,7 @@ from sparse_attn.gates import Gate
 from sparse_attn.gates.selection import Selection
 from sparse_attn.introspection import plain
 from sparse_attn.introspection.absorb import Absorber, UpProjection, project_heads
+from sparse_attn.layout import STRATA
 from sparse_attn.modules import layer
 from sparse_attn.modules.aux_loss import AuxLoss
 from sparse_attn.modules.forward_pass import ForwardPass
@@ -210,8 +211,10 @@ class SparseMLA(AttentionLayer):
         return head if group.prompts and head >= DENSE_FROM else 0
 
     def _chunks(self, group: Group) -> list[Group]:
-        indices = min(group.length, self.selector.entries(group) * self.selector.block_size)
-        most, head = max(1, min(layer.CHUNK_TOKENS, layer.CHUNK_INDICES // indices)), self._dense_head(group)
+        copies = STRATA if self.selector.samples else 1  # of each query, each with a list of its own
+        indices = min(group.length, self.selector.entries(group) * self.selector.block_size // copies)
+        most = max(1, min(layer.CHUNK_TOKENS // copies, layer.CHUNK_INDICES // max(1, indices)))
+        head = self._dense_head(group)
         return list(group.chunks(layer.CHUNK_TOKENS if head == group.new_tokens else most, head))
 
     def _attend(

@@ -20,6 +20,10 @@ def test_a_threshold_aims_at_nine_tenths_of_the_tolerance_and_is_never_extrapola
     assert gate.threshold_for(tolerance) == pytest.approx(threshold)
 
 
+def test_a_sampled_curve_aims_at_eight_tenths():
+    assert replace(CURVE, sampled=True).threshold_for(0.00225) == pytest.approx(0.125)
+
+
 def test_a_curve_is_saved_with_its_gate(tmp_path):
     gate = KeysGate(SPEC)
     assert load_gate(gate.save(tmp_path)).curve is None

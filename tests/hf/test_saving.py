@@ -52,6 +52,7 @@ def base(make_model, tmp_path):
         ("llama", lambda _: {"gate": "mean", "budget": Phases(prefill=BlockRange(1, 2), decode=64)}),
         ("qwen3", lambda model: {"gate": trained_gate(model), "budget": 96, "kv_cache": "fp8"}),
         ("deepseek_v3", lambda model: {"gate": trained_gate(model)}),
+        ("deepseek_v3", lambda _: {"tolerance": 0.5}),
         ("deepseek_v32", lambda model: {"budget": 8, "reuse": 2, "gate": trained_gate(model)}),
     ],
 )

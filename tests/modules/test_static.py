@@ -4,16 +4,18 @@ import pytest
 import torch
 
 from sparse_attn import KVCache, LatentCache, SparseGQA, ops
-from sparse_attn.gates import MeanGate, MLPGate
+from sparse_attn.gates import MeanGate, MLPGate, Sampling
 from sparse_attn.gates.mlp import Encoder
-from sparse_attn.ops import attention, blocks, quantization, selection
+from sparse_attn.ops import attention, blocks, quantization, sampling, selection
 
 LAYERS = {
     "indexer": None,
-    "gated indexer": ("indexer", MLPGate),
-    "gated mla": ("mla", MLPGate),
-    "gated gqa": ("gqa", MLPGate),
-    "pooled gqa": ("gqa", MeanGate),
+    "gated indexer": ("indexer", 208, MLPGate),
+    "gated mla": ("mla", 208, MLPGate),
+    "gated gqa": ("gqa", 208, MLPGate),
+    "pooled gqa": ("gqa", 208, MeanGate),
+    "sampled mla": ("mla", Sampling(0.1), MLPGate),
+    "sampled gqa": ("gqa", Sampling(0.1), MLPGate),
 }
 
 
@@ -22,7 +24,8 @@ def any_layer(request, make_layer, make_gated):
     def make(device):
         if request.param is None:
             return make_layer(device, index_topk=208)
-        return make_gated(request.param[0], device, kind=request.param[1])
+        target, *rule_and_kind = request.param
+        return make_gated(target, device, *rule_and_kind)
 
     return make
 
@@ -136,9 +139,11 @@ def test_one_graph_replays_as_the_lengths_grow(any_layer, states):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("gated", [False, True])
-def test_a_compiled_step_matches(make_layer, make_gated, states, assert_same, gated):
-    layer, x = make_gated("indexer", "cuda") if gated else make_layer("cuda"), states(2, 320, "cuda")
+@pytest.mark.parametrize(
+    "any_layer", [LAYERS[name] for name in ("indexer", "gated indexer", "sampled mla")], indirect=True
+)
+def test_a_compiled_step_matches(any_layer, states, assert_same):
+    layer, x = any_layer("cuda"), states(2, 320, "cuda")
     cache, eager = prefilled(layer, x, 190, 320), prefilled(layer, x, 190, 320)
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True)
@@ -149,7 +154,7 @@ def test_a_compiled_step_matches(make_layer, make_gated, states, assert_same, ga
 
 def test_a_step_traces_to_one_graph_of_kernels(any_layer, states, monkeypatch):
     """Meta tensors have no values to wait for, and take the kernels' path without running them."""
-    for module in (ops, attention, blocks, quantization, selection):
+    for module in (ops, attention, blocks, quantization, sampling, selection):
         monkeypatch.setattr(module, "resolve_backend", lambda *_: "hopper")
     monkeypatch.setattr(Encoder, "has_kernel", lambda _: True)
     layer, x, graphs = any_layer("meta").bfloat16(), states(2, 303, "meta").bfloat16(), []
