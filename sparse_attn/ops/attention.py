@@ -58,8 +58,8 @@ def sparse_mla(
         extra_kv: A second cache of the same format, such as pooled rows beside a window of tokens.
         extra_indices: int32 [T, k'], rows of ``extra_kv``. One softmax covers both lists.
         splits: Over how many thread blocks to spread each query's keys. The default suits the batch.
-        mostly_padding: A hint that lists end in long runs of -1. The kernels then first find where each one
-            ends, as they always do for a k above 4096.
+        mostly_padding: A hint that lists end in long runs of -1. The op then first finds where each one
+            ends, as the kernels always do for a k above 4096.
         backend: See ``resolve_backend``.
 
     Returns:
@@ -82,6 +82,7 @@ def sparse_mla(
             sinks=sinks,
             extra_kv=extra_kv,
             extra_indices=extra_indices,
+            mostly_padding=mostly_padding,
         )
     options = float(scale), int(value_dim), float(logit_cap), splits, bool(mostly_padding)
     return kernel_for(backend, _sparse_mla)(

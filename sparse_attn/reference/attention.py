@@ -22,11 +22,13 @@ def sparse_mla(
     extra_kv: Tensor | None = None,
     extra_indices: Tensor | None = None,
     splits: int | None = None,
+    mostly_padding: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Attend each query to its listed keys; a value is the first ``value_dim`` channels of its key.
 
     The keys of ``extra_kv``, and a head's sink, a key whose value is 0, are in the same softmax and LSE.
-    ``splits`` only schedules a kernel's work, so it changes nothing here.
+    ``splits`` only schedules a kernel's work, so it changes nothing here. With ``mostly_padding``, a CPU
+    gathers nothing past the end of a chunk's lists.
     """
     exact = torch.promote_types(q.dtype, torch.float32)
     out = q.new_zeros(*q.shape[:2], value_dim)
@@ -43,7 +45,8 @@ def sparse_mla(
 
     def attend(rows: slice, q: Tensor, sinks: Tensor, *sources: Tensor) -> tuple[Tensor, Tensor]:
         pairs = zip(sources[::2], sources[1::2], strict=True)
-        found = [gather(cache, listed[rows].long()) for cache, listed in pairs]
+        cut = _without_padding if mostly_padding and q.is_cpu else lambda lists: lists
+        found = [gather(cache, cut(listed[rows]).long()) for cache, listed in pairs]
         keys = _joined([keys.to(exact) for keys, _ in found])
         valid = _joined([valid for _, valid in found])
         logits = soft_cap(einsum(q[rows].to(exact), keys, "t h d, t k d -> t h k") * scale, logit_cap)
@@ -56,6 +59,12 @@ def sparse_mla(
     chunks = row_chunks(0, len(q), sum(listed.shape[1] for listed in sources[1::2]) * q.shape[2])
     out, lse = fill_rows((out, lse), chunks, attend, q, q.new_empty(0) if sinks is None else sinks, *sources)
     return out, lse
+
+
+def _without_padding(lists: Tensor) -> Tensor:
+    """Drop the trailing columns in which no row lists anything, but keep one."""
+    ends = torch.arange(1, lists.shape[1] + 1) * (lists.amax(0) >= 0)
+    return lists[:, : max(1, int(ends.max()))]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

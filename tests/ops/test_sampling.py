@@ -77,3 +77,14 @@ def test_long_rows_agree_with_the_reference(heads, groups, tokens, blocks):
 def test_a_share_of_one_is_refused():
     with pytest.raises(ValueError, match="share must be from 0 to below 1"):
         sample(draw(1, 1, 9), 1, 16, [100], "cpu", groups=1)
+
+
+def test_the_hint_of_padding_changes_no_result(device):
+    q, kv = draw(4, 8, 576).bfloat16().to(device), draw(300, 576).bfloat16().to(device)
+    lists = torch.full((4, 1000), -1, dtype=torch.int32, device=device)
+    lists[0, :70], lists[1, 999], lists[3, 5] = torch.arange(70), 7, 299
+    for rows in (slice(4), slice(1), slice(2, 3)):
+        hinted, plain = (
+            ops.sparse_mla(q[rows], kv, lists[rows], 0.04, mostly_padding=hint) for hint in (True, False)
+        )
+        torch.testing.assert_close(hinted, plain, atol=0.01, rtol=0.01)
