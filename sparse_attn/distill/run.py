@@ -152,7 +152,8 @@ class Run:
             self.length,
             DEFAULT_SAMPLES,
             is_default=self._text_is_default,
-            has_indexer=describe(self.model).target == "indexer",
+            target=describe(self.model).target,
+            limit=self.source.context_limit,
         )
         return Calibrator(self._dense, self.model, samples)
 

@@ -36,6 +36,7 @@ from sparse_attn.modules.layer import CANDIDATES_PER_TOKEN
 TOLERANCES = (0.001, 0.01)  # a curve reaches at least from the one to the other
 HALVINGS = 7  # of the first guess; a gate that needs more keeps nearly everything
 MIN_LENGTH = 512
+SHORTEST_SAMPLED = 4096  # tokens of a sample that shows the error of a ``Sampling``
 # In front of an indexer, the error differs threefold between samples of code. This package's is high.
 HARD_CODE = "asyncio"
 
@@ -81,7 +82,8 @@ def calibrate(
         length,
         samples,
         is_default=text is None,
-        has_indexer=spec.target == "indexer",
+        target=spec.target,
+        limit=source.context_limit,
     )
 
     loaded = source.model()
@@ -95,13 +97,20 @@ def calibrate(
 
 
 def calibration_samples(
-    tokenizer: Any, text: str, length: int, samples: int, *, is_default: bool, has_indexer: bool
+    tokenizer: Any, text: str, length: int, samples: int, *, is_default: bool, target: str, limit: int
 ) -> list[Haystack]:
-    """Return samples of ``text``, and one of each other kind of which there is enough."""
+    """Return samples of ``text``, and one of each other kind of which there is enough.
+
+    Dense MLA gets one of twice the length too, within the model's ``limit``. A gate scores worse beyond the
+    length that it was trained at, and sampling magnifies a block that it underrates.
+    """
     plain = functools.partial(make_haystacks, tokenizer, length=length, facts=1, tasks=())
     _, other = other_kind_of_text(length, is_default=is_default)
-    others = [other, standard_package_text(HARD_CODE)] if has_indexer else [other]
+    others = [other, standard_package_text(HARD_CODE)] if target == "indexer" else [other]
     ends = [plain(kind, samples=2)[-1] for kind in others if fills(tokenizer, kind, length)]
+    if target == "mla" and (longer := min(2 * length, limit)) > length:
+        enough = [kind for kind in (text, other) if fills(tokenizer, kind, longer)]
+        ends += [plain(kind, samples=1, length=longer)[0] for kind in enough[:1]]
     return plain(text, samples=samples) + ends
 
 
@@ -121,7 +130,7 @@ class Calibrator:
         gate = copy.copy(gate)
         gate.curve = None  # an earlier one has no say in the rule
         length, guess = len(self.samples[0].ids), gate.guess_threshold(DEFAULT_TOLERANCE)
-        most = MAX_THRESHOLD if length >= self._shortest_sample(gate, guess) else guess
+        most = MAX_THRESHOLD if length >= self._shortest_sample(gate) else guess
         with tqdm(desc="calibrating", unit=" samples", leave=False) as bar:
             rounding = [0.0] * len(self.samples)
             if self.model.dtype != torch.float32 or self.model.device.type != "cpu":
@@ -141,11 +150,11 @@ class Calibrator:
             points.insert(0, Point(0.0, 0.0, fmean(judged_span(length))))
         return Curve(length, len(self.samples), tuple(points), sampled=gate.samples)
 
-    def _shortest_sample(self, gate: Gate, guess: float) -> int:
+    def _shortest_sample(self, gate: Gate) -> int:
         """Return the length below which so much of a sample is read anyway that any share looks harmless."""
         if self.has_indexer:
             return CANDIDATES_PER_TOKEN * find_decoder(self.model).config.index_topk
-        return 2 * Sampling(guess).dense_up_to(gate.block_size) if gate.samples else 0
+        return SHORTEST_SAMPLED if gate.samples else 0
 
     def _measure(self, gate: Gate, threshold: float, bar: tqdm) -> tuple[list[float], float]:
         """Return each sample's mean KL divergence, and the tokens kept."""
@@ -156,7 +165,8 @@ class Calibrator:
         for sample, expected in zip(self.samples, self._expected, strict=True):
             reading = read(self.model, sample)
             errors.append(gap(expected.to(self.model.device), reading.logits).mean_kl)
-            kept.append(reading.kept)
+            if len(sample.ids) == len(self.samples[0].ids):  # the curve is for that length
+                kept.append(reading.kept)
             del reading  # or the next sample's cache would be made beside it
             bar.update()
         if not all(map(math.isfinite, errors)):

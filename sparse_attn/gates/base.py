@@ -203,7 +203,7 @@ class Gate(nn.Module):
 
     @property
     def samples(self) -> bool:
-        """Whether ``"auto"`` is a ``Sampling``. It attends three times, which only MLA's wide rows repay."""
+        """Whether ``"auto"`` is a ``Sampling``. That attends three times, and has been timed on MLA alone."""
         return self.spec.target == "mla" if self.curve is None else self.curve.sampled
 
     def threshold_for(self, tolerance: float) -> float:
@@ -211,7 +211,7 @@ class Gate(nn.Module):
         return self.guess_threshold(tolerance) if self.curve is None else self.curve.threshold_for(tolerance)
 
     def guess_threshold(self, tolerance: float) -> float:
-        """``threshold_for`` without a calibration: a fit to SmolLM2-135M, with a little room to spare."""
+        """``threshold_for`` without a calibration: a fit to small models, with a little room to spare."""
         if self.samples:
             # A block's share is a mean over heads, so the more there are, the more of one head it can hide.
             crowding = max(1, self.spec.heads / self.spec.groups / FITTED_HEADS)

@@ -97,20 +97,11 @@ class GQAAttention(Attention):
                 return causal_attention(q, own_keys, own_values, len(group.page_table), scale)
             chosen = selector.select(q, state, batch, group, buffers)
             assert isinstance(chosen, Blocks | Strata)
-            lists: Tensor | None
-            if isinstance(chosen, Strata):
-                q, lists = chosen.repeat(q), chosen.blocks.flatten(0, 1)
-            else:
-                lists = (
-                    None
-                    if chosen.whole
-                    else chosen.blocks.expand(-1, max(self.groups, chosen.blocks.shape[1]), -1)
-                )
             results = ops.block_sparse_attention(
-                q,
+                chosen.repeat(q) if isinstance(chosen, Strata) else q,
                 buffers["keys"],
                 buffers["values"],
-                lists,
+                self._lists(chosen),
                 chosen.size,
                 **chosen.windows(batch, group),
                 scale=scale,
@@ -129,6 +120,14 @@ class GQAAttention(Attention):
 
     def _keys_spec(self, kv_cache: str, dtype: torch.dtype) -> dict[str, BufferSpec]:
         return formats.heads_spec(kv_cache, self.groups, self.head_dim, dtype)
+
+    def _lists(self, chosen: Blocks | Strata) -> Tensor | None:
+        """Return the ``blocks`` of ``block_sparse_attention``."""
+        if isinstance(chosen, Strata):
+            return chosen.blocks.flatten(0, 1)
+        return (
+            None if chosen.whole else chosen.blocks.expand(-1, max(self.groups, chosen.blocks.shape[1]), -1)
+        )
 
     def _fits(self, group: Group) -> bool:
         """Whether the group is whole prompts, of which nothing is left out."""

@@ -1,5 +1,6 @@
 import asyncio
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ import torch
 from sparse_attn import sparsify
 from sparse_attn.cli import main
 from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL, calibrate
-from sparse_attn.evals.calibration import calibration_samples
+from sparse_attn.evals.calibration import Calibrator, calibration_samples
 from sparse_attn.evals.corpus import default_held_out_text
 from sparse_attn.evals.text import standard_library_text
 from sparse_attn.gates import Curve, KeysGate, MLPGate, Sampling, load_gate
@@ -63,18 +64,40 @@ def test_mla_is_calibrated_for_sampling_whatever_curve_it_had():
     assert resolve(calibrated, "auto") == Sampling(guess) and not gate.curve.sampled
 
 
+def test_a_cautious_first_guess_for_many_heads_is_raised_to_the_measured_share(make_model, monkeypatch):
+    model = make_model("deepseek_v3", num_attention_heads=128, num_key_value_heads=128, kv_lora_rank=16)
+    gate, sample = KeysGate(describe(model)), SimpleNamespace(ids=range(32768))
+    calibrator = Calibrator(model, model, [])
+    calibrator.samples = [sample]
+    monkeypatch.setattr(calibrator, "_measure", lambda _, share, bar: ([share / 2], 0))
+    assert gate.guess_threshold(0.003) < 0.0004
+    assert calibrator.curve(gate).threshold_for(0.003) == pytest.approx(0.0048)
+
+
 @pytest.mark.parametrize("is_default", [False, True])
 def test_a_sample_of_another_kind_is_added(tokenizer, is_default):
     own, other = calibration_samples(
-        tokenizer, "Some prose. " * 999, 512, 1, is_default=is_default, has_indexer=False
+        tokenizer, "Some prose. " * 999, 512, 1, is_default=is_default, target="gqa", limit=4096
     )
     assert "Some prose" in tokenizer.decode(own.ids) and len(other.ids) == 512
     assert (tokenizer.decode(other.ids[9:]) in standard_library_text()) != is_default
 
 
 def test_in_front_of_an_indexer_hard_code_is_added_too(tokenizer):
-    *_, code = calibration_samples(tokenizer, "Some prose. " * 999, 512, 1, is_default=True, has_indexer=True)
+    *_, code = calibration_samples(
+        tokenizer, "Some prose. " * 999, 512, 1, is_default=True, target="indexer", limit=4096
+    )
     assert tokenizer.decode(code.ids[9:]) in Path(asyncio.__file__).with_name("windows_utils.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("limit", "lengths"), [(512, [512, 512]), (800, [512, 512, 800]), (4096, [512, 512, 1024])]
+)
+@pytest.mark.parametrize("sentences", [200, 999])  # the first are too few for the longer sample
+def test_dense_mla_is_also_tested_at_twice_the_length(tokenizer, limit, lengths, sentences):
+    text = "Some prose. " * sentences
+    samples = calibration_samples(tokenizer, text, 512, 1, is_default=False, target="mla", limit=limit)
+    assert [len(sample.ids) for sample in samples] == lengths
 
 
 def test_another_gate_is_not_replaced(tmp_path, capsys):
