@@ -14,7 +14,7 @@ NARROW_MLA = {"kv_lora_rank": 16, "qk_rope_head_dim": 16, "num_attention_heads":
 @every_family
 def test_a_gate_is_distilled_calibrated_and_judged(name, tokenizer, text, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "VALIDATIONS", 0)
-    monkeypatch.setattr(calibration, "MIN_THRESHOLD", 0.1)
+    monkeypatch.setattr(calibration, "HALVINGS", 0)
     monkeypatch.setattr(run, "MIN_LENGTH", 320)
     monkeypatch.setattr(run, "EVAL_SAMPLES", 1)
     monkeypatch.setattr(run, "tasks_for", lambda tokenizer: tasks_for(tokenizer)[:2])

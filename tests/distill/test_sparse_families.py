@@ -24,7 +24,7 @@ ONE_LAYER = {
 )
 def test_a_gate_is_distilled_and_judged(name, fields, tokenizer, text, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "VALIDATIONS", 0)
-    monkeypatch.setattr(calibration, "MIN_THRESHOLD", 0.1)
+    monkeypatch.setattr(calibration, "HALVINGS", 0)
     monkeypatch.setattr(run, "MIN_LENGTH", 320)
     monkeypatch.setattr(run, "EVAL_SAMPLES", 1)
     monkeypatch.setattr(run, "tasks_for", lambda tokenizer: tasks_for(tokenizer)[:2])
