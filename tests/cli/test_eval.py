@@ -42,11 +42,11 @@ def test_a_sweep_gives_a_table_json_and_two_plots(tmp_path, capsys):
 
 
 def test_without_a_gate_the_untrained_one_is_measured_beside_rounding(tmp_path, capsys):
-    sweep = ["--lengths", "420", "--budgets", "420", "--tolerances", "0.03", "0.001", "--tasks", "single"]
+    sweep = ["--lengths", "420", "--budgets", "420", "--tolerances", "0.3", "0.03", "--tasks", "single"]
     assert main([*COMMAND, "--without-indexer", *sweep, "--out", str(tmp_path)]) == 0
     report = json.loads((tmp_path / "results.json").read_text())
     (dense, covered, tight, loose), (rounding,) = report["results"], report["rounding"]
-    assert (tight["attention"], tight["budget"], tight["tolerance"]) == ("keys", "auto", 0.001)
+    assert (tight["attention"], tight["budget"], tight["tolerance"]) == ("keys", "auto", 0.03)
     assert dense["kept"] == covered["kept"] > tight["kept"] > loose["kept"]
     assert covered["kl"] < 1e-8 < tight["kl"] < loose["kl"]
     assert covered["same_top_token"] == 1 > loose["same_top_token"]
