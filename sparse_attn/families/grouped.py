@@ -52,7 +52,7 @@ def grouped_attention(
     width, groups = q.shape[2], rows.shape[2]
     if isinstance(selection, Blocks) and selection.size in BLOCK_SIZES:
         blocks = None if selection.whole else selection.blocks.expand(-1, groups, -1)
-        windows: dict[str, Any] = batch.windows(group) | {"starts": selection.starts}
+        windows: dict[str, Any] = selection.windows(batch, group)
         keys, values = rows.split(width, 3)
         out, _ = ops.block_sparse_attention(
             q, keys, values, blocks, selection.size, **windows, scale=scale, backend=backend
