@@ -31,8 +31,18 @@ def _llama_rope() -> dict[str, Any]:
     return {"rope_type": "default", "rope_theta": 500000.0}
 
 
+class _WithRope:
+    rope_parameters: Mapping[str, Any]
+    rope_key: str  # the same as text, since torch.compile turns a float that it saw change into a symbol
+
+    def _store_rope(self) -> None:
+        rope = _check_rope(self.rope_parameters)
+        object.__setattr__(self, "rope_parameters", rope)
+        object.__setattr__(self, "rope_key", str(rope))
+
+
 @dataclass(frozen=True, kw_only=True)
-class SparseMLAConfig:
+class SparseMLAConfig(_WithRope):
     """The dimensions of a ``SparseMLA``. Fields are named as in transformers, and default to DeepSeek-V3.2's.
 
     Args:
@@ -75,7 +85,7 @@ class SparseMLAConfig:
             raise ValueError(f"qk_rope_head_dim must be even, got {self.qk_rope_head_dim}")
         if self.index_topk is not None:
             self._check_indexer()
-        object.__setattr__(self, "rope_parameters", _check_rope(self.rope_parameters))
+        self._store_rope()
 
     @property
     def softmax_scale(self) -> float:
@@ -99,7 +109,7 @@ class SparseMLAConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SparseGQAConfig:
+class SparseGQAConfig(_WithRope):
     """The dimensions of a ``SparseGQA``. Fields are named as in transformers, and default to Llama 3 8B's.
 
     Args:
@@ -128,7 +138,7 @@ class SparseGQAConfig:
                 f"num_key_value_heads must divide num_attention_heads ({self.num_attention_heads}), "
                 f"got {self.num_key_value_heads}"
             )
-        object.__setattr__(self, "rope_parameters", _check_rope(self.rope_parameters))
+        self._store_rope()
 
     @property
     def softmax_scale(self) -> float:

@@ -57,7 +57,7 @@ def rotate_heads(q: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, backend: str
 
 
 def _frequencies(config: LayerConfig, device: torch.device) -> tuple[Tensor, float]:
-    key = config.rope_dim, str(config.rope_parameters), str(device)
+    key = config.rope_dim, config.rope_key, str(device)
     if key not in _FREQUENCIES:
         with torch.inference_mode(False):
             _FREQUENCIES[key] = _work_out_frequencies(config, device)

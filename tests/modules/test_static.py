@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from sparse_attn import KVCache, LatentCache, SparseGQA, ops
+from sparse_attn import KVCache, LatentCache, SparseGQA, SparseGQAConfig, ops
 from sparse_attn.gates import MeanGate, MLPGate, Sampling
 from sparse_attn.gates.mlp import Encoder
 from sparse_attn.ops import attention, blocks, quantization, sampling, selection
+from sparse_attn.ops.rope import Rotation
 
 LAYERS = {
     "indexer": None,
@@ -164,3 +165,14 @@ def test_a_step_traces_to_one_graph_of_kernels(any_layer, states, monkeypatch):
     decode(lambda token: compiled(token, cache=cache), x, 300)
     (graph,) = graphs
     assert "sparse_mla" in graph.code or "block_sparse_attention" in graph.code
+
+
+def test_layers_with_different_rope_are_each_compiled_whole():
+    """The second compilation makes the number that changed a symbol."""
+    torch.compiler.reset()
+    positions = torch.arange(5)
+    rotate = torch.compile(lambda config: Rotation.at(positions, config).cos, fullgraph=True, backend="eager")
+    for theta in (1e4, 5e5, 1e6):
+        config = SparseGQAConfig(head_dim=4, rope_parameters={"rope_type": "default", "rope_theta": theta})
+        Rotation.at(positions, config)
+        torch.testing.assert_close(rotate(config)[:, 0, 0, 1], (positions / theta**0.5).cos())
