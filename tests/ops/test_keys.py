@@ -119,7 +119,7 @@ def test_flat_scores_keep_every_block(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "groups"), [(2, 2), (8, 2), (128, 1)])
 @pytest.mark.parametrize(
-    ("tokens", "blocks"), [(200, 130), (200, 512), (3, 2050), (200, 2048), (200, 5000), (3, 40_000)]
+    ("tokens", "blocks"), [(200, 130), (200, 512), (3, 2050), (200, 2048), (200, 5000), (9, 40_000)]
 )
 def test_long_rows_keep_what_their_ranks_say(heads, groups, tokens, blocks):
     scores = (3 * torch.randn(tokens, heads, blocks, device="cuda")).half()

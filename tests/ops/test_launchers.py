@@ -201,6 +201,7 @@ def call_gate():
             scores = ops.key_scores(empty(tokens, 1, KEY_DIM), codes, np.int64(BLOCK_SIZE), 1, **windows)
             ops.threshold_blocks(scores, 0, BLOCK_SIZE, groups=1, ends=ints(tokens), at_least=np.int64(3))
             ops.sample_blocks(scores, 0, np.int64(BLOCK_SIZE), groups=np.int64(1), ends=ints(tokens))
+    ops.sample_blocks(empty(600, 8, 100, dtype=torch.float16), 0, BLOCK_SIZE, groups=1, ends=ints(600))
     ops.merge_attention(empty(3, 5, HEADS, INDEX_WIDTH), floats(3, 5, HEADS))
 
 

@@ -8,10 +8,16 @@ from torch import Tensor
 
 from sparse_attn.layout import SECTOR
 from sparse_attn.tilelang_kernels.gate import scores_sm80, scores_sm90
-from sparse_attn.tilelang_kernels.gate.choose_blocks import HELD, NO_SHARE, choose_blocks_kernel
+from sparse_attn.tilelang_kernels.gate.choose_blocks import (
+    HELD,
+    NO_SHARE,
+    THREAD_COUNTS,
+    choose_blocks_kernel,
+)
 from sparse_attn.tilelang_kernels.gate.common import Format
 from sparse_attn.tilelang_kernels.gate.key_codes import query_codes
 from sparse_attn.tilelang_kernels.gate.rank_blocks import rank_blocks_kernel
+from sparse_attn.tilelang_kernels.gate.ranks import IN_FLIGHT
 from sparse_attn.tilelang_kernels.gate.sample_blocks import sample_blocks_kernel
 from sparse_attn.tilelang_kernels.runtime.jit import Variant
 from sparse_attn.tilelang_kernels.runtime.launch import (
@@ -27,8 +33,9 @@ from sparse_attn.tilelang_kernels.runtime.launch import (
 )
 
 SPLIT_OVERHEAD = 0.25  # starting a thread block that scores, in rounds' worth of time
-CHOOSING_THREADS = (32, 128, 512, 1024)
-SAMPLING_THREADS = (128, 1024)  # the second where rows are too few to fill the GPU with the first
+# Threads, and the vectors that each takes at once: for a group of few heads, for one of many, whose loads
+# must be neighbours, and for rows that are too few to fill the GPU otherwise.
+SAMPLING_SHAPES = FEW_HEADS, MANY_HEADS, FEW_ROWS = (128, 2), (128, 1), (1024, 1)
 DECODE_THREADS = 512  # the fewest where there is no more than a row for each SM
 
 
@@ -42,14 +49,14 @@ def score_variants(width: int, block_size: int, hopper: bool, *, four_bit: bool)
 
 def choice_variants(dtype: torch.dtype) -> Iterator[Variant]:
     """Yield what ``best_blocks`` and ``threshold_blocks`` can launch."""
-    for threads in CHOOSING_THREADS:
+    for threads in THREAD_COUNTS:
         yield choose_blocks_kernel(dtype, threads)
 
 
 def sampling_variants(dtype: torch.dtype) -> Iterator[Variant]:
     """Yield what ``sample_blocks`` can launch."""
-    for threads in SAMPLING_THREADS:
-        yield sample_blocks_kernel(dtype, threads)
+    for shape in SAMPLING_SHAPES:
+        yield sample_blocks_kernel(dtype, *shape)
 
 
 def block_scores(
@@ -103,10 +110,8 @@ def key_scores(
 def rank_blocks(
     scores: Tensor, block_size: int, groups: int, starts: Tensor | None, ends: Tensor, ranks: Tensor
 ) -> None:
-    blocks, ranks = ranks.shape[2], _padded(ranks).flatten(0, 1)
-    scores = _padded(scores).view(len(ranks), -1, ranks.shape[1])
-    windows = optional(starts, 1, scores), ends.contiguous()
-    rank_blocks_kernel(scores.dtype)(scores, *windows, ranks, groups, block_size.bit_length() - 1, blocks)
+    rows, sizes = _rows_of(scores, block_size, groups, starts, ends)
+    rank_blocks_kernel(scores.dtype)(*rows, _padded(ranks).flatten(0, 1), *sizes)
 
 
 def best_blocks(
@@ -132,13 +137,11 @@ def threshold_blocks(
     lists: Tensor,
 ) -> None:
     blocks, lists = scores.shape[2], lists.flatten(0, 1)
-    scores = _padded(scores).unflatten(1, (groups, -1)).flatten(0, 1)
     # A decode step has too few rows to fill the GPU, and is faster with more threads for each.
     fewest = max(math.ceil(blocks / HELD), DECODE_THREADS if len(lists) <= sm_count(scores.device) else 0)
-    threads = next((threads for threads in CHOOSING_THREADS if threads >= fewest), CHOOSING_THREADS[-1])
-    windows = optional(starts, 1, scores), ends.contiguous()
-    sizes = groups, block_size.bit_length() - 1, blocks, min(at_least, blocks)
-    choose_blocks_kernel(scores.dtype, threads)(scores, *windows, lists, *sizes, threshold)
+    threads = next((threads for threads in THREAD_COUNTS if threads >= fewest), THREAD_COUNTS[-1])
+    rows, sizes = _rows_of(scores, block_size, groups, starts, ends)
+    choose_blocks_kernel(scores.dtype, threads)(*rows, lists, *sizes, min(at_least, blocks), threshold)
 
 
 def sample_blocks(
@@ -151,12 +154,19 @@ def sample_blocks(
     lists: Tensor,
     log_weights: Tensor,
 ) -> None:
-    blocks, lists = scores.shape[2], lists.flatten(1, 2)
-    scores = _padded(scores).unflatten(1, (groups, -1)).flatten(0, 1)
-    threads = SAMPLING_THREADS[len(scores) <= 4 * sm_count(scores.device)]
-    windows = optional(starts, 1, scores), ends.contiguous()
-    sizes = groups, block_size.bit_length() - 1, blocks
-    sample_blocks_kernel(scores.dtype, threads)(scores, *windows, lists, log_weights, *sizes, share)
+    shape = FEW_HEADS if scores.shape[1] // groups <= IN_FLIGHT else MANY_HEADS
+    shape = FEW_ROWS if len(scores) * groups <= 4 * sm_count(scores.device) else shape
+    rows, sizes = _rows_of(scores, block_size, groups, starts, ends)
+    sample_blocks_kernel(scores.dtype, *shape)(*rows, lists.flatten(1, 2), log_weights, *sizes, share)
+
+
+def _rows_of(
+    scores: Tensor, block_size: int, groups: int, starts: Tensor | None, ends: Tensor
+) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+    """Return the tensors and the sizes by which a kernel finds the scores of each (query, group)."""
+    rows = _padded(scores).unflatten(1, (groups, -1)).flatten(0, 1)
+    sizes = groups, block_size.bit_length() - 1, scores.shape[2]
+    return (rows, optional(starts, 1, scores), ends.contiguous()), sizes
 
 
 def _padded(rows: Tensor) -> Tensor:

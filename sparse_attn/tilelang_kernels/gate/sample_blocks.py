@@ -1,7 +1,7 @@
 """From block scores to the lists of a stratified sample in one launch: see ``ops.sample_blocks``.
 
 A thread block takes one (query, group), and ranks it piece by piece. A scan for each stratum places the
-piece's blocks in that list. Compiles once per dtype and thread count.
+piece's blocks in that list. Compiles once per dtype, thread count and size of a thread's part of a piece.
 """
 
 import tilelang.language as T
@@ -18,26 +18,49 @@ from sparse_attn.tilelang_kernels.runtime.jit import portable_jit
 
 
 @T.macro
+def _every(step: T.PrimExpr, bits: T.Ref) -> None:
+    """Set every ``step``-th of 32 bits, from the lowest on."""
+    bits = T.uint32(1)
+    for doubling in T.unroll(5):
+        bits |= _shifted(bits, step << doubling)
+
+
+def _shifted(bits: T.PrimExpr, by: T.PrimExpr) -> T.PrimExpr:
+    return T.Select(by < 32, bits << T.cast(by & 31, T.uint32), T.uint32(0))
+
+
+@T.macro
 def _draw(
-    row: Row, vector: T.PrimExpr, length: T.PrimExpr, stride: T.PrimExpr, share: T.PrimExpr, drawn: T.Buffer
+    row: Row,
+    first: T.PrimExpr,
+    vectors: int,
+    length: T.PrimExpr,
+    weights: list[T.PrimExpr],
+    combs: T.Buffer,
+    share: T.PrimExpr,
+    drawn: T.Buffer,
 ) -> None:
-    """Leave in ``drawn``, for each stratum, a bit for each block of ``vector`` that it lists."""
-    own = T.alloc_local((VECTOR,), T.float32)
-    T.clear(drawn)
-    with when(vector * VECTOR < length):
-        ranks.rank(row, vector, own)
-        for i in T.unroll(VECTOR):
-            block = vector * VECTOR + i
-            light = [T.And(stride > 1, own[i] * weight <= share) for weight in (stride, stride * stride)]
-            stratum = once(T.cast(light[0], T.int32) + T.cast(light[1], T.int32))
-            weight = once(T.Select(stratum == 0, 1, T.Select(stratum == 1, stride, stride * stride)))
-            listed = once(T.And(block < length, T.truncmod(block + row.own, weight) == 0))
-            for which in T.unroll(STRATA):
-                drawn[which] |= T.cast(T.And(listed, stratum == which), T.uint32) << i
+    """Leave in ``drawn``, for each stratum, a bit for each block that it lists, from vector ``first`` on."""
+    own, light = T.alloc_local((VECTOR,), T.float32), T.alloc_local((len(weights),), T.uint32)
+    T.clear(light)
+    for j in T.unroll(vectors):
+        with when((first + j) * VECTOR < length):
+            ranks.rank(row, first + j, own)
+            for i in T.unroll(VECTOR):
+                for n in tuple(range(len(weights))):
+                    light[n] |= T.cast(own[i] * weights[n] <= share, T.uint32) << j * VECTOR + i
+    count = T.clamp(length - first * VECTOR, 0, vectors * VECTOR)
+    drawn[0] = ~_shifted(T.uint32(2**32 - 1), once(count))
+    for n in tuple(range(len(weights))):  # each stratum passes its light blocks on to the next
+        drawn[n + 1] = T.Select(weights[n] > 1, drawn[n] & light[n], T.uint32(0))
+        drawn[n] ^= drawn[n + 1]
+    for n in tuple(range(len(weights))):
+        ahead = weights[n] - 1 - T.truncmod(first * VECTOR + row.own + weights[n] - 1, weights[n])
+        drawn[n + 1] &= _shifted(combs[n], once(ahead))
 
 
 @portable_jit
-def sample_blocks_kernel(dtype: torch.dtype, threads: int) -> T.PrimFunc:
+def sample_blocks_kernel(dtype: torch.dtype, threads: int, vectors: int) -> T.PrimFunc:
     Scores, (Starts, Ends) = ranks.annotation(dtype), bounds()
     rows, (queries, room) = Scores.shape[0], T.dynamic("queries, room")
 
@@ -72,10 +95,13 @@ def sample_blocks_kernel(dtype: torch.dtype, threads: int) -> T.PrimFunc:
                 log_weights[thread, query] = thread * T.log(T.cast(stride, T.float32))
 
             length = once(T.min(row.own + 1, blocks))
+            weights, combs = [once(stride), once(stride * stride)], T.alloc_local((STRATA - 1,), T.uint32)
+            for n in tuple(range(STRATA - 1)):
+                _every(weights[n], combs[n])
             T.clear(written)
-            for piece in T.serial(T.ceildiv(length, threads * VECTOR)):
-                vector = once(piece * threads + thread)
-                _draw(row, vector, length, stride, share, drawn)
+            for piece in T.serial(T.ceildiv(length, threads * vectors * VECTOR)):
+                vector = once((piece * threads + thread) * vectors)
+                _draw(row, vector, vectors, length, weights, combs, share, drawn)
                 for stratum in tuple(range(STRATA)):
                     count[0] = count_bits(drawn[stratum])
                     block_scan(count, warp_sums[stratum], before, total)
