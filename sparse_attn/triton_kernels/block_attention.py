@@ -47,6 +47,9 @@ from sparse_attn.triton_kernels.tiles import NO_START, Tile, tile_queries, tile_
 
 DECODE_ROWS = 32  # (query, head) pairs of a sequence and list, up to which tiles are the smallest
 SPLIT_KEYS = 8  # the fewest in a split, for each row of a tile: a partial result is traffic too
+DECODE_WAVES = 16  # of programs, so that long and short lists even out
+DECODE_SPLIT_KEYS = 1024  # the fewest that a split for that purpose may have room for
+DECODE_SPLITS = 32  # and the most of them
 
 
 class Tiles(NamedTuple):
@@ -173,7 +176,8 @@ def block_sparse_attention(
     q, gpu, (heads, width), groups = with_dense_rows(q), gpu_of(q), q.shape[1:], keys.shape[-2]
     lists = None if blocks is None else Lists(blocks, block_size, trailing_padding)
     count = groups if blocks is None else blocks.shape[1]
-    tiles = choose_tiles(gpu, padded(width), windows.per_table * heads // count <= DECODE_ROWS)
+    decoding = windows.per_table * heads // count <= DECODE_ROWS
+    tiles = choose_tiles(gpu, padded(width), decoding)
     tile = Tile.of(tiles.rows, heads // count)
     sizes = sizes_of(width, lists, tiles.keys, tile, windows)
     caches = [as_heads(cache, keys.ndim == 4) for cache in (keys, values, key_scale, value_scale)]
@@ -182,7 +186,11 @@ def block_sparse_attention(
     by_key = lists and choose_by_key(gpu, lists, windows, tile, width)
     for part, own, plan, buckets in plans(lists, windows, tile, by_key):
         programs = tile.count(own) * tile.parts.value
-        splits = split_count(programs * count, seen, tiles.resident * gpu.sms, SPLIT_KEYS * tiles.rows)
+        resident = tiles.resident * gpu.sms
+        splits = split_count(programs * count, seen, resident, SPLIT_KEYS * tiles.rows)
+        if decoding and lists is not None:
+            for_balance = split_count(programs * count, seen, DECODE_WAVES * resident, DECODE_SPLIT_KEYS)
+            splits = max(splits, min(for_balance, DECODE_SPLITS))
         with split_results(out[part], lse[part], splits) as results:
             block_attention_kernel[programs, splits, count](
                 q[part], *q.stride()[:2], *caches, plan, *results, scale, logit_cap,

@@ -106,10 +106,11 @@ def test_forced_blocks_come_first_in_their_priority(target):
     assert best_blocks(scores, 3, 64, 65, target.backend) == [0, 1, -1]
 
 
-@pytest.mark.parametrize("blocks", [1000, 2041, 8192, 20_001, 140_000])
+@pytest.mark.parametrize("blocks", [1000, 2041, 8192, 20_001, 131_072, 140_000])
 def test_one_heads_best_blocks_are_the_forced_and_then_the_highest(target, blocks):
     scores = (200 * torch.randn(6, 2, blocks)).round().half()  # with ties, and too far apart for a softmax
     scores[:, :, 50:53] = torch.tensor([math.inf, math.nan, -math.inf])
+    scores[:, 1, 200:900] = 2000  # the best lie side by side, and all tie
     owns = [blocks - 1, blocks // 1024 * 1024 - 1023 if blocks > 1024 else 700, blocks // 2, 60, 0, -1]
     starts = torch.tensor([0, 11, 5, 9, 0, 3], dtype=torch.int32)
     windows = {"starts": starts, "ends": starts + torch.tensor(owns).int() * 16 + 16}
@@ -309,6 +310,18 @@ def test_lists_with_trailing_padding_are_read_to_their_last_block(target, querie
     found = ops.block_sparse_attention(
         *inputs, blocks, 16, **windows, trailing_padding=True, backend=target.backend
     )
+    assert_attention(found, *inputs, blocks, 16, **windows, roundings=3)
+
+
+def test_a_decode_step_with_lists_of_very_different_lengths(target):
+    inputs, windows = make(64, 8192, 8, 8, target.device), documents([0, 8192], target.device, 64)
+    held = (2 ** (9 * torch.rand(64, 8, 1))).int()
+    blocks = (
+        torch.rand(64, 8, 512).argsort().masked_fill(torch.arange(512) >= held, -1).int().to(target.device)
+    )
+    (keys, values), table = scatter_pages([cache[None] for cache in inputs[1:]], 64)
+    paged = {"page_table": table.repeat(64, 1), "trailing_padding": True, "backend": target.backend}
+    found = ops.block_sparse_attention(inputs[0], keys, values, blocks, 16, **windows, **paged)
     assert_attention(found, *inputs, blocks, 16, **windows, roundings=3)
 
 

@@ -257,6 +257,7 @@ def test_pages_without_room_for_the_codes_are_refused():
     ("build", "sizes"),
     [
         (engine.attention, {"budget": Threshold(0.1)}),
+        (engine.attention, {"budget": Threshold(0.1), "fp8": 1}),
         (engine.attention, {"budget": 4096, "fp8": 1}),
         (engine.indexer, {"candidates": 8192}),
     ],

@@ -34,7 +34,9 @@ PREFILL_WARPS = 4
 DECODE_ROWS = 32  # (query, head) pairs of a sequence and group up to which attention is split over keys
 DECODE_RESIDENT, FP8_RESIDENT = 4, 6  # one-warp blocks on an SM
 DECODE_OVERHEAD = 4  # starting one, in tiles' worth of time
-PREFILL_WAVES = 4  # of thread blocks, so that long and short lists even out
+DECODE_WAVES = 16  # of thread blocks, so that long and short lists even out
+DECODE_SPLIT_KEYS = 1024  # the fewest that a split for that purpose may have room for
+PREFILL_WAVES = 4  # as many wide thread blocks do that in a prefill
 SPLIT_KEYS = 2048  # the fewest that a split of a prefill may have room for
 BY_KEY_BLOCKS = 16  # thread blocks of attention by key for each SM, which holds four at a time
 NO_SCALES = 0, 0  # what the kernels for a 16-bit cache take in their place
@@ -127,7 +129,7 @@ def _attend_portably(
     fp8 = scales is not None
     warps, splits = (1, _decode_splits(call, fp8)) if decoding else (PREFILL_WARPS, 1)
     kernel = block_attention_portable_kernel(*call.format, warps, splits > 1, fp8, logits.cap > 0)
-    for plan in plans(call, warps * WARP_ROWS, whole=splits > 1):
+    for plan in plans(call, warps * WARP_ROWS):
         with merge.split_results(out[plan.queries], lse[plan.queries], splits) as results:
             kernel(*plan.inputs, *results, *logits, *plan.sizes, *scales or NO_SCALES)
 
@@ -137,16 +139,21 @@ def _attend_on_hopper(call: Call, logits: Logits, scales: Scales, out: Tensor, l
         results = out[plan.queries], lse[plan.queries]
         _attend_unions(plan, logits, scales, *results)
         if plan.slots:
+            plan.free_entries()  # for the partial results
             _attend_buckets(plan, logits, *results)
 
 
 def _decode_splits(call: Call, fp8: bool) -> int:
+    """Fill the GPU. Lists with much room differ in length, and the longest must not keep it waiting."""
     resident = (FP8_RESIDENT if fp8 else DECODE_RESIDENT) * sm_count(call.q.device)
     thread_blocks = call.lists * row_tiles(*call.sizes, WARP_ROWS)[2]
-    if thread_blocks >= 2 * resident:
-        return 1
-    tiles = math.ceil(min(call.listed * call.block_size, call.columns) / PORTABLE_KEYS)
-    return choose_splits(thread_blocks, tiles, resident, DECODE_OVERHEAD)
+    room, splits = min(call.listed * call.block_size, call.columns), 1
+    if thread_blocks < 2 * resident:
+        splits = choose_splits(thread_blocks, math.ceil(room / PORTABLE_KEYS), resident, DECODE_OVERHEAD)
+    if call.blocks is None:
+        return splits
+    for_balance = DECODE_WAVES * resident // thread_blocks
+    return max(splits, min(for_balance, room // DECODE_SPLIT_KEYS, merge.PARTS_AT_ONCE))
 
 
 def _attend_unions(plan: Plan, logits: Logits, scales: Scales, out: Tensor, lse: Tensor) -> None:

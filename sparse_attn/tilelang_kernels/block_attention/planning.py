@@ -27,6 +27,7 @@ from sparse_attn.tilelang_kernels.runtime.launch import (
 ROW_COST = 2  # a (query, head) row in a bucket takes as long as this many keys in a tile's union
 SPAN_COST = 2  # and to start on a span, as long as this many times its keys
 MANY_QUERIES = 256  # from this many in a sequence on, work that is done once for each key can pay
+PLAN_ROOM = 1.5  # times the usual scratch memory: enough for a layer's chunk of the longest lists
 BY_KEY_COLUMNS = 8192  # up to here, few blocks are rare
 
 
@@ -144,6 +145,9 @@ class Plan(NamedTuple):
         call = self.call
         return call.q, call.keys, call.values, call.starts, call.ends, call.table, self.entries, self.counts
 
+    def free_entries(self) -> None:
+        self.entries.set_()
+
 
 def variants(block_size: int) -> Iterator[Variant]:
     """Yield what ``plans`` can launch."""
@@ -152,11 +156,11 @@ def variants(block_size: int) -> Iterator[Variant]:
         yield window_union_kernel()
 
 
-def plans(call: Call, rows: int, *, whole: bool = False, by_key: bool = False) -> Iterator[Plan]:
+def plans(call: Call, rows: int, *, by_key: bool = False) -> Iterator[Plan]:
     """Plan for thread blocks of ``rows`` (query, head) pairs, and with ``by_key`` fill buckets too.
 
     A plan has room for every query of a tile to list blocks of its own, so a long call takes several, each
-    of which overwrites the last.
+    of which frees the last.
     Without ``starts`` all count their blocks from column 0, and it needs no more room than the context.
     """
     tokens, sequences, list_heads = call.sizes
@@ -168,17 +172,14 @@ def plans(call: Call, rows: int, *, whole: bool = False, by_key: bool = False) -
     spans = call.columns // span if slots else 0
     rare_queries = (span - 1) // call.query_cost  # the most that a tile adds to a bucket
     tile_bytes = 4 * (math.prod(shape) + call.lists * spans * rare_queries)
-    most = max(1, launch.SCRATCH_BYTES // tile_bytes) * queries
+    most = max(1, int(PLAN_ROOM * launch.SCRATCH_BYTES) // tile_bytes) * queries
     if slots:
         most = min(most, max(queries, launch.SCRATCH_BYTES // (slots * call.slot_bytes)), buckets.MAX_QUERIES)
-    room_for_entries = None
-    for part, own in row_chunks(tokens, sequences, tokens if whole else _evenly(call, most, queries)):
+    for part, own in row_chunks(tokens, sequences, _evenly(call, most, queries)):
         some = call.of_queries(part, own)
         count, own_sequences, _ = some.sizes
         _, tiles, thread_blocks = row_tiles(count, own_sequences, list_heads, rows)
-        if room_for_entries is None:  # the first part is the largest
-            room_for_entries = call.ends.new_empty(tiles, *shape)
-        entries, counts = room_for_entries[:tiles], call.ends.new_empty(tiles, call.lists)
+        entries, counts = call.ends.new_empty(tiles, *shape), call.ends.new_empty(tiles, call.lists)
         records = counts.new_empty(own_sequences, call.lists, spans, tiles // own_sequences * rare_queries)
         targets = _empty_buckets(records, count if slots else 0)
         per_sequence = count // own_sequences
@@ -188,7 +189,9 @@ def plans(call: Call, rows: int, *, whole: bool = False, by_key: bool = False) -
         else:
             lists = call.block_size.bit_length() - 1, int(call.trailing_padding)
             block_union_kernel()(some.blocks, *common, *lists, *targets, slots, call.query_cost, SPAN_COST)
-        yield Plan(part, some, entries, counts, targets, slots, per_sequence, thread_blocks)
+        plan = Plan(part, some, entries, counts, targets, slots, per_sequence, thread_blocks)
+        yield plan
+        plan.free_entries()
 
 
 def _evenly(call: Call, most: int, tile: int) -> int:
