@@ -15,6 +15,11 @@ from sparse_attn.ops.checks import FLOATS, check_tensor
 SCORES_AT_ONCE = 1 << 28  # 512 MiB; half as many leave the card idle between launches
 
 
+def scored_at_once(gate: GateLayer, rows: int, columns: int) -> int:
+    """Return how many positions are scored at once, if each has so many ``rows`` of scores."""
+    return max(1, SCORES_AT_ONCE // (rows * -(-columns // gate.block_size)) // TILE) * TILE
+
+
 class _Call(NamedTuple):
     """The arguments of a call, which is cut into spans of each sequence's queries."""
 
@@ -39,8 +44,7 @@ class _Call(NamedTuple):
     def step(self) -> int:
         """How many queries of each sequence are scored at once."""
         scored_heads = self.gate.spec.heads if self.weights is None else 1
-        per_position = len(self.page_table) * scored_heads * -(-self.columns // self.gate.block_size)
-        return max(1, SCORES_AT_ONCE // per_position // TILE) * TILE
+        return scored_at_once(self.gate, len(self.page_table) * scored_heads, self.columns)
 
     def spans(self) -> list[slice]:
         seq = self.shape[1]

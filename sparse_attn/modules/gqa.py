@@ -87,7 +87,7 @@ class GQAAttention(Attention):
         def chunks_of(group: Group) -> list[Group]:
             if is_dense_prompt(group):
                 return [group]
-            return list(group.chunks(max(1, LIST_ROOM * layer.CHUNK_INDICES // selector.entries(group))))
+            return list(group.chunks(selector.chunk_size(group, LIST_ROOM * layer.CHUNK_INDICES)))
 
         def attend_chunk(group: Group, q: Tensor) -> Tensor:
             if is_dense_prompt(group):

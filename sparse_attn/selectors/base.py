@@ -143,6 +143,10 @@ class Selector:
         """Return the most entries in one query's lists. Long lists make the layer take shorter chunks."""
         return -(-group.length // self.block_size)
 
+    def chunk_size(self, group: Group, room: int) -> int:
+        """Return how many queries to select for at once, if their lists may have ``room`` entries."""
+        return max(1, room // self.entries(group))
+
     def update(self, inputs: Inputs, batch: Batch, buffers: Buffers) -> Any:
         """Store what later queries need of the new tokens.
 

@@ -5,9 +5,10 @@ import copy
 import torch
 from torch import Tensor
 
-from sparse_attn.batch import Batch, Group
+from sparse_attn.batch import PAGE_SIZE, Batch, Group, pages_for
 from sparse_attn.cache import Buffers, BufferSpec
-from sparse_attn.gates import GateLayer, Sampling, sample_blocks, select_blocks
+from sparse_attn.gates import FixedBudget, GateLayer, Sampling, sample_blocks, select_blocks
+from sparse_attn.gates.choosing import scored_at_once
 from sparse_attn.gates.selection import Selection, check_rules, is_per_query, rule_for, rules_of
 from sparse_attn.selectors.base import Blocks, Inputs, Selector, Strata
 
@@ -46,6 +47,15 @@ class GateSelector(Selector):
     def entries(self, group: Group) -> int:
         lists, length = rule_for(self.selection, group.decoding).list_shape(self.layer, group.length)
         return lists * length
+
+    def chunk_size(self, group: Group, room: int) -> int:
+        """Lists that grow with the context are mostly padding, too much of it to copy from several spans."""
+        most = super().chunk_size(group, room)
+        if isinstance(rule_for(self.selection, group.decoding), FixedBudget):
+            return most
+        return min(
+            most, scored_at_once(self.layer, self.layer.spec.heads, pages_for(group.length) * PAGE_SIZE)
+        )
 
     @torch.no_grad()
     def update(self, inputs: Inputs, batch: Batch, buffers: Buffers) -> GateLayer:

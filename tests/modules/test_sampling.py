@@ -77,6 +77,12 @@ def test_chunks_and_slices_change_nothing(make_gated, states, assert_same, monke
     assert_same(layer(x), whole)
 
 
+def test_a_gqa_layer_takes_no_more_queries_than_are_scored_at_once(make_gated, states, drawn, monkeypatch):
+    monkeypatch.setattr("sparse_attn.gates.choosing.SCORES_AT_ONCE", 1)
+    make_gated("gqa", selection=RULE)(states(1, 600))
+    assert [lists.shape[1] for lists, _ in drawn] == [128, 128, 128, 88]  # the first tile is dense
+
+
 def test_a_context_with_a_stride_of_one_is_dense(make_gated, make_layer, states, assert_same, drawn):
     layer, x = make_gated("mla", selection=Sampling(0.02)), states(1, 480)
     dense = make_layer(index_topk=None)(x)
