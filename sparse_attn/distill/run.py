@@ -24,7 +24,7 @@ from sparse_attn.evals.settings import Setting
 from sparse_attn.evals.text import encode, fills, standard_library_text
 from sparse_attn.gates import Gate
 from sparse_attn.gates.curve import DEFAULT_SAMPLES
-from sparse_attn.hf import describe, provenance_of
+from sparse_attn.hf import provenance_of
 from sparse_attn.hf.identity import model_settings
 from sparse_attn.hf.indexers import Indexers
 from sparse_attn.hf.source import ModelSource
@@ -145,14 +145,14 @@ class Run:
         is_enough = fills(self.corpus.tokenizer, other, self.length)
         return replace(self.corpus, other_kind=other if is_enough else "")
 
-    def calibrator(self) -> Calibrator:
+    def calibrator(self, gate: Gate) -> Calibrator:
         samples = calibration_samples(
             self.corpus.tokenizer,
+            gate,
             self.corpus.held_out,
             self.length,
             DEFAULT_SAMPLES,
             is_default=self._text_is_default,
-            target=describe(self.model).target,
             limit=self.source.context_limit,
         )
         return Calibrator(self._dense, self.model, samples)

@@ -77,13 +77,7 @@ def calibrate(
         _check_replaceable(file_in(out, GATE_FILE), gate)
     own_text = default_held_out_text() if text is None else text
     haystacks = calibration_samples(
-        source.tokenizer,
-        own_text,
-        length,
-        samples,
-        is_default=text is None,
-        target=spec.target,
-        limit=source.context_limit,
+        source.tokenizer, gate, own_text, length, samples, is_default=text is None, limit=source.context_limit
     )
 
     loaded = source.model()
@@ -97,18 +91,18 @@ def calibrate(
 
 
 def calibration_samples(
-    tokenizer: Any, text: str, length: int, samples: int, *, is_default: bool, target: str, limit: int
+    tokenizer: Any, gate: Gate, text: str, length: int, samples: int, *, is_default: bool, limit: int
 ) -> list[Haystack]:
     """Return samples of ``text``, and one of each other kind of which there is enough.
 
-    Dense MLA gets one of twice the length too, within the model's ``limit``. A gate scores worse beyond the
-    length that it was trained at, and sampling magnifies a block that it underrates.
+    A ``gate`` that is to sample gets one of twice the length too, within the model's ``limit``. It scores
+    worse beyond the length that it was trained at, and sampling magnifies a block that it underrates.
     """
     plain = functools.partial(make_haystacks, tokenizer, length=length, facts=1, tasks=())
     _, other = other_kind_of_text(length, is_default=is_default)
-    others = [other, standard_package_text(HARD_CODE)] if target == "indexer" else [other]
+    others = [other, standard_package_text(HARD_CODE)] if gate.spec.target == "indexer" else [other]
     ends = [plain(kind, samples=2)[-1] for kind in others if fills(tokenizer, kind, length)]
-    if target == "mla" and (longer := min(2 * length, limit)) > length:
+    if gate.samples_at(length) and (longer := min(2 * length, limit)) > length:
         enough = [kind for kind in (text, other) if fills(tokenizer, kind, longer)]
         ends += [plain(kind, samples=1, length=longer)[0] for kind in enough[:1]]
     return plain(text, samples=samples) + ends
@@ -119,7 +113,7 @@ class Calibrator:
 
     def __init__(self, dense: Any, model: Any, samples: Sequence[Haystack]) -> None:
         self.model = model
-        self.samples = samples
+        self.samples, self.length = samples, len(samples[0].ids)
         self.has_indexer = describe(model).target == "indexer"
         ungated = Setting("indexer").apply(model) if self.has_indexer else dense
         self._expected = [read(ungated, sample).logits.cpu() for sample in samples]
@@ -127,10 +121,9 @@ class Calibrator:
     def curve(self, gate: Gate, tolerances: tuple[float, float] = TOLERANCES) -> Curve:
         """Halve and double a first guess at the threshold, until the errors span ``tolerances``."""
         lowest, highest = (MARGIN * tolerance for tolerance in tolerances)
-        gate = copy.copy(gate)
-        gate.curve = None  # an earlier one has no say in the rule
-        length, guess = len(self.samples[0].ids), gate.guess_threshold(DEFAULT_TOLERANCE)
-        most = MAX_THRESHOLD if length >= self._shortest_sample(gate) else guess
+        sampled = gate.samples_at(self.length)
+        guess = gate.guess_threshold(DEFAULT_TOLERANCE, sampled)
+        most = MAX_THRESHOLD if self.length >= self._shortest_sample(sampled) else guess
         with tqdm(desc="calibrating", unit=" samples", leave=False) as bar:
             rounding = [0.0] * len(self.samples)
             if self.model.dtype != torch.float32 or self.model.device.type != "cpu":
@@ -147,25 +140,25 @@ class Calibrator:
             while points[0].kl > lowest and points[0].threshold > guess / 2**HALVINGS:
                 points.insert(0, point(points[0].threshold / 2))
         if points[0].kl <= lowest:  # only then is the error known to fade with the threshold
-            points.insert(0, Point(0.0, 0.0, fmean(judged_span(length))))
-        return Curve(length, len(self.samples), tuple(points), sampled=gate.samples)
+            points.insert(0, Point(0.0, 0.0, fmean(judged_span(self.length))))
+        return Curve(self.length, len(self.samples), tuple(points), sampled=sampled)
 
-    def _shortest_sample(self, gate: Gate) -> int:
+    def _shortest_sample(self, sampled: bool) -> int:
         """Return the length below which so much of a sample is read anyway that any share looks harmless."""
         if self.has_indexer:
             return CANDIDATES_PER_TOKEN * find_decoder(self.model).config.index_topk
-        return SHORTEST_SAMPLED if gate.samples else 0
+        return SHORTEST_SAMPLED if sampled else 0
 
     def _measure(self, gate: Gate, threshold: float, bar: tqdm) -> tuple[list[float], float]:
         """Return each sample's mean KL divergence, and the tokens kept."""
-        rule = Sampling(threshold) if gate.samples else Threshold(threshold)
+        rule = Sampling(threshold) if gate.samples_at(self.length) else Threshold(threshold)
         selection = {"candidates" if self.has_indexer else "budget": rule}
         install(self.model, Settings(gate=gate, **selection))  # type: ignore[arg-type]
         errors, kept = [], []
         for sample, expected in zip(self.samples, self._expected, strict=True):
             reading = read(self.model, sample)
             errors.append(gap(expected.to(self.model.device), reading.logits).mean_kl)
-            if len(sample.ids) == len(self.samples[0].ids):  # the curve is for that length
+            if len(sample.ids) == self.length:  # the curve is for that length
                 kept.append(reading.kept)
             del reading  # or the next sample's cache would be made beside it
             bar.update()

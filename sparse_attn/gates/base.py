@@ -25,6 +25,8 @@ DEFAULT_BUDGET = 2048
 AUTO = "auto"  # the budget under which each query keeps the blocks that matter to it
 DEFAULT_TOLERANCE = 0.003
 MAX_THRESHOLD = 0.9  # at 1, flat attention would lose every block
+SAMPLED_BLOCK_SIZE = 16  # on GQA, larger blocks are too few to sample from
+SAMPLED_LENGTH = 8192  # and so are those of a shorter context
 FITTED_HEADS = 8  # the most to a list for which the first guess at a ``Sampling`` was measured
 
 
@@ -203,16 +205,27 @@ class Gate(nn.Module):
 
     @property
     def samples(self) -> bool:
-        """Whether ``"auto"`` is a ``Sampling``. That attends three times, and has been timed on MLA alone."""
+        """Whether ``"auto"`` is a ``Sampling``, and not a ``Threshold``."""
         return self.spec.target == "mla" if self.curve is None else self.curve.sampled
+
+    def samples_at(self, length: int) -> bool:
+        """Tell whether a calibration on samples of ``length`` tokens makes ``"auto"`` a ``Sampling``.
+
+        A threshold biases the output, which costs twice as many close calls of retrieval at the same KL.
+        """
+        if self.spec.target == "gqa":
+            return self.block_size == SAMPLED_BLOCK_SIZE and length >= SAMPLED_LENGTH
+        return self.spec.target == "mla"
 
     def threshold_for(self, tolerance: float) -> float:
         """Return the rule's share at which the mean KL divergence from dense attention is ``tolerance``."""
-        return self.guess_threshold(tolerance) if self.curve is None else self.curve.threshold_for(tolerance)
+        if self.curve is None:
+            return self.guess_threshold(tolerance, self.samples)
+        return self.curve.threshold_for(tolerance)
 
-    def guess_threshold(self, tolerance: float) -> float:
+    def guess_threshold(self, tolerance: float, sampled: bool) -> float:
         """``threshold_for`` without a calibration: a fit to small models, with a little room to spare."""
-        if self.samples:
+        if sampled:
             # A block's share is a mean over heads, so the more there are, the more of one head it can hide.
             crowding = max(1, self.spec.heads / self.spec.groups / FITTED_HEADS)
             return min(MAX_THRESHOLD, 0.29 * tolerance ** (2 / 3) / crowding)

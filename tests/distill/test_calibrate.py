@@ -7,11 +7,11 @@ import torch
 
 from sparse_attn import sparsify
 from sparse_attn.cli import main
-from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL, calibrate
+from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL, calibrate, calibration
 from sparse_attn.evals.calibration import Calibrator, calibration_samples
 from sparse_attn.evals.corpus import default_held_out_text
 from sparse_attn.evals.text import standard_library_text
-from sparse_attn.gates import Curve, KeysGate, MLPGate, Sampling, load_gate
+from sparse_attn.gates import Curve, GateSpec, KeysGate, MLPGate, Sampling, Threshold, load_gate
 from sparse_attn.gates.selection import resolve
 from sparse_attn.hf import describe, load_model, load_tokenizer
 
@@ -52,32 +52,58 @@ def test_samples_that_an_indexer_covers_do_not_raise_the_threshold(make_model, t
     narrow = {"kv_lora_rank": 16, "qk_rope_head_dim": 16, "index_head_dim": 32, "index_n_heads": 2}
     model = make_model("deepseek_v32", **narrow, index_topk=512)
     gate = calibrate(model, MLPGate(describe(model)), text=text, tokenizer=tokenizer, length=512, samples=1)
-    assert gate.threshold_for(0.003) == gate.guess_threshold(0.003)
+    assert gate.threshold_for(0.003) == gate.guess_threshold(0.003, sampled=False)
 
 
 def test_mla_is_calibrated_for_sampling_whatever_curve_it_had():
     model = load_model(EXAMPLE_MODEL, dense=True, device="cpu", dtype=torch.float32)
     gate = KeysGate(describe(model))
-    guess, gate.curve = gate.guess_threshold(0.003), Curve(512, 1, [(0.6, 0.002, 300)])
+    guess, gate.curve = gate.guess_threshold(0.003, sampled=True), Curve(512, 1, [(0.6, 0.002, 300)])
     calibrated = calibrate(model, gate, length=512, samples=1)
     # So short a sample is read whole, which must not pass for a low error.
     assert resolve(calibrated, "auto") == Sampling(guess) and not gate.curve.sampled
 
 
+def calibrated_by_formula(model, gate, length, monkeypatch):
+    """Calibrate ``gate`` where a rule's KL is half its share. Return the kinds of rule that were tried."""
+    rules = []
+    reading = SimpleNamespace(logits=torch.zeros(1), kept=0)
+    monkeypatch.setattr(calibration, "install", lambda _, settings: rules.append(settings.budget))
+    monkeypatch.setattr(calibration, "read", lambda *_: reading)
+    monkeypatch.setattr(calibration, "gap", lambda *_: SimpleNamespace(mean_kl=rules[-1].share / 2))
+    gate.curve = Calibrator(model, model, [SimpleNamespace(ids=range(length))]).curve(gate)
+    return set(map(type, rules))
+
+
 def test_a_cautious_first_guess_for_many_heads_is_raised_to_the_measured_share(make_model, monkeypatch):
     model = make_model("deepseek_v3", num_attention_heads=128, num_key_value_heads=128, kv_lora_rank=16)
-    gate, sample = KeysGate(describe(model)), SimpleNamespace(ids=range(32768))
-    calibrator = Calibrator(model, model, [])
-    calibrator.samples = [sample]
-    monkeypatch.setattr(calibrator, "_measure", lambda _, share, bar: ([share / 2], 0))
-    assert gate.guess_threshold(0.003) < 0.0004
-    assert calibrator.curve(gate).threshold_for(0.003) == pytest.approx(0.0048)
+    gate = KeysGate(describe(model))
+    assert gate.threshold_for(0.003) < 0.0004
+    calibrated_by_formula(model, gate, 32768, monkeypatch)
+    assert gate.threshold_for(0.003) == pytest.approx(0.0048)
+
+
+@pytest.mark.parametrize(
+    ("block_size", "length", "rule"), [(16, 8192, Sampling), (16, 4096, Threshold), (64, 32768, Threshold)]
+)
+def test_gqa_samples_if_it_has_many_small_blocks(make_model, monkeypatch, tmp_path, block_size, length, rule):
+    model = make_model()
+    gate = KeysGate(describe(model), block_size=block_size)
+    assert type(resolve(gate, "auto")) is Threshold
+    assert calibrated_by_formula(model, gate, length, monkeypatch) == {rule}
+    assert type(resolve(load_gate(gate.save(tmp_path)), "auto")) is rule
+
+
+def gate_for(target):
+    return MLPGate(
+        GateSpec(target=target, layers=(0,), heads=2, groups=1, head_dim=32, scale=1.0), block_size=16
+    )
 
 
 @pytest.mark.parametrize("is_default", [False, True])
 def test_a_sample_of_another_kind_is_added(tokenizer, is_default):
     own, other = calibration_samples(
-        tokenizer, "Some prose. " * 999, 512, 1, is_default=is_default, target="gqa", limit=4096
+        tokenizer, gate_for("gqa"), "Some prose. " * 999, 512, 1, is_default=is_default, limit=4096
     )
     assert "Some prose" in tokenizer.decode(own.ids) and len(other.ids) == 512
     assert (tokenizer.decode(other.ids[9:]) in standard_library_text()) != is_default
@@ -85,7 +111,7 @@ def test_a_sample_of_another_kind_is_added(tokenizer, is_default):
 
 def test_in_front_of_an_indexer_hard_code_is_added_too(tokenizer):
     *_, code = calibration_samples(
-        tokenizer, "Some prose. " * 999, 512, 1, is_default=True, target="indexer", limit=4096
+        tokenizer, gate_for("indexer"), "Some prose. " * 999, 512, 1, is_default=True, limit=4096
     )
     assert tokenizer.decode(code.ids[9:]) in Path(asyncio.__file__).with_name("windows_utils.py").read_text()
 
@@ -96,8 +122,13 @@ def test_in_front_of_an_indexer_hard_code_is_added_too(tokenizer):
 @pytest.mark.parametrize("sentences", [200, 999])  # the first are too few for the longer sample
 def test_dense_mla_is_also_tested_at_twice_the_length(tokenizer, limit, lengths, sentences):
     text = "Some prose. " * sentences
-    samples = calibration_samples(tokenizer, text, 512, 1, is_default=False, target="mla", limit=limit)
+    samples = calibration_samples(tokenizer, gate_for("mla"), text, 512, 1, is_default=False, limit=limit)
     assert [len(sample.ids) for sample in samples] == lengths
+
+
+def test_so_is_gqa_if_it_samples(tokenizer, text):
+    samples = calibration_samples(tokenizer, gate_for("gqa"), text, 8192, 1, is_default=False, limit=32768)
+    assert [len(sample.ids) for sample in samples] == [8192, 8192, 16384]
 
 
 def test_another_gate_is_not_replaced(tmp_path, capsys):
