@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,13 +17,12 @@ from bench.kernels import ATTENTION_GAP
 from bench.sources import normal
 from bench.timing import Run
 from sparse_attn import ops, reference
-from sparse_attn.gates import FixedBudget, GateLayer, GateSpec, KeysGate, MLPGate, Threshold, select_blocks
+from sparse_attn.gates import FixedBudget, GateLayer, GateSpec, KeysGate, MLPGate, select_blocks
 from sparse_attn.gates.selection import Rule
 
 HEADS, GROUPS, WIDTH = 32, 8, 128
 TILE = 128  # queries that share a selection
 KERNEL_TILE = 128 * GROUPS // HEADS  # queries whose union of blocks a thread block walks
-AUTO = Threshold(0.1)  # about the default
 LIMITS = {"gap": ATTENTION_GAP}
 
 
@@ -81,38 +79,27 @@ def flex(mask: BlockMask) -> Callable[..., Tensor]:
 
 def shared_prefill(backend: str, *, keys: int, blocks: int) -> Contest:
     """A tile of queries shares the blocks that the gate picks for it."""
-    return _gated(backend, *draw_heads(keys, keys), 1, _gate(TILE), FixedBudget(blocks * TILE, shared=True))
+    return _gated(
+        backend, *draw_heads(keys, keys), 1, random_gate(TILE), FixedBudget(blocks * TILE, shared=True)
+    )
 
 
 def token_prefill(backend: str, *, keys: int, budget: int, block_size: int, untrained: int = 0) -> Contest:
     """Each query picks for itself, by a distilled gate or the ``untrained`` one."""
-    (noise, k, v), gate = draw_heads(keys, keys), _gate(block_size, untrained)
-    return _gated(backend, _local(backend, noise, k, v, gate, budget), k, v, 1, gate, FixedBudget(budget))
+    (noise, k, v), gate = draw_heads(keys, keys), random_gate(block_size, untrained)
+    return _gated(
+        backend, local_queries(backend, noise, k, v, gate, budget), k, v, 1, gate, FixedBudget(budget)
+    )
 
 
 def gated_decode(
     backend: str, *, batch: int, keys: int, budget: int, block_size: int, untrained: int = 0
 ) -> Contest:
-    gate = _gate(block_size, untrained)
+    gate = random_gate(block_size, untrained)
     return _gated(backend, *draw_heads(batch, batch * keys), batch, gate, FixedBudget(budget))
 
 
-def auto_budget(
-    backend: str, *, batch: int, queries: int, keys: int, budget: int, block_size: int
-) -> Contest:
-    """The threshold rule against a fixed ``budget``. Queries are scaled until it keeps as many on average."""
-    (q, k, v), gate = draw_heads(batch * queries, batch * keys), _gate(block_size)
-    q = _local(backend, q, k, v, gate, budget) if queries > 1 else q
-
-    def under(rule: Rule, log_factor: float) -> Contest:
-        return _gated(backend, q * 2**log_factor, k, v, batch, gate, rule)
-
-    log_factor = _bisect(lambda at: _blocks_kept(under(AUTO, at).ours()[1]) * block_size > budget, 0, 8)
-    fixed = under(FixedBudget(budget), log_factor)
-    return replace(under(AUTO, log_factor), peers={"A fixed budget": lambda: fixed.ours})
-
-
-def _local(backend: str, noise: Tensor, k: Tensor, v: Tensor, gate: GateLayer, budget: int) -> Tensor:
+def local_queries(backend: str, noise: Tensor, k: Tensor, v: Tensor, gate: GateLayer, budget: int) -> Tensor:
     """Return queries whose neighbours choose alike, which random ones do not.
 
     They are a vector for each tile plus ``noise``, as much of it as makes the union of a thread block's picks
@@ -127,10 +114,10 @@ def _local(backend: str, noise: Tensor, k: Tensor, v: Tensor, gate: GateLayer, b
         blocks = _gated(backend, mixed(angle), k, v, 1, gate, FixedBudget(budget)).ours()[1]
         return blocks_visited(blocks) * gate.block_size < 2 * budget
 
-    return mixed(_bisect(too_alike, 0, math.pi / 2))
+    return mixed(bisect(too_alike, 0, math.pi / 2))
 
 
-def _bisect(too_low: Callable[[float], bool], low: float, high: float) -> float:
+def bisect(too_low: Callable[[float], bool], low: float, high: float) -> float:
     for _ in range(10):
         middle = (low + high) / 2
         low, high = (middle, high) if too_low(middle) else (low, middle)
@@ -212,7 +199,7 @@ def heads_first(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2).contiguous()
 
 
-def _gate(block_size: int, untrained: int = 0) -> GateLayer:
+def random_gate(block_size: int, untrained: int = 0) -> GateLayer:
     """The keys gate, or a random ``MLPGate`` of the default size, which costs what a distilled one does."""
     spec = GateSpec(target="gqa", layers=(0,), heads=HEADS, groups=GROUPS, head_dim=WIDTH, scale=WIDTH**-0.5)
     layer = (KeysGate if untrained else MLPGate)(spec, block_size=block_size, dense_layers=()).layer(0)

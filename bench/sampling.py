@@ -1,12 +1,11 @@
 """A step of dense MLA behind a gate that samples blocks, beside the other ways to run that layer."""
 
 from functools import partial
-from unittest import mock
 
-import torch
 from torch import Tensor
 
 from bench.accuracy import gap
+from bench.choices import Choices
 from bench.contest import Contest
 from bench.sources import normal
 from bench.timing import Run
@@ -15,7 +14,7 @@ from sparse_attn.batch import PAGE_SIZE, pages_for
 from sparse_attn.cache import formats
 from sparse_attn.gates import GateSpec, KeysGate, MLPGate, Threshold
 from sparse_attn.gates.selection import Selection
-from sparse_attn.selectors import Inputs, Strata
+from sparse_attn.selectors import Inputs
 
 PIECE = 1 << 15  # tokens of a context that are drawn at once
 THRESHOLD = Threshold(0.15)  # about what "auto" is for GQA
@@ -43,7 +42,7 @@ def layer_step(
 
     layer = layer_under("auto")
     ours, dense = _after(layer, latents, queries, x), step_under(None)
-    kept, (expected,) = round(_tokens_kept(layer, ours)), dense()
+    kept, (expected,) = round(Choices(layer.selector, ours).tokens_kept), dense()
     others: dict[str, Selection] = {"A fixed budget": kept, "The threshold rule": THRESHOLD}
     return Contest(
         ours,
@@ -71,16 +70,3 @@ def _after(layer: SparseMLA, latents: Tensor, queries: int, x: Tensor) -> Run:
     with pool.step(dict.fromkeys(sequences, queries)):
         step = pool.plan((1, len(x)), x.device).batch
     return lambda: (layer.run(x, step, buffers),)
-
-
-def _tokens_kept(layer: SparseMLA, run: Run) -> float:
-    counts, choose = [], layer.selector.choose
-
-    def counting(*arguments: object) -> Strata:
-        strata: Strata = choose(*arguments)  # type: ignore[arg-type, assignment]
-        counts.append((strata.blocks >= 0).sum((0, 2, 3)) * strata.size)
-        return strata
-
-    with mock.patch.object(layer.selector, "choose", counting):
-        run()
-    return torch.cat(counts).double().mean().item()

@@ -6,6 +6,7 @@ from functools import partial
 
 from bench import (
     adapters,
+    auto,
     backward,
     blocks,
     ceilings,
@@ -162,8 +163,9 @@ SUITES: dict[str, list[Case]] = {
         _contest(blocks.gated_decode, batch=16, keys=128 * K, budget=4 * K, **gate) for gate in GATES
     ],
     "auto_budget": [
-        _contest(blocks.auto_budget, batch=batch, queries=queries, keys=128 * K, budget=4 * K, block_size=64)
+        _contest(auto.auto_budget, batch=batch, queries=queries, keys=128 * K, budget=4 * K, **rule)
         for batch, queries in ((16, 1), (1, 4 * K))
+        for rule in ({"block_size": 64}, {"block_size": 16}, {"block_size": 16, "sampled": 1})
     ],
     "sampling": [
         _contest(sampling.layer_step, batch=batch, queries=queries, keys=128 * K, heads=heads, **gate)

@@ -10,6 +10,7 @@ import torch
 
 from bench import (
     adapters,
+    auto,
     backward,
     blocks,
     deepseek_v4,
@@ -52,6 +53,10 @@ SMALL = [
     (adapters.act_quant, {"rows": 40, "width": 256}),
     (adapters.dense_decode, {"batch": 2, "keys": 128, "heads": 3}),
     (blocks.gated_decode, {"batch": 2, "keys": 1024, "budget": 384, "block_size": 64, "untrained": 1}),
+    (
+        auto.auto_budget,
+        {"batch": 2, "queries": 1, "keys": 2048, "budget": 768, "block_size": 16, "sampled": 1},
+    ),
     (sampling.layer_step, {"batch": 2, "queries": 1, "keys": 2048, "heads": 2, "untrained": 1}),
     (serving.fp8_gqa, {"batch": 2, "queries": 2, "keys": 512, "budget": 256}),
     (prompts.selected, {"keys": 256, "budget": 192, "block_size": 16}),
