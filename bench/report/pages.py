@@ -20,7 +20,7 @@ PLOTS = {"ratios": plots.ratios, "latency": plots.latency, "losses": plots.losse
 
 
 def rewrite(page: Path, groups: list[list[Record]]) -> None:
-    """Suites get a table for each group. Overviews and plots show the first group that they can."""
+    """Suites get a table for each group. Overviews and plots show the largest that they can."""
 
     def fill(block: re.Match[str]) -> str:
         return f"<!-- bench: {block[1]} -->\n{_content(block[1], page, groups)}\n<!-- /bench -->"
@@ -40,10 +40,7 @@ def _content(name: str, page: Path, groups: list[list[Record]]) -> str:
     if name == "models":
         return tables.models_table(groups)
     if name in PLOTS:
-        twins = [record for group in groups for record in group if record.suite == "nsa_twins"]
-        plots.save(
-            PLOTS[name](twins if name == "losses" else groups[0]), page.parent / "figures" / f"{name}.svg"
-        )
+        plots.save(PLOTS[name](_plotted(name, groups)), page.parent / "figures" / f"{name}.svg")
         return f"![{PLOTS[name].__doc__}](figures/{name}.svg)"
     suites = [
         tables.suite_table(records, _ceilings(group))
@@ -53,6 +50,16 @@ def _content(name: str, page: Path, groups: list[list[Record]]) -> str:
     if not suites:
         raise ValueError(f"{page} has a block for {name!r}, and the results hold no such suite")
     return "\n\n".join(suites)
+
+
+def _plotted(name: str, groups: list[list[Record]]) -> list[Record]:
+    """Times compare only on one card, but ratios on any."""
+    records = [record for group in groups for record in group]
+    if name == "losses":
+        return [record for record in records if record.suite == "nsa_twins"]
+    if name == "ratios":
+        return [record for record in records if record.backend == groups[0][0].backend]
+    return groups[0]
 
 
 def _ceilings(group: list[Record]) -> tables.Figures:

@@ -1,4 +1,4 @@
-"""Plots of records from one card and backend."""
+"""Plots of records from one backend."""
 
 from pathlib import Path
 
@@ -31,7 +31,8 @@ def ratios(records: list[Record]) -> Figure:
     axes.set_xticks([], minor=True)
     axes.margins(x=0.15, y=0.01)
     axes.invert_yaxis()
-    axes.set(xlabel="Peer's time over ours (above 1, we are faster)", title=records[0].card)
+    cards = " and ".join(dict.fromkeys(record.card for record in records))
+    axes.set(xlabel="Peer's time over ours (above 1, we are faster)", title=cards)
     return figure
 
 

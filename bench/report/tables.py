@@ -42,12 +42,12 @@ def headline_table(records: list[Record]) -> str:
 
 
 def models_table(groups: list[list[Record]]) -> str:
-    """Return the speed-ups of ``generate()`` on the headline's model."""
+    """Return the speed-ups of ``generate()`` on the headline's model, on the card with most of them."""
     measured = (
         [one for one in group if one.suite == "generate" and one.case.startswith(HEADLINE_MODEL)]
         for group in groups
     )
-    if not (chosen := next(filter(None, measured), [])):
+    if not (chosen := max(measured, key=len)):
         raise ValueError(f"the results hold no case of generate for {HEADLINE_MODEL}")
     columns = {
         "First token": (OURS, "first_token_us"),
