@@ -31,11 +31,11 @@ def auto_budget(
     rule = SAMPLING if sampled else THRESHOLD
     layer = GQAAttention(GROUPS, WIDTH, GateSelector(gate, rule, backend), backend)
     step, buffers = _after_context(layer, k, v, queries)
-    new = [heads[:, -queries:].flatten(0, 1) for heads in (k, v)]
+    new_keys, new_values = (heads[:, -queries:].flatten(0, 1) for heads in (k, v))
 
     def attend(selector: GateSelector, q: Tensor) -> tuple[Tensor]:
         layer.selector = selector
-        return (layer.attend(q, *new, step, buffers),)
+        return (layer.attend(q, new_keys, new_values, step, buffers),)
 
     def under(selection: Selection, log_factor: float) -> tuple[Run, Choices]:
         selector = GateSelector(gate, selection, backend)
@@ -63,9 +63,9 @@ def _after_context(layer: GQAAttention, keys: Tensor, values: Tensor, queries: i
     pool, buffers = SequencePool(keys.shape[:2].numel()), Buffers()
     buffers.reserve(layer, pool, keys.dtype, keys.device)
     sequences = [pool.add() for _ in keys]
-    for sequence, *context in zip(sequences, keys[:, :-queries], values[:, :-queries], strict=True):
-        with pool.step({sequence: len(context[0])}):
-            layer.store(*context, pool.plan((1, len(context[0])), keys.device).batch, buffers)
+    for sequence, k, v in zip(sequences, keys[:, :-queries], values[:, :-queries], strict=True):
+        with pool.step({sequence: len(k)}):
+            layer.store(k, v, pool.plan((1, len(k)), k.device).batch, buffers)
     with pool.step(dict.fromkeys(sequences, queries)):
         return pool.plan((1, len(keys) * queries), keys.device).batch, buffers
 

@@ -211,7 +211,7 @@ class Gate(nn.Module):
     def samples_at(self, length: int) -> bool:
         """Tell whether a calibration on samples of ``length`` tokens makes ``"auto"`` a ``Sampling``.
 
-        A threshold biases the output, which costs twice as many close calls of retrieval at the same KL.
+        A threshold biases the output, which at the same KL turns more of retrieval's close calls.
         """
         if self.spec.target == "gqa":
             return self.block_size == SAMPLED_BLOCK_SIZE and length >= SAMPLED_LENGTH

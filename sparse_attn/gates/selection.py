@@ -65,7 +65,7 @@ class FixedBudget:
 
 @dataclass(frozen=True)
 class Threshold:
-    """Each group of heads keeps the blocks that matter to it: ``"auto"`` for GQA and before an indexer.
+    """Each group of heads keeps the blocks that matter to it: ``"auto"``, unless the gate samples.
 
     Args:
         share: A block is kept if it gets this many times an even share of the gate's softmax. So those that
@@ -103,9 +103,10 @@ class Threshold:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Each group of heads reads its important blocks, and a weighted sample of the rest: ``"auto"`` for MLA.
+    """Each group of heads reads its important blocks, and a weighted sample of the rest.
 
-    Nothing is dropped without a stand-in, so thin attention over a long context needs few tokens.
+    Nothing is dropped without a stand-in, so thin attention over a long context needs few tokens. It is
+    ``"auto"`` for MLA, and for a GQA gate with blocks of 16 that was calibrated at 8,192 tokens or more.
 
     Args:
         share: The most of the gate's softmax that one sampled block may stand for. From 0 to below 1.

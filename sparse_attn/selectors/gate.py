@@ -49,13 +49,12 @@ class GateSelector(Selector):
         return lists * length
 
     def chunk_size(self, group: Group, room: int) -> int:
-        """Lists that grow with the context are mostly padding, too much of it to copy from several spans."""
+        # Lists that grow with the context are mostly padding, too much of it to copy from several spans.
         most = super().chunk_size(group, room)
         if isinstance(rule_for(self.selection, group.decoding), FixedBudget):
             return most
-        return min(
-            most, scored_at_once(self.layer, self.layer.spec.heads, pages_for(group.length) * PAGE_SIZE)
-        )
+        columns = pages_for(group.length) * PAGE_SIZE
+        return min(most, scored_at_once(self.layer, self.layer.spec.heads, columns))
 
     @torch.no_grad()
     def update(self, inputs: Inputs, batch: Batch, buffers: Buffers) -> GateLayer:

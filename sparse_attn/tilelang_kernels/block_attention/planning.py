@@ -146,7 +146,7 @@ class Plan(NamedTuple):
         return call.q, call.keys, call.values, call.starts, call.ends, call.table, self.entries, self.counts
 
     def free_entries(self) -> None:
-        self.entries.set_()
+        self.entries.set_()  # type: ignore[call-overload]
 
 
 def variants(block_size: int) -> Iterator[Variant]:
