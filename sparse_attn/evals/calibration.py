@@ -102,7 +102,7 @@ def calibration_samples(
     _, other = other_kind_of_text(length, is_default=is_default)
     others = [other, standard_package_text(HARD_CODE)] if gate.spec.target == "indexer" else [other]
     ends = [plain(kind, samples=2)[-1] for kind in others if fills(tokenizer, kind, length)]
-    if gate.samples_at(length) and (longer := min(2 * length, limit)) > length:
+    if gate.samples_at(length, limit) and (longer := min(2 * length, limit)) > length:
         enough = [kind for kind in (text, other) if fills(tokenizer, kind, longer)]
         ends += [plain(kind, samples=1, length=longer)[0] for kind in enough[:1]]
     return plain(text, samples=samples) + ends
@@ -114,6 +114,7 @@ class Calibrator:
     def __init__(self, dense: Any, model: Any, samples: Sequence[Haystack]) -> None:
         self.model = model
         self.samples, self.length = samples, len(samples[0].ids)
+        self.limit = model.config.get_text_config().max_position_embeddings
         self.has_indexer = describe(model).target == "indexer"
         ungated = Setting("indexer").apply(model) if self.has_indexer else dense
         self._expected = [read(ungated, sample).logits.cpu() for sample in samples]
@@ -121,7 +122,7 @@ class Calibrator:
     def curve(self, gate: Gate, tolerances: tuple[float, float] = TOLERANCES) -> Curve:
         """Halve and double a first guess at the threshold, until the errors span ``tolerances``."""
         lowest, highest = (MARGIN * tolerance for tolerance in tolerances)
-        sampled = gate.samples_at(self.length)
+        sampled = gate.samples_at(self.length, self.limit)
         guess = gate.guess_threshold(DEFAULT_TOLERANCE, sampled)
         most = MAX_THRESHOLD if self.length >= self._shortest_sample(sampled) else guess
         with tqdm(desc="calibrating", unit=" samples", leave=False) as bar:
@@ -151,7 +152,7 @@ class Calibrator:
 
     def _measure(self, gate: Gate, threshold: float, bar: tqdm) -> tuple[list[float], float]:
         """Return each sample's mean KL divergence, and the tokens kept."""
-        rule = Sampling(threshold) if gate.samples_at(self.length) else Threshold(threshold)
+        rule = Sampling(threshold) if gate.samples_at(self.length, self.limit) else Threshold(threshold)
         selection = {"candidates" if self.has_indexer else "budget": rule}
         install(self.model, Settings(gate=gate, **selection))  # type: ignore[arg-type]
         errors, kept = [], []

@@ -208,13 +208,14 @@ class Gate(nn.Module):
         """Whether ``"auto"`` is a ``Sampling``, and not a ``Threshold``."""
         return self.spec.target == "mla" if self.curve is None else self.curve.sampled
 
-    def samples_at(self, length: int) -> bool:
+    def samples_at(self, length: int, limit: int) -> bool:
         """Tell whether a calibration on samples of ``length`` tokens makes ``"auto"`` a ``Sampling``.
 
         A threshold biases the output, which at the same KL turns more of retrieval's close calls.
+        But a GQA gate samples badly beyond its length, so that must reach the model's ``limit``.
         """
         if self.spec.target == "gqa":
-            return self.block_size == SAMPLED_BLOCK_SIZE and length >= SAMPLED_LENGTH
+            return self.block_size == SAMPLED_BLOCK_SIZE and length >= max(SAMPLED_LENGTH, limit)
         return self.spec.target == "mla"
 
     def threshold_for(self, tolerance: float) -> float:

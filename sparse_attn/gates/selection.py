@@ -106,7 +106,7 @@ class Sampling:
     """Each group of heads reads its important blocks, and a weighted sample of the rest.
 
     Nothing is dropped without a stand-in, so thin attention over a long context needs few tokens. It is
-    ``"auto"`` for MLA, and for a GQA gate with blocks of 16 that was calibrated at 8,192 tokens or more.
+    ``"auto"`` for MLA, and for a GQA gate with blocks of 16, calibrated at its model's limit of 8K or more.
 
     Args:
         share: The most of the gate's softmax that one sampled block may stand for. From 0 to below 1.

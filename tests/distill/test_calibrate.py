@@ -84,10 +84,11 @@ def test_a_cautious_first_guess_for_many_heads_is_raised_to_the_measured_share(m
 
 
 @pytest.mark.parametrize(
-    ("block_size", "length", "rule"), [(16, 8192, Sampling), (16, 4096, Threshold), (64, 32768, Threshold)]
+    ("block_size", "length", "rule"), [(16, 16384, Sampling), (16, 8192, Threshold), (64, 16384, Threshold)]
 )
-def test_gqa_samples_if_it_has_many_small_blocks(make_model, monkeypatch, tmp_path, block_size, length, rule):
+def test_gqa_samples_small_blocks_at_the_limit(make_model, monkeypatch, tmp_path, block_size, length, rule):
     model = make_model()
+    model.config.max_position_embeddings = 16384
     gate = KeysGate(describe(model), block_size=block_size)
     assert type(resolve(gate, "auto")) is Threshold
     assert calibrated_by_formula(model, gate, length, monkeypatch) == {rule}
@@ -126,9 +127,9 @@ def test_dense_mla_is_also_tested_at_twice_the_length(tokenizer, limit, lengths,
     assert [len(sample.ids) for sample in samples] == lengths
 
 
-def test_so_is_gqa_if_it_samples(tokenizer, text):
+def test_gqa_is_not_tested_at_twice_the_length(tokenizer, text):
     samples = calibration_samples(tokenizer, gate_for("gqa"), text, 8192, 1, is_default=False, limit=32768)
-    assert [len(sample.ids) for sample in samples] == [8192, 8192, 16384]
+    assert [len(sample.ids) for sample in samples] == [8192, 8192]
 
 
 def test_another_gate_is_not_replaced(tmp_path, capsys):
