@@ -119,7 +119,7 @@ def _finish_gate(run: Run, gate: Gate, progress: Progress) -> Distillation:
     untrained = None if gate.spec.target == "indexer" else KeysGate(gate.spec)
 
     def calibrated_settings(file: Path) -> list[Setting]:
-        calibrator, stored = run.calibrator(gate), load_gate(file)  # whose weights are rounded
+        calibrator, stored = run.calibrator(gate.spec.target), load_gate(file)  # whose weights are rounded
         gate.curve = stored.curve = calibrator.curve(stored)
         settings = gate_settings(run.model, {file.name: stored})
         if stored.budget != AUTO:

@@ -145,17 +145,17 @@ class Run:
         is_enough = fills(self.corpus.tokenizer, other, self.length)
         return replace(self.corpus, other_kind=other if is_enough else "")
 
-    def calibrator(self, gate: Gate) -> Calibrator:
+    def calibrator(self, target: str) -> Calibrator:
         samples = calibration_samples(
             self.corpus.tokenizer,
-            gate,
+            target,
             self.corpus.held_out,
             self.length,
             DEFAULT_SAMPLES,
             is_default=self._text_is_default,
             limit=self.source.context_limit,
         )
-        return Calibrator(self._dense, self.model, samples)
+        return Calibrator(self._dense, self.model, samples, self.source.context_limit)
 
     def finish(
         self, student: Gate | Indexers, progress: Progress, settings_for: Callable[[Path], list[Setting]]

@@ -75,15 +75,15 @@ def calibrate(
     gate = copy.deepcopy(open_gate(gate, spec, DEFAULT_BUDGET))
     if out is not None:
         _check_replaceable(file_in(out, GATE_FILE), gate)
-    own_text = default_held_out_text() if text is None else text
+    own_text, limit = default_held_out_text() if text is None else text, source.context_limit
     haystacks = calibration_samples(
-        source.tokenizer, gate, own_text, length, samples, is_default=text is None, limit=source.context_limit
+        source.tokenizer, spec.target, own_text, length, samples, is_default=text is None, limit=limit
     )
 
     loaded = source.model()
     check_related(gate.provenance, find_decoder(loaded), "a gate")
     gate.provenance = gate.provenance or provenance_of(loaded)
-    gate.curve = Calibrator(dense_twin(loaded), loaded, haystacks).curve(gate)
+    gate.curve = Calibrator(dense_twin(loaded), loaded, haystacks, limit).curve(gate)
     gate.budget = AUTO
     if out is not None:
         gate.save(out)
@@ -91,18 +91,18 @@ def calibrate(
 
 
 def calibration_samples(
-    tokenizer: Any, gate: Gate, text: str, length: int, samples: int, *, is_default: bool, limit: int
+    tokenizer: Any, target: str, text: str, length: int, samples: int, *, is_default: bool, limit: int
 ) -> list[Haystack]:
     """Return samples of ``text``, and one of each other kind of which there is enough.
 
-    A ``gate`` that is to sample gets one of twice the length too, within the model's ``limit``. It scores
-    worse beyond the length that it was trained at, and sampling magnifies a block that it underrates.
+    Dense MLA gets one of twice the length too, within the model's ``limit``. A gate scores worse beyond
+    the length that it was trained at, and MLA's sampling magnifies a block that it underrates.
     """
     plain = functools.partial(make_haystacks, tokenizer, length=length, facts=1, tasks=())
     _, other = other_kind_of_text(length, is_default=is_default)
-    others = [other, standard_package_text(HARD_CODE)] if gate.spec.target == "indexer" else [other]
+    others = [other, standard_package_text(HARD_CODE)] if target == "indexer" else [other]
     ends = [plain(kind, samples=2)[-1] for kind in others if fills(tokenizer, kind, length)]
-    if gate.samples_at(length, limit) and (longer := min(2 * length, limit)) > length:
+    if target == "mla" and (longer := min(2 * length, limit)) > length:
         enough = [kind for kind in (text, other) if fills(tokenizer, kind, longer)]
         ends += [plain(kind, samples=1, length=longer)[0] for kind in enough[:1]]
     return plain(text, samples=samples) + ends
@@ -111,10 +111,9 @@ def calibration_samples(
 class Calibrator:
     """Measures gates in ``model``, which it sparsifies: against its indexer alone, or else ``dense``."""
 
-    def __init__(self, dense: Any, model: Any, samples: Sequence[Haystack]) -> None:
-        self.model = model
+    def __init__(self, dense: Any, model: Any, samples: Sequence[Haystack], context_limit: int) -> None:
+        self.model, self.context_limit = model, context_limit
         self.samples, self.length = samples, len(samples[0].ids)
-        self.limit = model.config.get_text_config().max_position_embeddings
         self.has_indexer = describe(model).target == "indexer"
         ungated = Setting("indexer").apply(model) if self.has_indexer else dense
         self._expected = [read(ungated, sample).logits.cpu() for sample in samples]
@@ -122,7 +121,7 @@ class Calibrator:
     def curve(self, gate: Gate, tolerances: tuple[float, float] = TOLERANCES) -> Curve:
         """Halve and double a first guess at the threshold, until the errors span ``tolerances``."""
         lowest, highest = (MARGIN * tolerance for tolerance in tolerances)
-        sampled = gate.samples_at(self.length, self.limit)
+        sampled = gate.samples_at(self.length, self.context_limit)
         guess = gate.guess_threshold(DEFAULT_TOLERANCE, sampled)
         most = MAX_THRESHOLD if self.length >= self._shortest_sample(sampled) else guess
         with tqdm(desc="calibrating", unit=" samples", leave=False) as bar:
@@ -152,7 +151,9 @@ class Calibrator:
 
     def _measure(self, gate: Gate, threshold: float, bar: tqdm) -> tuple[list[float], float]:
         """Return each sample's mean KL divergence, and the tokens kept."""
-        rule = Sampling(threshold) if gate.samples_at(self.length, self.limit) else Threshold(threshold)
+        rule = (
+            Sampling(threshold) if gate.samples_at(self.length, self.context_limit) else Threshold(threshold)
+        )
         selection = {"candidates" if self.has_indexer else "budget": rule}
         install(self.model, Settings(gate=gate, **selection))  # type: ignore[arg-type]
         errors, kept = [], []

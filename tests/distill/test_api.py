@@ -60,7 +60,7 @@ def test_every_fourth_sample_is_of_the_other_kind_and_not_what_calibration_reads
     monkeypatch.setattr(distiller, "STEPS_PER_SAMPLE", 1)
     monkeypatch.setattr(distiller, "REPLAY_SAMPLES", 1)
     monkeypatch.setattr(distiller.Distiller, "validate", lambda _: {})
-    monkeypatch.setattr(api, "_finish_gate", lambda run, gate, _: run.calibrator(gate).samples[-1])
+    monkeypatch.setattr(api, "_finish_gate", lambda run, gate, _: run.calibrator("gqa").samples[-1])
     calibrated = distill_gate(make_model(), tmp_path, text=text, tokenizer=tokenizer, length=512, steps=8)
     own, other = drawn_from[0], drawn_from[3]
     assert drawn_from == [own, own, own, other] * 2

@@ -11,7 +11,7 @@ from sparse_attn.evals import EXAMPLE_GATE, EXAMPLE_MODEL, calibrate, calibratio
 from sparse_attn.evals.calibration import Calibrator, calibration_samples
 from sparse_attn.evals.corpus import default_held_out_text
 from sparse_attn.evals.text import standard_library_text
-from sparse_attn.gates import Curve, GateSpec, KeysGate, MLPGate, Sampling, Threshold, load_gate
+from sparse_attn.gates import Curve, KeysGate, MLPGate, Sampling, Threshold, load_gate
 from sparse_attn.gates.selection import resolve
 from sparse_attn.hf import describe, load_model, load_tokenizer
 
@@ -71,7 +71,9 @@ def calibrated_by_formula(model, gate, length, monkeypatch):
     monkeypatch.setattr(calibration, "install", lambda _, settings: rules.append(settings.budget))
     monkeypatch.setattr(calibration, "read", lambda *_: reading)
     monkeypatch.setattr(calibration, "gap", lambda *_: SimpleNamespace(mean_kl=rules[-1].share / 2))
-    gate.curve = Calibrator(model, model, [SimpleNamespace(ids=range(length))]).curve(gate)
+    gate.curve = Calibrator(model, model, [SimpleNamespace(ids=range(length))], context_limit=16384).curve(
+        gate
+    )
     return set(map(type, rules))
 
 
@@ -88,23 +90,16 @@ def test_a_cautious_first_guess_for_many_heads_is_raised_to_the_measured_share(m
 )
 def test_gqa_samples_small_blocks_at_the_limit(make_model, monkeypatch, tmp_path, block_size, length, rule):
     model = make_model()
-    model.config.max_position_embeddings = 16384
     gate = KeysGate(describe(model), block_size=block_size)
     assert type(resolve(gate, "auto")) is Threshold
     assert calibrated_by_formula(model, gate, length, monkeypatch) == {rule}
     assert type(resolve(load_gate(gate.save(tmp_path)), "auto")) is rule
 
 
-def gate_for(target):
-    return MLPGate(
-        GateSpec(target=target, layers=(0,), heads=2, groups=1, head_dim=32, scale=1.0), block_size=16
-    )
-
-
 @pytest.mark.parametrize("is_default", [False, True])
 def test_a_sample_of_another_kind_is_added(tokenizer, is_default):
     own, other = calibration_samples(
-        tokenizer, gate_for("gqa"), "Some prose. " * 999, 512, 1, is_default=is_default, limit=4096
+        tokenizer, "gqa", "Some prose. " * 999, 512, 1, is_default=is_default, limit=4096
     )
     assert "Some prose" in tokenizer.decode(own.ids) and len(other.ids) == 512
     assert (tokenizer.decode(other.ids[9:]) in standard_library_text()) != is_default
@@ -112,7 +107,7 @@ def test_a_sample_of_another_kind_is_added(tokenizer, is_default):
 
 def test_in_front_of_an_indexer_hard_code_is_added_too(tokenizer):
     *_, code = calibration_samples(
-        tokenizer, gate_for("indexer"), "Some prose. " * 999, 512, 1, is_default=True, limit=4096
+        tokenizer, "indexer", "Some prose. " * 999, 512, 1, is_default=True, limit=4096
     )
     assert tokenizer.decode(code.ids[9:]) in Path(asyncio.__file__).with_name("windows_utils.py").read_text()
 
@@ -123,12 +118,12 @@ def test_in_front_of_an_indexer_hard_code_is_added_too(tokenizer):
 @pytest.mark.parametrize("sentences", [200, 999])  # the first are too few for the longer sample
 def test_dense_mla_is_also_tested_at_twice_the_length(tokenizer, limit, lengths, sentences):
     text = "Some prose. " * sentences
-    samples = calibration_samples(tokenizer, gate_for("mla"), text, 512, 1, is_default=False, limit=limit)
+    samples = calibration_samples(tokenizer, "mla", text, 512, 1, is_default=False, limit=limit)
     assert [len(sample.ids) for sample in samples] == lengths
 
 
 def test_gqa_is_not_tested_at_twice_the_length(tokenizer, text):
-    samples = calibration_samples(tokenizer, gate_for("gqa"), text, 8192, 1, is_default=False, limit=32768)
+    samples = calibration_samples(tokenizer, "gqa", text, 8192, 1, is_default=False, limit=32768)
     assert [len(sample.ids) for sample in samples] == [8192, 8192]
 
 
