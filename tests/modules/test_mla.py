@@ -58,7 +58,7 @@ def test_matches_float64_attention(make_layer, states, assert_same, device, budg
     assert_same(layer(x), expected_from(layer, x))
 
 
-@pytest.mark.parametrize(("budget", "seq", "dense"), [(300, 300, 300), (400, 700, 384), (200, 700, 0)])
+@pytest.mark.parametrize(("budget", "seq", "dense"), [(330, 330, 330), (400, 700, 384), (300, 700, 0)])
 def test_the_start_of_a_prompt_that_fits_the_budget_is_attended_densely(
     make_layer, states, assert_same, monkeypatch, device, budget, seq, dense
 ):
