@@ -113,8 +113,8 @@ class Distiller(ABC, Generic[Inputs]):
         return {name: values.mean().item() for name, values in figures.items() if len(values)}
 
     @abstractmethod
-    def _capture(self, ids: Tensor, rows: Tensor) -> dict[int, Inputs]:
-        """Have the teacher read ``ids``, keeping the queries at ``rows``."""
+    def _capture(self, ids: Tensor, rows: Tensor, seed: str) -> dict[int, Inputs]:
+        """Have the teacher read ``ids``, the sample of this ``seed``, keeping the queries at ``rows``."""
 
     @abstractmethod
     def _losses(self, batch: TeacherBatch[Inputs], chosen: Tensor) -> Iterator[Tensor]:
@@ -147,5 +147,5 @@ class Distiller(ABC, Generic[Inputs]):
         drawn = odds.multinomial(min(len(odds), steps * self.queries), generator=generator)
         rows = self.first + drawn.sort().values
         return TeacherBatch(
-            rows.to(self.model.device), sample.recalling[rows], self._capture(sample.ids, rows)
+            rows.to(self.model.device), sample.recalling[rows], self._capture(sample.ids, rows, seed)
         )

@@ -8,11 +8,13 @@ from torch import Tensor
 from sparse_attn.distill import gate_init
 from sparse_attn.distill.distiller import Corpus, Distiller, TeacherBatch
 from sparse_attn.distill.losses import Comparison, compare
+from sparse_attn.distill.samples import draw_positions
 from sparse_attn.gates import Gate
 from sparse_attn.gates.base import DEFAULT_BUDGET
 from sparse_attn.gates.mlp import MLPGateLayer
 from sparse_attn.gates.spec import GateInputs
 from sparse_attn.hf.capture import capture
+from sparse_attn.hf.families import find_decoder
 
 # Adam moves every term of a sum alike, so a rate is divided by their number: a head's width, a block's size.
 MLP_RATE = 0.64
@@ -51,8 +53,11 @@ class GateDistiller(Distiller[GateInputs]):
         self._batches.clear()
         return self.gate
 
-    def _capture(self, ids: Tensor, rows: Tensor) -> dict[int, GateInputs]:
-        return capture(self.model, ids, rows, [int(number) for number in self.gate.layers])
+    def _capture(self, ids: Tensor, rows: Tensor, seed: str) -> dict[int, GateInputs]:
+        """A gate reads queries and keys after RoPE, so it has to meet the angles of longer texts too."""
+        limit = find_decoder(self.model).config.max_position_embeddings
+        layers = [int(number) for number in self.gate.layers]
+        return capture(self.model, ids, rows, layers, draw_positions(len(ids), limit, seed))
 
     def _losses(self, batch: TeacherBatch[GateInputs], chosen: Tensor) -> Iterator[Tensor]:
         return (comparison.divergence() for comparison in self._comparisons(batch, chosen))

@@ -52,7 +52,7 @@ class IndexerDistiller(Distiller[IndexerInputs]):
         self._batches.clear()
         return self.indexers
 
-    def _capture(self, ids: Tensor, rows: Tensor) -> dict[int, IndexerInputs]:
+    def _capture(self, ids: Tensor, rows: Tensor, seed: str) -> dict[int, IndexerInputs]:
         return capture_for_indexers(self.model, ids, rows)
 
     def _losses(self, batch: TeacherBatch[IndexerInputs], chosen: Tensor) -> Iterator[Tensor]:

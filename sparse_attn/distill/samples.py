@@ -55,6 +55,18 @@ def draw_sample(tokenizer: Any, text: str, length: int, seed: str) -> Sample:
     return Sample(torch.tensor(ids[:length]), torch.tensor(recalling[:length]))
 
 
+def draw_positions(length: int, limit: int, seed: str) -> Tensor:
+    """Return ``length`` ascending positions below ``limit``, which skip ahead at one place.
+
+    Each doubling of the last position is equally likely.
+    """
+    rng = Random(f"{seed} positions")
+    skip = int(length * max(1.0, limit / length) ** rng.random()) - length
+    positions = torch.arange(length)
+    positions[rng.randrange(1, length) :] += skip
+    return positions
+
+
 def _passage(tokenizer: Any, text: str, start: int, length: int) -> tuple[str, list[int]]:
     """Return text of at least ``length`` tokens, and those. Past its end, the text starts again."""
     passage, ids, size = "", list[int](), length * CHARACTERS_PER_TOKEN // 2

@@ -43,12 +43,15 @@ class _SeenEnough(Exception):
     """Ends a call before the work that nobody watches."""
 
 
-def capture(model: Any, ids: Tensor, rows: Tensor, layers: Collection[int]) -> dict[int, GateInputs]:
+def capture(
+    model: Any, ids: Tensor, rows: Tensor, layers: Collection[int], position_ids: Tensor | None = None
+) -> dict[int, GateInputs]:
     """Read ``ids`` [tokens]; return for each of ``layers`` every key, and the queries at ascending ``rows``.
 
-    Memory grows linearly with the tokens. A model with an indexer has to be sparsified for that.
+    ``position_ids`` [tokens] ascend, and may have gaps. Memory grows linearly with the tokens. A model with an
+    indexer has to be sparsified for that.
     """
-    return _record(model, ids, rows, layers, _gate_inputs)
+    return _record(model, ids, rows, layers, _gate_inputs, position_ids)
 
 
 def capture_for_indexers(model: Any, ids: Tensor, rows: Tensor) -> dict[int, IndexerInputs]:
@@ -138,10 +141,17 @@ AttentionInterface.register(_RECORDING, _report)
 
 @torch.no_grad()
 def _record(
-    model: Any, ids: Tensor, rows: Tensor, layers: Collection[int], view: Callable[..., Any]
+    model: Any,
+    ids: Tensor,
+    rows: Tensor,
+    layers: Collection[int],
+    view: Callable[..., Any],
+    position_ids: Tensor | None = None,
 ) -> dict[int, Any]:
     decoder = find_decoder(model)
-    ids, rows = ids.to(decoder.device), rows.to(decoder.device)
+    position_ids = torch.arange(len(ids)) if position_ids is None else position_ids
+    ids, rows, position_ids = (tensor.to(decoder.device) for tensor in (ids, rows, position_ids))
+    mask = torch.ones_like(ids)  # without one, transformers takes a gap for the start of another document
     step = len(ids) if _attends_in_linear_memory(decoder) else CHUNK_TOKENS
     cache = DynamicCache(config=decoder.config) if step < len(ids) else None
     parts: dict[int, list[Any]] = {number: [] for number in layers}
@@ -156,10 +166,15 @@ def _record(
             if number in layers:
                 hooks.enter_context(attention.register_forward_pre_hook(record, with_kwargs=True))
         for first in range(0, len(ids), step):
-            own_rows = rows[(rows >= first) & (rows < first + step)] - first
+            end = first + step
+            own_rows = rows[(rows >= first) & (rows < end)] - first
             with suppress(_SeenEnough):
                 decoder(
-                    ids[None, first : first + step], use_cache=cache is not None, **{CACHE_KEYWORD: cache}
+                    ids[None, first:end],
+                    attention_mask=mask[None, :end],
+                    position_ids=position_ids[None, first:end],
+                    use_cache=cache is not None,
+                    **{CACHE_KEYWORD: cache},
                 )
     return {number: _joined(parts.pop(number)) for number in layers}
 

@@ -7,7 +7,8 @@ from sparse_attn.gates import MLPGate
 from sparse_attn.gates.mlp import MLPGateLayer
 from sparse_attn.hf import capture as capturing
 from sparse_attn.hf import describe
-from sparse_attn.hf.capture import capture
+from sparse_attn.hf.capture import capture, gate_inputs
+from sparse_attn.hf.families import attention_modules, find_decoder
 
 
 def random_ids(count):
@@ -59,3 +60,20 @@ def test_twice_the_context_makes_no_tensor_over_twice_as_large(make_model, famil
             capture(model, random_ids(length), torch.tensor([length - 1]), [0, 1])
         sizes.append(largest.elements)
     assert sizes[1] <= 2 * sizes[0]
+
+
+def test_tokens_after_a_gap_in_the_positions_still_attend_to_those_before_it(make_model, family, monkeypatch):
+    monkeypatch.setattr(capturing, "CHUNK_TOKENS", 100)
+    ids, rows, model = random_ids(256), torch.tensor([0, 149, 150, 255]), teacher(make_model, family)
+    positions = torch.cat([torch.arange(150), torch.arange(450, 556)])
+    shown = capture(model, ids, rows, [1], positions)[1]
+
+    calls = []  # the same tokens at the same positions, with padding in the gap
+    attention = attention_modules(find_decoder(model))[1]
+    attention.register_forward_pre_hook(lambda _, args, named: calls.append(named), with_kwargs=True)
+    padded = torch.zeros(556, dtype=torch.long).index_put((positions,), ids)
+    mask = torch.zeros_like(padded).index_fill(0, positions, 1)
+    model(padded[None], attention_mask=mask[None], position_ids=torch.arange(556)[None], use_cache=False)
+    expected = gate_inputs(model, 1, calls[0], positions[rows])
+    torch.testing.assert_close(shown.q, expected.q, atol=1e-3, rtol=0)
+    torch.testing.assert_close(shown.keys, expected.keys[positions], atol=1e-3, rtol=0)

@@ -67,7 +67,7 @@ def test_the_loss_is_the_divergence_from_the_stock_attention(make_distiller, mak
     distiller = make_distiller(model, length=160)
     model.set_attn_implementation("eager")
     ids, rows = torch.arange(160), torch.tensor([3, 80, 159])
-    batch = distilling.TeacherBatch(rows, rows < 0, distiller._capture(ids, rows))
+    batch = distilling.TeacherBatch(rows, rows < 0, distiller._capture(ids, rows, ""))
     expected = []
     for attention, (q, keys, weights, *_) in zip(
         model(ids[None], output_attentions=True).attentions,

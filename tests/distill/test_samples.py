@@ -6,7 +6,7 @@ import torch
 from tokenizers.processors import TemplateProcessing
 
 from sparse_attn.distill.examples import draw_examples
-from sparse_attn.distill.samples import draw_sample, hold_out
+from sparse_attn.distill.samples import draw_positions, draw_sample, hold_out
 from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.evals.facts import TASKS
 from sparse_attn.evals.haystack import make_haystacks
@@ -60,3 +60,12 @@ def test_the_held_out_end_fills_a_sample_and_is_not_trained_on(tokenizer, text):
 def test_too_little_text_is_refused(tokenizer, text):
     with pytest.raises(ValueError, match="two samples of 2,000 tokens"):
         hold_out(tokenizer, text[:8000], 2000)
+
+
+@pytest.mark.parametrize("limit", [100, 512, 513, 1024, 4096])
+def test_positions_start_at_zero_and_skip_at_most_once_within_the_limit(limit):
+    drawn = torch.stack([draw_positions(512, limit, str(seed)) for seed in range(200)])
+    steps, reach = drawn.diff(), max(512, limit)
+    assert (drawn[:, 0] == 0).all() and (steps >= 1).all() and ((steps > 1).sum(1) <= 1).all()
+    assert 0.9 * reach < drawn.max() < reach
+    assert torch.equal(drawn[7], draw_positions(512, limit, "7"))

@@ -9,9 +9,12 @@ from sparse_attn.distill import distiller as distilling
 from sparse_attn.distill.checkpoint import Checkpoint
 from sparse_attn.distill.gate import GateDistiller
 from sparse_attn.distill.loop import Duration, train
+from sparse_attn.distill.losses import compare
+from sparse_attn.distill.samples import draw_sample
 from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.gates import MLPGate, PlasGate, load_gate
 from sparse_attn.hf import describe, load_model
+from sparse_attn.hf.capture import capture
 
 
 @pytest.fixture
@@ -52,6 +55,21 @@ def test_what_a_trained_model_teaches_carries_over_to_held_out_text_and_to_the_f
     assert last["loss"] < 0.7 * first["loss"]
     distiller.gate = load_gate(distiller.finish().save(tmp_path)).to(distiller.model.device)
     assert distiller.validate() == pytest.approx(last, rel=0.05)  # the file holds bfloat16
+
+
+def test_a_gate_scores_about_as_well_at_positions_beyond_its_samples(
+    make_distiller, tokenizer, text, tmp_path
+):
+    distiller = make_distiller(load_model(EXAMPLE_MODEL, dtype=torch.float32, dense=True))
+    train(distiller, Checkpoint(tmp_path), Duration(steps=80))
+    ids, rows = draw_sample(tokenizer, text[-5000:], 512, "unseen").ids, torch.arange(256, 512)
+
+    def loss(offset):
+        seen = capture(distiller.model, ids, rows, range(4), offset + torch.arange(512))
+        layers, positions = distiller.gate.layers, rows.to(distiller.model.device)
+        return sum(compare(layers[str(n)], inputs, positions).divergence() for n, inputs in seen.items())
+
+    assert loss(512) < 1.5 * loss(0)
 
 
 def test_only_the_latest_samples_are_held(make_distiller, monkeypatch):
