@@ -13,6 +13,7 @@ from sparse_attn.evals.corpus import held_out_size
 from sparse_attn.evals.text import CHARACTERS_PER_TOKEN, encode, fills, opening
 
 TOKENS_PER_EXAMPLE = 160  # an example and its repeat take about 40
+MAX_REACH = 4  # spread much further, a short run's samples teach a gate less about their own length
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,11 @@ def draw_sample(tokenizer: Any, text: str, length: int, seed: str) -> Sample:
 def draw_positions(length: int, limit: int, seed: str) -> Tensor:
     """Return ``length`` ascending positions below ``limit``, which skip ahead at one place.
 
-    Each doubling of the last position is equally likely.
+    The last lies within ``MAX_REACH`` times the length, and each doubling of it is equally likely.
     """
     rng = Random(f"{seed} positions")
-    skip = int(length * max(1.0, limit / length) ** rng.random()) - length
+    reach = min(max(1.0, limit / length), MAX_REACH)
+    skip = int(length * reach ** rng.random()) - length
     positions = torch.arange(length)
     positions[rng.randrange(1, length) :] += skip
     return positions

@@ -48,8 +48,8 @@ def capture(
 ) -> dict[int, GateInputs]:
     """Read ``ids`` [tokens]; return for each of ``layers`` every key, and the queries at ascending ``rows``.
 
-    ``position_ids`` [tokens] ascend, and may have gaps. Memory grows linearly with the tokens. A model with an
-    indexer has to be sparsified for that.
+    ``position_ids`` [tokens] ascend, and may have gaps. Memory grows linearly with the tokens. A model
+    with an indexer has to be sparsified for that.
     """
     return _record(model, ids, rows, layers, _gate_inputs, position_ids)
 

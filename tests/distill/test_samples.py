@@ -65,7 +65,7 @@ def test_too_little_text_is_refused(tokenizer, text):
 @pytest.mark.parametrize("limit", [100, 512, 513, 1024, 4096])
 def test_positions_start_at_zero_and_skip_at_most_once_within_the_limit(limit):
     drawn = torch.stack([draw_positions(512, limit, str(seed)) for seed in range(200)])
-    steps, reach = drawn.diff(), max(512, limit)
+    steps, reach = drawn.diff(), min(max(512, limit), 2048)
     assert (drawn[:, 0] == 0).all() and (steps >= 1).all() and ((steps > 1).sum(1) <= 1).all()
     assert 0.9 * reach < drawn.max() < reach
     assert torch.equal(drawn[7], draw_positions(512, limit, "7"))

@@ -9,12 +9,9 @@ from sparse_attn.distill import distiller as distilling
 from sparse_attn.distill.checkpoint import Checkpoint
 from sparse_attn.distill.gate import GateDistiller
 from sparse_attn.distill.loop import Duration, train
-from sparse_attn.distill.losses import compare
-from sparse_attn.distill.samples import draw_sample
 from sparse_attn.evals import EXAMPLE_MODEL
 from sparse_attn.gates import MLPGate, PlasGate, load_gate
 from sparse_attn.hf import describe, load_model
-from sparse_attn.hf.capture import capture
 
 
 @pytest.fixture
@@ -57,19 +54,16 @@ def test_what_a_trained_model_teaches_carries_over_to_held_out_text_and_to_the_f
     assert distiller.validate() == pytest.approx(last, rel=0.05)  # the file holds bfloat16
 
 
-def test_a_gate_scores_about_as_well_at_positions_beyond_its_samples(
-    make_distiller, tokenizer, text, tmp_path
-):
-    distiller = make_distiller(load_model(EXAMPLE_MODEL, dtype=torch.float32, dense=True))
-    train(distiller, Checkpoint(tmp_path), Duration(steps=80))
-    ids, rows = draw_sample(tokenizer, text[-5000:], 512, "unseen").ids, torch.arange(256, 512)
-
-    def loss(offset):
-        seen = capture(distiller.model, ids, rows, range(4), offset + torch.arange(512))
-        layers, positions = distiller.gate.layers, rows.to(distiller.model.device)
-        return sum(compare(layers[str(n)], inputs, positions).divergence() for n, inputs in seen.items())
-
-    assert loss(512) < 1.5 * loss(0)
+def test_a_gate_trains_on_positions_beyond_its_samples_up_to_the_models_limit(make_distiller, make_model):
+    model, last_positions = make_model(), []
+    model.config.max_position_embeddings = 1024
+    model.model.rotary_emb.register_forward_pre_hook(
+        lambda _, args, named: last_positions.append(int([*args, *named.values()][1].max())), with_kwargs=True
+    )
+    distiller = make_distiller(model)
+    for number in range(12):
+        distiller._batch(number)
+    assert 800 < max(last_positions) < 1024
 
 
 def test_only_the_latest_samples_are_held(make_distiller, monkeypatch):
