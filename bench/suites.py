@@ -138,7 +138,7 @@ SUITES: dict[str, list[Case]] = {
         _contest(pipelines.decode, batch=16, keys=K * K, **GATED, wide=1),
     ],
     "layer_step": [Case(step.decode, {"batch": 1, "keys": 128 * K})],
-    "short_prompt": [_contest(step.short_prompt, tokens=tokens) for tokens in (64, 256, 320, 512, 2048)],
+    "short_prompt": [_contest(step.short_prompt, tokens=tokens) for tokens in (64, 192, 384, 512, 2048)],
     "block_prefill": [_contest(blocks.block_prefill, keys=128 * K, blocks=55)],
     "shared_prefill": [_contest(blocks.shared_prefill, keys=128 * K, blocks=55)],
     "token_prefill": [_contest(blocks.token_prefill, keys=128 * K, budget=4 * K, **gate) for gate in GATES],

@@ -28,7 +28,7 @@ from sparse_attn.ops.rope import Rotation
 from sparse_attn.reference.masked import masked_attention
 from sparse_attn.selectors import Inputs, Strata
 
-DENSE_FROM = 320  # tokens of a prompt from which expanding its latents is the faster way to attend to all
+DENSE_FROM = 512  # tokens of a prompt from which expanding its latents is the faster way to attend to all
 
 
 class SparseMLA(AttentionLayer):

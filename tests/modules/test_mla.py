@@ -58,7 +58,7 @@ def test_matches_float64_attention(make_layer, states, assert_same, device, budg
     assert_same(layer(x), expected_from(layer, x))
 
 
-@pytest.mark.parametrize(("budget", "seq", "dense"), [(330, 330, 330), (400, 700, 384), (300, 700, 0)])
+@pytest.mark.parametrize(("budget", "seq", "dense"), [(530, 530, 530), (530, 700, 512), (500, 700, 0)])
 def test_the_start_of_a_prompt_that_fits_the_budget_is_attended_densely(
     make_layer, states, assert_same, monkeypatch, device, budget, seq, dense
 ):
@@ -86,6 +86,7 @@ def test_the_dense_path_changes_no_result(make_layer, states, assert_same, monke
             [layer(x[:, :500], cache=cache, mask=mask)[:, 9:], layer(x[:, 500:], cache=cache)], 1
         )
 
+    monkeypatch.setattr(mla, "DENSE_FROM", 64)
     found = run(None), run(padded)
     monkeypatch.setattr(mla, "DENSE_FROM", 10**6)
     for actual, expected in zip(found, (run(None), run(padded)), strict=True):
