@@ -95,8 +95,8 @@ def calibration_samples(
 ) -> list[Haystack]:
     """Return samples of ``text``, and one of each other kind of which there is enough.
 
-    Dense MLA gets one of twice the length too, within the model's ``limit``. A gate scores worse beyond
-    the length that it was trained at, and MLA's sampling magnifies a block that it underrates.
+    Dense MLA gets one of twice the length too, within the model's ``limit``. Its sampling magnifies a
+    block that the gate underrates, and that error grows with the length.
     """
     plain = functools.partial(make_haystacks, tokenizer, length=length, facts=1, tasks=())
     _, other = other_kind_of_text(length, is_default=is_default)

@@ -45,7 +45,10 @@ def test_a_gate_learns_while_its_model_stays_as_it_was(
     )
 
 
-def test_what_a_trained_model_teaches_carries_over_to_held_out_text_and_to_the_file(make_distiller, tmp_path):
+def test_what_a_trained_model_teaches_carries_over_to_held_out_text_and_to_the_file(
+    make_distiller, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(distilling, "STEPS_PER_SAMPLE", 2)  # four samples would meet too few positions
     distiller = make_distiller(load_model(EXAMPLE_MODEL, dtype=torch.float32))
     train(distiller, Checkpoint(tmp_path), Duration(steps=40))
     first, *_, last = (line["validation"] for line in read_log(tmp_path) if "validation" in line)
