@@ -212,7 +212,7 @@ class Gate(nn.Module):
         """Tell whether a calibration on samples of ``length`` tokens makes ``"auto"`` a ``Sampling``.
 
         A threshold biases the output, which at the same KL turns more of retrieval's close calls.
-        But a GQA gate samples badly beyond its length, so that must reach the model's ``limit``.
+        But a GQA gate samples badly at positions it never met, so the length must reach the ``limit``.
         """
         if self.spec.target == "gqa":
             return self.block_size == SAMPLED_BLOCK_SIZE and length >= max(SAMPLED_LENGTH, limit)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save
 
 from sparse_attn import sparsify
 from sparse_attn.cli import main
+from sparse_attn.distill import samples
 from sparse_attn.gates import load_gate
 from sparse_attn.hf import load_model
 
@@ -63,7 +64,8 @@ def test_a_damaged_gate_is_refused(here):
 
 @on_the_cpu
 @pytest.mark.parametrize("command", RUNS)
-def test_a_run_resumes_with_the_same_losses_and_keeps_its_old_results(here, command):
+def test_a_run_resumes_with_the_same_losses_and_keeps_its_old_results(here, command, monkeypatch):
+    monkeypatch.setattr(samples, "MAX_REACH", 1)  # the release's samples, which skip no positions
     assert resume(command, "--steps 6") == 0
     log = Path(command, "log.jsonl").read_text().splitlines()
     assert [json.loads(line)["loss"] for line in log[1:]] == pytest.approx(LOSSES[command], rel=1e-3)
