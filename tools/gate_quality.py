@@ -1,6 +1,6 @@
 """Reproduce the table and the tolerance checks of docs/distillation.md, one model at a time.
 
-    python tools/gate_quality.py smollm2-135m example --novels novels --text frankenstein.txt --out quality
+    python tools/gate_quality.py smollm2-135m distilled --novels novels --text frankenstein.txt --out quality
 
 A gate is made once in --out, and used again from there. Each result is printed as a line of JSON.
 """
@@ -77,7 +77,9 @@ def make_gate(kind: str, source: ModelSource, length: int, args: argparse.Namesp
         return str(folder)
     novels = read_files([args.novels])
     if kind == "distilled":
-        done = distill_gate(source, folder, text=novels, length=length, steps=args.training_steps)
+        done = distill_gate(
+            source, folder, text=novels, length=length, steps=args.training_steps, width=args.width
+        )
         assert done is not None and done.verdict is not None
         print(json.dumps({"case": args.case, "steps": done.steps, **vars(done.verdict)}), flush=True)
     else:
@@ -103,6 +105,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", nargs="*", choices=STEPS, default=STEPS, help="the table, and the checks")
     parser.add_argument("--length", type=int, help="by default the table's")
     parser.add_argument("--training-steps", type=int, help="of distillation; by default 1,000")
+    parser.add_argument("--width", type=int, help="of a distilled gate's codes; by default `distill`'s")
     parser.add_argument("--tolerances", type=float, nargs="+", default=TOLERANCES, help="of the checks")
     parser.add_argument("--samples", type=int, default=6, help="for the table")
     parser.add_argument("--check-samples", type=int, default=2, help="for each check")
